@@ -1,0 +1,119 @@
+"""A task joined to a backbone and, if it learns, to its encoder."""
+
+import re
+import threading
+from functools import partial
+
+import torch
+
+from softprompt.encoders import Prompt, PromptEncoder, Setting
+from softprompt.engine import Backbone
+from softprompt.errors import SoftpromptError, brief
+from softprompt.tasks import Renderer, Task, Vocabulary
+
+COMMON_TOKENS = 5000
+# Guards what threads would otherwise race for: an encoder's mode, and torch's global seed.
+_LOCK = threading.RLock()
+
+
+class Binding:
+    def __init__(
+        self, task: Task, encoder: PromptEncoder | None, backbone: Backbone, vocabulary: Vocabulary
+    ) -> None:
+        self.task = task
+        self.encoder = encoder
+        self._frozen: tuple[object, Prompt] = (None, Prompt())
+        if encoder is not None:
+            if not encoder.built:
+                with _LOCK, torch.random.fork_rng([]):
+                    torch.default_generator.manual_seed(encoder.seed)
+                    encoder.build(_setting(task, backbone, vocabulary))
+            encoder.to(backbone.device)
+        with torch.no_grad():
+            prompt = self.prompt()
+        if encoder is not None:
+            _check_shapes(prompt, backbone)
+        soft = 0 if prompt.embeddings is None else len(prompt.embeddings)
+        prefix = max((p.shape[2] for s, p in prompt.prefixes.items() if s != "cross"), default=0)
+        self.renderer = Renderer(task, vocabulary, backbone.frame, soft, prefix)
+        if encoder is not None:
+            encoder.built = True
+
+    def prompt(self) -> Prompt:
+        """The tensors as they are now. A frozen prompt stays one object, and so can be cached."""
+        encoder = self.encoder
+        if encoder is None:
+            return self._frozen[1]
+        tensors = [*encoder.parameters(), *encoder.buffers()]
+        if any(tensor.requires_grad for tensor in tensors):
+            self._frozen = (None, Prompt())
+            return self._produce(encoder, torch.is_grad_enabled())
+        stamp = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]
+        if self._frozen[0] != stamp:
+            self._frozen = (stamp, self._produce(encoder, learning=False))
+        return self._frozen[1]
+
+    @staticmethod
+    def _produce(encoder: PromptEncoder, learning: bool) -> Prompt:
+        device = next((parameter.device.type for parameter in encoder.parameters()), "cpu")
+        # A prompt is made in full precision, and has dropout only while it learns.
+        with _LOCK, torch.autocast(device, enabled=False):
+            training = encoder.training
+            try:
+                prompt = encoder.train(training and learning)()
+            finally:
+                encoder.train(training)
+        if not isinstance(prompt, Prompt) or not prompt.tensors():
+            raise SoftpromptError(
+                f"{encoder.method}.forward must return a Prompt with embeddings or prefixes, "
+                f"but returned {brief(prompt)}."
+            )
+        return Prompt(prompt.embeddings, prompt.prefixes)
+
+
+def _setting(task: Task, backbone: Backbone, vocabulary: Vocabulary) -> Setting:
+    stack = backbone.stacks[0]
+
+    def activations(embeddings: torch.Tensor) -> dict[str, torch.Tensor]:
+        needed = len(vocabulary.head) + len(embeddings) + len(vocabulary.tail)
+        if needed > (limit := backbone.frame.positions or needed):
+            raise SoftpromptError(
+                f"A prefix of {len(embeddings)} leaves no room in this model's {limit} positions. "
+                "Choose a shorter length."
+            )
+        return backbone.activations(embeddings, vocabulary.head, vocabulary.tail)
+
+    return Setting(
+        width=stack.width,
+        sites=dict(backbone.sites),
+        label_words=[words[0] for words in task.verbalizer.values()],
+        template_text=" ".join(" ".join(p for p in task.pieces if isinstance(p, str)).split()),
+        ordinary_tokens=partial(_ordinary_tokens, vocabulary),
+        tokenize=lambda text: vocabulary.encode_answers([text])[0],
+        embed=lambda ids: stack.embed(list(ids)).float().cpu(),
+        activations=activations,
+    )
+
+
+def _ordinary_tokens(vocabulary: Vocabulary) -> list[int]:
+    tokenizer = vocabulary.tokenizer
+    names = tokenizer.convert_ids_to_tokens(list(range(min(COMMON_TOKENS, len(tokenizer)))))
+    return [
+        index
+        for index, name in enumerate(names)
+        if name and index not in vocabulary.special and not re.match(r"[\[<](unused|0x)", name)
+    ]
+
+
+def _check_shapes(prompt: Prompt, backbone: Backbone) -> None:
+    expected: dict[str, list[object]] = {"embeddings": ["length", backbone.stacks[0].width]}
+    for site, (layers, heads, size) in backbone.sites.items():
+        expected[f"prefix.{site}"] = [layers, 2, "length", heads, size]
+    for name, tensor in prompt.tensors().items():
+        shape = expected.get(name, [])
+        sizes = zip(shape, tensor.shape, strict=False)
+        if len(shape) != tensor.ndim or any(want not in ("length", size) for want, size in sizes):
+            raise SoftpromptError(
+                f"The prompt's {name} has the shape {list(tensor.shape)}, but this backbone takes "
+                f"{expected}. Use the backbone that the prompt was made for."
+            )

@@ -1,0 +1,91 @@
+"""The interface between a method and everything else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from softprompt.errors import require_count
+from softprompt.tasks.template import MAX_SOFT_TOKENS
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A method's finished tensors.
+
+    Attributes:
+        embeddings: `[length, width]` input embeddings.
+        prefixes: `[layers, 2, length, heads, head_size]` keys and values for any of the
+            backbone's attention sites: `"encoder"`, `"decoder"` and `"cross"`.
+    """
+
+    embeddings: Tensor | None = None
+    prefixes: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def tensors(self) -> dict[str, Tensor]:
+        named = {f"prefix.{site}": prefix for site, prefix in self.prefixes.items()}
+        return named if self.embeddings is None else {"embeddings": self.embeddings, **named}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Prompt":
+        prefixes = {n.removeprefix("prefix."): t for n, t in tensors.items() if n != "embeddings"}
+        return cls(tensors.get("embeddings"), prefixes)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a method may know of its backbone and task. Tensors are fp32 and on the CPU.
+
+    Attributes:
+        width: The size of an input embedding.
+        sites: `(layers, heads, head_size)` of the keys at each attention site.
+        label_words: One word or phrase per label.
+        template_text: The template's literal text.
+        ordinary_tokens: Ids of the commonest tokens that are neither special nor unused.
+        tokenize: From text to ids.
+        embed: From ids to `[tokens, width]` embeddings.
+        activations: From embeddings to the keys and values that the backbone computes for them.
+    """
+
+    width: int
+    sites: Mapping[str, tuple[int, int, int]]
+    label_words: Sequence[str]
+    template_text: str
+    ordinary_tokens: Callable[[], Sequence[int]]
+    tokenize: Callable[[str], Sequence[int]]
+    embed: Callable[[Sequence[int]], Tensor]
+    activations: Callable[[Tensor], dict[str, Tensor]]
+
+
+class PromptEncoder(nn.Module, ABC):
+    """The base of every method: create parameters in `build`, and return a `Prompt` in `forward`.
+
+    Args:
+        length: The number of learned tokens.
+        seed: Seeds whatever `build` draws at random.
+    """
+
+    learning_rate: float = 0.03
+    """The trainer's rate for this method, unless it is given another."""
+
+    def __init__(self, length: int = 20, *, seed: int = 0) -> None:
+        super().__init__()
+        require_count("length", length, most=MAX_SOFT_TOKENS)
+        require_count("seed", seed, 0, 2**63)
+        self.length = length
+        self.seed = seed
+        self.method = type(self).__name__
+        self.built = False
+
+    @abstractmethod
+    def build(self, setting: Setting) -> None:
+        """Create the parameters. `add_task` calls this once."""
+
+    @abstractmethod
+    def forward(self) -> Prompt: ...
+
+    def unfreeze(self) -> None:
+        """Make a frozen prompt trainable again."""
+        if not any(parameter.requires_grad for parameter in self.parameters()):
+            self.requires_grad_(True)

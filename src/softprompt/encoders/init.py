@@ -1,0 +1,60 @@
+"""Where a prompt starts. An initialiser maps a setting and a length to that many embeddings."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from softprompt.encoders.base import Setting
+from softprompt.errors import SoftpromptError, brief
+
+Initialiser = Callable[[Setting, int], Tensor]
+
+
+def task(setting: Setting, length: int) -> Tensor:
+    """The label words or, with none, a plain instruction and the template's words."""
+    words = " ".join(setting.label_words)
+    return _repeat(words or f"Write the answer to the following. {setting.template_text}", setting, length)
+
+
+def text(words: str) -> Initialiser:
+    """The given text, repeated or cut to the prompt's length."""
+    return partial(_repeat, words)
+
+
+def labels(setting: Setting, length: int) -> Tensor:
+    """One token per label, the mean of its word's embeddings, and then sampled vocabulary."""
+    if not setting.label_words:
+        raise SoftpromptError("init.labels needs a task with labels. Use init.text(...) instead.")
+    means = [setting.embed(setting.tokenize(word)).mean(0) for word in setting.label_words[:length]]
+    return torch.cat([torch.stack(means), vocabulary(setting, length)[len(means) :]])
+
+
+def vocabulary(setting: Setting, length: int) -> Tensor:
+    """Common tokens, drawn without replacement."""
+    tokens = setting.ordinary_tokens()
+    drawn = cycle(torch.randperm(len(tokens)).tolist())
+    return setting.embed([tokens[index] for index in islice(drawn, length)])
+
+
+def noise(setting: Setting, length: int) -> Tensor:
+    """Gaussian noise, as large as real embeddings."""
+    return torch.randn(length, setting.width) * setting.embed(setting.ordinary_tokens()).std()
+
+
+def checked(init: object) -> Initialiser:
+    if not callable(init):
+        raise SoftpromptError(
+            "init must be sp.init.text('...'), sp.init.labels, sp.init.vocabulary, sp.init.noise "
+            f"or a function like them, but is {brief(init)}."
+        )
+    return init
+
+
+def _repeat(words: str, setting: Setting, length: int) -> Tensor:
+    ids = setting.tokenize(words)
+    if not ids:
+        raise SoftpromptError(f"A prompt can't start from {brief(words)}, which has no tokens.")
+    return setting.embed(list(islice(cycle(ids), length)))

@@ -1,0 +1,60 @@
+"""Prefix tuning (Li and Liang, 2021)."""
+
+import torch
+from torch import Tensor, nn
+
+from softprompt.encoders import init as initialisers
+from softprompt.encoders.anchored import Anchored
+from softprompt.encoders.base import Prompt, PromptEncoder, Setting
+from softprompt.errors import require_count
+
+
+class PrefixTuning(PromptEncoder):
+    """Learn keys and values at every layer of every attention site.
+
+    They start as those that the backbone itself computes for `init`'s tokens.
+
+    Args:
+        mlp: Learn each site's prefix through an MLP, which is dropped on saving.
+        hidden: That MLP's width.
+    """
+
+    def __init__(
+        self,
+        length: int = 10,
+        *,
+        mlp: bool = False,
+        hidden: int = 128,
+        init: initialisers.Initialiser = initialisers.task,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(length, seed=seed)
+        require_count("hidden", hidden, most=2**16)
+        self.mlp = mlp
+        self.hidden = hidden
+        self.init = initialisers.checked(init)
+        if mlp:
+            self.learning_rate = 0.002
+
+    def build(self, setting: Setting) -> None:
+        self.sites = nn.ModuleDict()
+        for site, start in setting.activations(self.init(setting, self.length)).items():
+            if self.mlp:
+                seeds = torch.randn(self.length, self.hidden)
+                self.sites[site] = Anchored(start, seeds, _MLP(self.hidden, *setting.sites[site]))
+            else:
+                self.sites[site] = Anchored(start)
+
+    def forward(self) -> Prompt:
+        return Prompt(prefixes={site: prefix() for site, prefix in self.sites.items()})
+
+
+class _MLP(nn.Module):
+    def __init__(self, hidden: int, layers: int, heads: int, head_size: int) -> None:
+        super().__init__()
+        self.shape = (layers, 2, heads, head_size)
+        self.inner = nn.Linear(hidden, hidden)
+        self.outer = nn.Linear(hidden, layers * 2 * heads * head_size)
+
+    def forward(self, seeds: Tensor) -> Tensor:
+        return self.outer(self.inner(seeds).tanh()).unflatten(1, self.shape).movedim(0, 2)

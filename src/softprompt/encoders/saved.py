@@ -1,0 +1,35 @@
+"""A prompt that came from a file."""
+
+from torch import nn
+
+from softprompt.encoders.anchored import Anchored
+from softprompt.encoders.base import Prompt, PromptEncoder, Setting
+from softprompt.encoders.prompt_tuning import PromptTuning
+
+
+class SavedPrompt(PromptEncoder):
+    """Finished tensors. They become parameters only when they are trained further."""
+
+    def __init__(self, prompt: Prompt, method: str) -> None:
+        tensors = prompt.tensors()
+        super().__init__(max(t.shape[0 if t.ndim == 2 else 2] for t in tensors.values()))
+        self.method = method
+        self.names = list(tensors)
+        self.anchors = nn.ModuleList()
+        for index, tensor in enumerate(tensors.values()):
+            self.register_buffer(f"saved_{index}", tensor)
+        if not prompt.prefixes:
+            self.learning_rate = PromptTuning.learning_rate
+
+    def build(self, setting: Setting) -> None:
+        """There is nothing to create."""
+
+    def unfreeze(self) -> None:
+        for name, tensor in list(self.named_buffers(recurse=False)):
+            self.anchors.append(Anchored(tensor))
+            delattr(self, name)
+        super().unfreeze()
+
+    def forward(self) -> Prompt:
+        tensors = [anchor() for anchor in self.anchors] or self.buffers(recurse=False)
+        return Prompt.from_tensors(dict(zip(self.names, tensors, strict=True)))

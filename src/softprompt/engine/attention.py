@@ -1,0 +1,141 @@
+"""The attention function that transformers calls in place of its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+NAME = "softprompt"
+PositionRule = Callable[[Tensor, Tensor], Tensor]
+"""From queries' and keys' positions to a mask or a bias."""
+
+
+class Group(Protocol):
+    """A dense batch of attention: tiles of a forest, or rows that are being decoded."""
+
+    @property
+    def visible(self) -> Tensor: ...
+    @property
+    def query_positions(self) -> Tensor: ...
+    @property
+    def key_positions(self) -> Tensor: ...
+    def gather(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]: ...
+
+
+@dataclass
+class Plan:
+    """How every layer of one attention site attends in one pass."""
+
+    groups: Sequence[Group]
+    places: Tensor | None = None
+    """Where each token is among the groups' outputs, unless they are already in order."""
+    given: Sequence[Sequence[Tensor]] = ()
+    """Keys and values that aren't computed: per block and layer, `[2, length, heads, size]`."""
+    record: list[tuple[Tensor, Tensor]] | None = None
+    """If a list, it receives each layer's keys and values, the given ones first."""
+    _masks: dict[object, Tensor] = field(default_factory=dict)
+
+    def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if self.given:
+            keys, values = zip(*(block[layer].to(key) for block in self.given), strict=True)
+            key, value = torch.cat([*keys, key]), torch.cat([*values, value.to(key)])
+        if self.record is not None:
+            self.record.append((key, value))
+        return key, value
+
+    def mask(self, index: int, like: Tensor, window: Any, bias: PositionRule | None) -> Tensor:
+        """A group's additive mask. Layers with the same window and bias share it."""
+        key = (index, like.dtype, like.device, window, bias)
+        if key not in self._masks:
+            group = self.groups[index]
+            visible = group.visible
+            asking, seen = group.query_positions[:, :, None], group.key_positions[:, None, :]
+            if window is not None:
+                visible = visible & window(0, 0, asking, seen)
+            scores = like.new_zeros(()) if bias is None else bias(asking, seen).to(like)
+            self._masks[key] = torch.where(visible[:, None].to(like.device), scores, -torch.inf)
+        return self._masks[key]
+
+
+@dataclass
+class Pass:
+    """The state of one forward pass.
+
+    It travels as a keyword argument, so threads never share it and checkpointing replays it.
+    """
+
+    plans: dict[str, Plan]
+    read: Tensor | None = None
+    """The tokens whose output is wanted, if not all."""
+    checkpoint: bool = False
+
+    def attend(
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: Any,
+        scaling: float | None = None,
+        position_bias: PositionRule | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        site, layer = module.softprompt_site
+        plan = self.plans[site]
+        key, value = plan.keys_and_values(layer, key, value)
+        outputs = []
+        for index, group in enumerate(plan.groups):
+            q, k, v = group.gather(layer, query, key, value)
+            mask = plan.mask(index, q, window, position_bias)
+            if softcap is None and s_aux is None:
+                grouped = q.shape[1] != k.shape[1]
+                out = F.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=grouped)
+            else:
+                out = _spelled_out(q, k, v, mask, scaling, softcap, s_aux)
+            outputs.append(out.transpose(1, 2).flatten(0, 1))
+        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return output if plan.places is None else output.index_select(0, plan.places.to(output.device))
+
+
+def _spelled_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scaling: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Attention with capped scores or sinks, which the fused kernel has no room for."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    scores = (query @ key.mT * (scaling or query.shape[-1] ** -0.5)).float()
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores + mask
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.float().view(-1, 1, 1))
+    return (scores - total).exp().to(value.dtype) @ value
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    output = kwargs.pop(NAME).attend(module, query, key, value, attention_mask, **kwargs)
+    return output.unsqueeze(0), None
+
+
+def _window(mask_function: Any, local_size: int | None = None, **_: Any) -> Any:
+    """Pass on a model's own rule for local attention, to be applied to real positions."""
+    return None if local_size is None else mask_function
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _window)

@@ -1,0 +1,218 @@
+"""One small adapter per kind of backbone: where a row's tokens go, and where its answer is read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softprompt.encoders import Prompt
+from softprompt.engine import attention, kernels, quirks
+from softprompt.engine.forest import Array, Forest
+from softprompt.engine.head import Head
+from softprompt.engine.leads import Leads
+from softprompt.engine.packing import Encoded, Packing
+from softprompt.engine.stack import Stack
+from softprompt.engine.twin import with_attention
+from softprompt.tasks import Example, Frame, Ids
+from softprompt.tasks.example import Kind
+
+
+class Row(NamedTuple):
+    prompt: Prompt
+    example: Example
+
+
+@dataclass
+class Reading:
+    """The states that predict the answers' tokens."""
+
+    encoded: Encoded
+    nodes: Array
+    """The node of each state."""
+    places: Array
+    """The state that predicts each token, over all rows' answers laid end to end."""
+
+    @property
+    def states(self) -> Tensor:
+        return self.encoded.states
+
+
+class Backbone(ABC):
+    kind: ClassVar[Kind]
+    stacks: list[Stack]
+    """The first reads the input, and the last gives the answer."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        twin = with_attention(model, attention.NAME)
+        kernels.speed_up(twin)
+        quirks.adapt(twin)
+        self.stacks = self._stacks(twin)
+        self.head = Head(twin, [stack.twin for stack in self.stacks])
+        self.sites = {site: shape for stack in self.stacks for site, shape in stack.sites.items()}
+        self.checkpointing = False
+        self.leads = Leads()
+
+        special = getattr(model, "generation_config", None) or model.config
+        ends = getattr(special, "eos_token_id", None)
+        ends = () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
+        limit = quirks.position_limit(model.config)
+        limit = limit and limit - self.stacks[0].first_position
+        self.frame = Frame(self.kind, limit, self._decoder_start(), ends)
+
+    @property
+    def device(self) -> torch.device:
+        return self.stacks[0].device
+
+    @property
+    def pass_tokens(self) -> int:
+        """How many tokens fill the processor without wasting memory."""
+        return 2048 if self.device.type == "cpu" else 16384
+
+    @abstractmethod
+    def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
+        """Run the rows and their answers. `record` keeps the last stack's keys and values."""
+
+    def cost(self, example: Example) -> int:
+        """About how many tokens a row adds to a pass."""
+        return len(example.tokens) + sum(map(len, example.answers)) - len(example.answers)
+
+    @torch.no_grad()
+    def activations(self, embeddings: Tensor, head: Ids, tail: Ids) -> dict[str, Tensor]:
+        """The keys and values at each site for embeddings between `head` and `tail` tokens."""
+        length, prompt = len(embeddings), Prompt(embeddings)
+        soft = range(-1, -1 - length, -1)
+        found, memory = {}, None
+        for stack in self.stacks:
+            packing = self._packing(stack)
+            causal = packing.forest.causal
+            # A causal stack keeps its first token, on which its attention has learned to rest.
+            start = () if memory is None else (self.frame.decoder_start or 0,)
+            tokens = (*start, *head, *soft)[:length] if causal else (*head, *soft, *tail)
+            nodes = packing.grow(packing.root(prompt), prompt, tokens)
+            owned = None if memory is None else (memory, np.full(len(memory), nodes[0]))
+            encoded = packing.run(memory=owned, record=True)
+            memory = encoded.states
+            for site, keys in encoded.keys.items():
+                skip = 0 if causal and site != "cross" else len(head)
+                found[site] = keys.select(np.arange(length) + skip).float().cpu()
+        return found
+
+    @abstractmethod
+    def _stacks(self, twin: Any) -> list[Stack]: ...
+
+    def _decoder_start(self) -> int | None:
+        return None
+
+    def _packing(self, stack: Stack) -> Packing:
+        return Packing(stack, Forest(causal=stack.site == "decoder"))
+
+    def _run(self, packing: Packing, readers: list[int], **options: Any) -> Reading:
+        nodes, places = np.unique(readers, return_inverse=True)
+        return Reading(packing.run(nodes, checkpoint=self._checkpoints(), **options), nodes, places)
+
+    def _checkpoints(self) -> bool:
+        return torch.is_grad_enabled() and (self.checkpointing or self.model.is_gradient_checkpointing)
+
+
+def _continue(forest: Forest, last: int, answers: Sequence[Ids]) -> list[int]:
+    """The node before each token of each answer. An answer's last token is never an input."""
+    return [node for answer in answers for node in (last, *forest.grow(last, answer[:-1]))]
+
+
+class Decoder(Backbone):
+    kind = "decoder"
+
+    def _stacks(self, twin: Any) -> list[Stack]:
+        return [Stack(twin.base_model, "decoder")]
+
+    def cost(self, example: Example) -> int:
+        return super().cost(example) - example.shared
+
+    def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
+        packing, readers = self._packing(self.stacks[0]), []
+        caching = not torch.is_grad_enabled()
+        roots: dict[tuple[Prompt, Ids], int] = {}
+        new: dict[Prompt, tuple[Hashable, int]] = {}
+        for prompt, example in rows:
+            lead = example.tokens[: example.shared]
+            if (prompt, lead) not in roots:
+                stamp = (lead, self._arithmetic())
+                block = self.leads.get(prompt, stamp) if caching else None
+                if block is not None:
+                    roots[prompt, lead] = packing.give((prompt, lead), {"decoder": block})
+                else:
+                    root = packing.root(prompt)
+                    roots[prompt, lead] = [root, *packing.grow(root, prompt, lead)][-1]
+                    if caching and lead:
+                        new[prompt] = stamp, roots[prompt, lead]
+            last = packing.grow(roots[prompt, lead], prompt, example.tokens[len(lead) :])[-1]
+            readers += _continue(packing.forest, last, example.answers)
+        reading = self._run(packing, readers, record=record or bool(new))
+        keys, starts = reading.encoded.keys["decoder"], reading.encoded.order.start
+        for prompt, (key, node) in new.items():
+            self.leads.put(prompt, key, keys.select(keys.spans.seen_by(starts[node])))
+        return reading
+
+    def _arithmetic(self) -> Hashable:
+        kind = self.device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        return self.device, self.stacks[0].embedding.weight.dtype, autocast
+
+
+class EncoderDecoder(Backbone):
+    kind = "encoder-decoder"
+
+    def _stacks(self, twin: Any) -> list[Stack]:
+        encoder = Stack(twin.get_encoder(), "encoder", own_positions=True)
+        return [encoder, Stack(twin.get_decoder(), "decoder", True, encoder.hidden)]
+
+    def _decoder_start(self) -> int:
+        sources = (self.model.generation_config, self.model.config)
+        names = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
+        ids = (getattr(source, name, None) for name in names for source in sources)
+        return next(token for token in ids if token is not None)
+
+    def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
+        encoding, decoding = map(self._packing, self.stacks)
+        inputs, owners, readers = [], [], []
+        for prompt, example in rows:
+            root = decoding.root(prompt)
+            # Each row of the encoder has one owner, so rows under different roots stay apart.
+            apart = encoding.forest.branch(encoding.root(prompt), root)
+            nodes = encoding.grow(apart, prompt, example.tokens)
+            owner = decoding.forest.branch(root, nodes[0])
+            inputs += nodes
+            owners += [owner] * len(nodes)
+            last = decoding.forest.grow(owner, example.opening)[-1]
+            readers += _continue(decoding.forest, last, example.answers)
+        encoded = encoding.run(checkpoint=self._checkpoints())
+        owned = np.empty(len(encoded.states), np.int64)
+        owned[encoded.order.start[inputs]] = owners
+        return self._run(decoding, readers, memory=(encoded.states, owned), record=record)
+
+
+class Masked(Backbone):
+    kind = "masked"
+
+    def _stacks(self, twin: Any) -> list[Stack]:
+        return [Stack(twin.base_model, "encoder")]
+
+    def cost(self, example: Example) -> int:
+        return sum(len(example.tokens) + length for length in set(map(len, example.answers)))
+
+    def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
+        packing, readers = self._packing(self.stacks[0]), []
+        for prompt, example in rows:
+            tokens, at = example.tokens, example.mask
+            masks: dict[int, list[int]] = {}
+            for length in map(len, example.answers):
+                if length not in masks:
+                    filled = tokens[:at] + (tokens[at],) * length + tokens[at + 1 :]
+                    masks[length] = packing.grow(packing.root(prompt), prompt, filled)[at : at + length]
+                readers += masks[length]
+        return self._run(packing, readers)

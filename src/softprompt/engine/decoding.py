@@ -1,0 +1,120 @@
+"""Generate for many rows at once: finished rows leave the batch, and waiting rows join it."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from softprompt.engine.attention import Pass, Plan
+from softprompt.engine.backbones import Backbone
+from softprompt.engine.cache import Cache
+from softprompt.engine.scoring import batches
+from softprompt.engine.search import Decode, Request, Search, advance
+from softprompt.errors import SoftpromptError
+from softprompt.tasks import Ids
+
+
+@dataclass
+class Cohort:
+    """Rows that joined together, with the same options and inputs of like length."""
+
+    searches: list[Search]
+    caches: dict[str, Cache]
+    logits: Tensor  # [rows, beams, vocabulary]
+
+    def advance(self) -> None:
+        """Choose the next tokens, and drop the rows that this ends."""
+        if self.logits[..., 0].isnan().any():
+            raise SoftpromptError("The model's logits are NaN. Load it with dtype='float32'.")
+        parents = advance(self.searches, self.logits)
+        live = [search.answer is None for search in self.searches]
+        rows = sum(live)
+        holes = [index for index in range(rows) if not live[index]]
+        fillers = [index for index in range(rows, len(live)) if live[index]]
+        for cache in self.caches.values():
+            if parents is not None:
+                cache.reorder(parents)
+            if rows < len(live):
+                cache.shrink(rows, holes, fillers)
+        for hole, filler in zip(holes, fillers, strict=True):
+            self.searches[hole] = self.searches[filler]
+        del self.searches[rows:]
+
+
+def generate(backbone: Backbone, requests: Sequence[Request], decode: Decode) -> list[Ids]:
+    """Each request's new tokens, with its end token if it reached one."""
+    searches = [Search(request, decode) for request in requests]
+    waiting = deque(sorted(searches, key=_footprint))
+    cohorts: list[Cohort] = []
+    most_beams, most_keys = backbone.pass_tokens // 16, backbone.pass_tokens * 12
+    while waiting or cohorts:
+        live = [search for cohort in cohorts for search in cohort.searches]
+        beams, keys = sum(len(search.beams) for search in live), sum(map(_footprint, live))
+        # Joining costs a pass of its own, so wait until there is room for many.
+        if waiting and beams <= most_beams // 2 and keys <= most_keys // 2:
+            joining = []
+            while waiting and beams < most_beams and keys < most_keys:
+                joining.append(waiting.popleft())
+                beams, keys = beams + len(joining[-1].beams), keys + _footprint(joining[-1])
+            cohorts += _start(backbone, joining)
+        for cohort in cohorts:
+            cohort.advance()
+        cohorts = [cohort for cohort in cohorts if cohort.searches]
+        if cohorts:
+            _step(backbone, cohorts)
+    return [search.answer or () for search in searches]
+
+
+def _footprint(search: Search) -> int:
+    """How many keys a row may come to hold."""
+    options = search.request.options
+    return len(search.request.row.example.tokens) + options.num_beams * options.max_new_tokens
+
+
+def _start(backbone: Backbone, joining: list[Search]) -> Iterator[Cohort]:
+    """Read the rows' inputs as a forest, and give each row the keys that its last token saw."""
+    rows = [search.request.row for search in joining]
+    for batch in batches(backbone, rows):
+        searches = [joining[index] for index in batch]
+        goes_on = any(search.request.options.max_new_tokens > 1 for search in searches)
+        reading = backbone.read([rows[index] for index in batch], record=goes_on)
+        logits = backbone.head(reading.states)
+        lasts = reading.encoded.order.start[reading.nodes[reading.places]]
+        for members in _alike(searches):
+            beams, caches = searches[members[0]].request.options.num_beams, {}
+            for site, keys in reading.encoded.keys.items() if goes_on else ():
+                seen = [keys.spans.seen_by(last) for last in lasts[members]]
+                caches[site] = Cache(keys, seen, beams, grows=site == "decoder")
+            first = logits[reading.places[members]][:, None].expand(-1, beams, -1)
+            yield Cohort([searches[index] for index in members], caches, first)
+
+
+def _alike(searches: list[Search]) -> Iterator[list[int]]:
+    groups: dict[object, list[int]] = {}
+    for index, search in enumerate(searches):
+        request = search.request
+        size = max(len(request.row.example.tokens), 64).bit_length()
+        groups.setdefault((request.options, request.ends, size), []).append(index)
+    return iter(groups.values())
+
+
+def _step(backbone: Backbone, cohorts: list[Cohort]) -> None:
+    """Run every beam's newest token in one pass."""
+    stack = backbone.stacks[-1]
+    tokens: list[int] = []
+    for cohort in cohorts:
+        start = len(tokens)
+        tokens += [beam[-1] for search in cohort.searches for beam in search.beams]
+        for cache in cohort.caches.values():
+            cache.step(slice(start, len(tokens)))
+    positions = torch.cat([c.caches["decoder"].query_positions.flatten() for c in cohorts])
+    plans = {site: Plan([cohort.caches[site] for cohort in cohorts]) for site in stack.sites}
+    embeddings = stack.embed(tokens)
+    # The encoder's keys are cached, but the layers still want something to project.
+    memory = embeddings.new_zeros(1, backbone.stacks[0].hidden) if "cross" in plans else None
+    logits = backbone.head(stack(embeddings, positions.to(stack.device), Pass(plans), memory))
+    for cohort in cohorts:
+        own = logits[cohort.caches["decoder"].tokens]
+        cohort.logits = own.unflatten(0, (len(cohort.searches), -1))

@@ -1,0 +1,63 @@
+"""Tell one backbone from another, whatever its dtype or folder."""
+
+import base64
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+SAMPLES = 4
+_ENTRY = np.dtype([("name", "<u4"), ("values", "<f2", SAMPLES)])
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    architecture: str
+    fingerprint: str
+    """A few values of every weight tensor. A hash could not allow for rounding."""
+    revision: str | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "Identity":
+        entries = []
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            # Quantised and offloaded weights have no values to compare.
+            if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta:
+                code = zlib.crc32(name.encode())
+                index = [zlib.crc32(bytes([n]), code) * (n + 1) % weight.numel() for n in range(SAMPLES)]
+                values = weight.detach().flatten()[index].float().clamp(-6e4, 6e4)
+                entries.append((code, values.tolist()))
+        name = model.name_or_path
+        return cls(
+            str(Path(name).resolve()) if name and Path(name).is_dir() else name,
+            model.config.model_type,
+            base64.b64encode(np.array(entries, _ENTRY).tobytes()).decode(),
+            getattr(model.config, "_commit_hash", None),
+        )
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not isinstance(self.revision, str | None):
+            raise TypeError("a backbone's name and revision are text")
+        self._entries()
+
+    def __str__(self) -> str:
+        return f"{self.name or 'an unnamed model'} ({self.architecture})"
+
+    def matches(self, other: "Identity") -> bool:
+        ours, theirs = self._entries(), other._entries()
+        # transformers renames a tensor now and then, so compare those that both have.
+        _, left, right = np.intersect1d(ours["name"], theirs["name"], return_indices=True)
+        a, b = ours["values"][left].astype(float), theirs["values"][right].astype(float)
+        return (
+            self.architecture == other.architecture
+            and 2 * len(left) > min(len(ours), len(theirs))
+            # bf16 moves a value by at most 2**-8 of itself, and fp16 by far less.
+            and np.allclose(a, b, rtol=1.5 * 2**-8, atol=2e-7)
+        )
+
+    def _entries(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.fingerprint, validate=True), _ENTRY)

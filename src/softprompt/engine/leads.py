@@ -1,0 +1,35 @@
+"""Remember the keys and values of the tokens that a task puts before every row."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from softprompt.encoders import Prompt
+
+MOST_BYTES = 2 * 2**30
+
+
+class Leads:
+    """An entry lives as long as its `Prompt`, and a prompt that changes is a new object.
+
+    Once the cache is full, further tasks compute their lead once per batch.
+    """
+
+    def __init__(self) -> None:
+        self._entries: WeakKeyDictionary[Prompt, tuple[Hashable, Tensor]] = WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Leads, ()
+
+    def get(self, prompt: Prompt, stamp: Hashable) -> Tensor | None:
+        found, block = self._entries.get(prompt, (None, None))
+        return block if found == stamp else None
+
+    def put(self, prompt: Prompt, stamp: Hashable, block: Tensor) -> None:
+        with self._lock:
+            if block.nbytes + sum(held.nbytes for _, held in self._entries.values()) <= MOST_BYTES:
+                self._entries[prompt] = stamp, block

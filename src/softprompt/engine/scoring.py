@@ -1,0 +1,98 @@
+"""Scores and losses of given answers."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softprompt.engine.backbones import Backbone, Row
+from softprompt.engine.forest import Array
+
+
+def batches(backbone: Backbone, rows: Sequence[Row]) -> Iterator[list[int]]:
+    """Split rows into passes of bounded size, keeping each prompt's rows together."""
+    by_prompt: dict[object, list[int]] = {}
+    for index, row in enumerate(rows):
+        by_prompt.setdefault(row.prompt, []).append(index)
+    order = list(chain.from_iterable(by_prompt.values()))
+    costs = [backbone.cost(rows[index].example) for index in order]
+    return (order[part] for part in split(costs, backbone.pass_tokens))
+
+
+def split(costs: Sequence[int], budget: int) -> Iterator[slice]:
+    """Runs that each cost at most `budget`, unless a single item costs more."""
+    start = total = 0
+    for index, cost in enumerate(costs):
+        if index > start and total + cost > budget:
+            yield slice(start, index)
+            start, total = index, 0
+        total += cost
+    if costs:
+        yield slice(start, len(costs))
+
+
+def scores(backbone: Backbone, rows: Sequence[Row]) -> Tensor:
+    """`[rows, labels]`: each label's score up to a constant per row, and -inf for no label.
+
+    A row with targets has one column: the mean log-probability of their tokens.
+    """
+    reading = backbone.read(rows)
+    width = max(max(row.example.labels, default=0) for row in rows) + 1
+    tokens: list[int] = []
+    cells, weights, lengths, rivals = [], [], [], []
+    for index, (_, example) in enumerate(rows):
+        labels = example.labels or (0,) * len(example.answers)
+        synonyms = Counter(labels)
+        for answer, label in zip(example.answers, labels, strict=True):
+            tokens += answer
+            cells.append(index * width + label)
+            weights.append(1 / synonyms[label] / (1 if example.labels else len(answer)))
+            lengths.append(len(answer))
+            rivals.append(len(example.labels))
+    cell, weight, rival = (np.repeat(values, lengths) for values in (cells, weights, rivals))
+
+    # Where all of a row's labels are read at one place, the softmax over labels cancels that
+    # place's normaliser. Only the labels' own logits are needed there.
+    pairs = cell // width * len(reading.nodes) + reading.places
+    _, inverse, counts = np.unique(pairs, return_inverse=True, return_counts=True)
+    cancels = counts[inverse] == rival
+
+    device, token = reading.states.device, np.array(tokens)
+    total = np.full(len(rows) * width, -np.inf, np.float32)
+    total[cell] = 0
+    result = torch.as_tensor(total, device=device)
+    for chosen, read in ((cancels, _logits), (~cancels, _log_probabilities)):
+        index = np.flatnonzero(chosen)
+        index = index[np.argsort(reading.places[index], kind="stable")]
+        if len(index):
+            values = read(backbone, reading.states, reading.places[index], token[index])
+            share = torch.as_tensor(weight[index], dtype=torch.float32, device=device)
+            result = result.index_add(0, torch.as_tensor(cell[index], device=device), values * share)
+    return result.view(len(rows), width)
+
+
+def losses(rows: Sequence[Row], table: Tensor) -> Tensor:
+    """Each row's loss, from its `scores`."""
+    facts = torch.tensor([(row.example.gold, bool(row.example.labels)) for row in rows])
+    gold, classifies = facts.to(table.device).unbind(1)
+    return table.logsumexp(1) * classifies - table.gather(1, gold[:, None]).squeeze(1)
+
+
+def _logits(backbone: Backbone, states: Tensor, places: Array, tokens: Array) -> Tensor:
+    needed, rows = np.unique(places, return_inverse=True)
+    wanted, columns = np.unique(tokens, return_inverse=True)
+    return backbone.head(states[needed], torch.as_tensor(wanted, device=states.device))[rows, columns]
+
+
+def _log_probabilities(backbone: Backbone, states: Tensor, places: Array, tokens: Array) -> Tensor:
+    """`places` is sorted. A few are taken at a time, as each has a vocabulary of logits."""
+    needed, rows = np.unique(places, return_inverse=True)
+    step, parts = backbone.pass_tokens // 16, []
+    for start in range(0, len(needed), step):
+        low, high = np.searchsorted(rows, [start, start + step])
+        logits = backbone.head(states[needed[start : start + step]])
+        parts.append(logits.log_softmax(1)[rows[low:high] - start, tokens[low:high]])
+    return torch.cat(parts)

@@ -1,0 +1,35 @@
+"""What softprompt raises and warns of."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+
+class SoftpromptError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class SoftpromptWarning(UserWarning):
+    """The work went on, but its result may not be what was meant."""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Name a few things in a message."""
+    shown = [brief(name) for name in islice(names, most + 1)]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "") or "none"
+
+
+def brief(value: object, most: int = 80) -> str:
+    """Quote a user's value without flooding the message."""
+    text = repr(value)
+    return text if len(text) <= most else text[:most] + "..."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require_count(name: str, value: object, least: int = 1, most: int = 10**9) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise SoftpromptError(
+            f"{name} must be a whole number from {least} to {most:,}, but is {brief(value)}."
+        )

@@ -1,0 +1,1 @@
+"""Data in; prompt files in and out."""

@@ -1,0 +1,40 @@
+"""Write a file whole or not at all."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from softprompt.errors import SoftpromptError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes `path`'s place only once the block has ended and it is on the disk."""
+    check_writable(path)
+    path = path.resolve()
+    draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise SoftpromptError(f"Can't write {path}: {error.strerror}. It is as it was.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Make the path's folder, and fail now if writing there would fail later."""
+    try:
+        if path.exists() and not path.is_file():
+            raise SoftpromptError(f"Can't write {path}: it is a folder or a device. Name a file.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise SoftpromptError(f"Can't write {path}: {error.strerror}. Choose another path.") from error

@@ -1,0 +1,120 @@
+"""Rows from whatever the user holds: lists, data sets, data frames and files."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from softprompt.errors import SoftpromptError, brief, first_line, listing
+from softprompt.files.records import record
+from softprompt.files.tables import read_table
+from softprompt.tasks.task import Row
+
+
+class ClassName(str):
+    """The name of a `datasets.ClassLabel` value, which keeps its number."""
+
+    number: int
+
+
+def read_rows(data: Any, wanted: Sequence[str] = ()) -> list[Row]:
+    return list(stream_rows(data, wanted))
+
+
+def stream_rows(data: Any, wanted: Sequence[str] = ()) -> Iterator[Row]:
+    """Rows one at a time. `wanted` columns help to find a table's header."""
+    if isinstance(data, str | os.PathLike):
+        yield from _file(Path(data), wanted)
+        return
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        data = data.to_dict("records")
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        found = f"a dict with the keys {listing(data)}" if isinstance(data, Mapping) else brief(data)
+        raise SoftpromptError(
+            "Expected a list of rows, a Dataset, a DataFrame or a file's path, but found "
+            f"{found}. Put a single row in a list, and choose one split of a DatasetDict."
+        )
+    features = getattr(data, "features", None) or {}
+    classes = {name: kind.names for name, kind in features.items() if hasattr(kind, "int2str")}
+    for number, row in enumerate(data, 1):
+        _check_row(row, f"Row {number}")
+        yield _name_classes(row, classes) if classes else row
+
+
+def _check_row(row: object, place: str) -> None:
+    if not isinstance(row, Mapping | str):
+        raise SoftpromptError(f"{place}: expected a dict or a string, but found {brief(row)}.")
+
+
+def _name_classes(row: Mapping[str, Any], classes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    named = dict(row)
+    for column, names in classes.items():
+        if row.get(column) is not None and 0 <= (number := int(row[column])) < len(names):
+            named[column] = ClassName(names[number])
+            named[column].number = number
+    return named
+
+
+def _file(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".parquet": _parquet}
+    suffix = path.suffix.lower()
+    try:
+        if suffix in (".csv", ".tsv"):
+            yield from read_table(path, wanted)
+        elif suffix in readers:
+            yield from readers[suffix](path)
+        else:
+            raise SoftpromptError(
+                f"Expected a .csv, .tsv, .json, .jsonl or .parquet file, but found {brief(str(path))}. "
+                "To pass a text itself, put it in a list."
+            )
+    except OSError as error:
+        raise SoftpromptError(f"Can't read {path}: {error.strerror or first_line(error)}.") from error
+    except UnicodeDecodeError:
+        raise SoftpromptError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+
+
+def _json_lines(path: Path) -> Iterator[Row]:
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                place = f"{path}, line {number}"
+                yield _located(_parse(line, place), place)
+
+
+def _json(path: Path) -> Iterator[Row]:
+    text = path.read_text(encoding="utf-8-sig")
+    if not text.lstrip().startswith("["):
+        # `datasets` and pandas write JSON Lines under this suffix too.
+        yield from _json_lines(path)
+        return
+    for number, row in enumerate(_parse(text, str(path)), 1):
+        yield _located(row, f"{path}, row {number}")
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SoftpromptError(
+            f"{place}: not valid JSON ({error}). Expected one object on each line or, in a .json "
+            "file, a list of objects."
+        ) from None
+
+
+def _located(row: Any, place: str) -> Row:
+    _check_row(row, place)
+    return row if isinstance(row, str) else record(row, place)
+
+
+def _parquet(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet  # Slow to import, and rarely needed.
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield record(row, f"{path}, row {number}")
+    except pyarrow.ArrowException as error:
+        raise SoftpromptError(f"{path} is not a Parquet file: {first_line(error)}") from error

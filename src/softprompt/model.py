@@ -1,0 +1,239 @@
+"""`PromptModel`: one frozen backbone and any number of tasks."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from softprompt import answering, engine
+from softprompt.binding import Binding
+from softprompt.encoders import PromptEncoder, SavedPrompt
+from softprompt.errors import SoftpromptError, brief, listing
+from softprompt.files.data import read_rows
+from softprompt.files.prompt_file import PromptFile
+from softprompt.files.records import places
+from softprompt.metrics import Metric, choose, measure, reference
+from softprompt.tasks import Example, Label, Notes, Task, Vocabulary
+from softprompt.tasks.renderer import each
+from softprompt.tasks.task import Row
+
+Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows as token ids, each with its task's name. It needs no moving to a device."""
+
+    tasks: Sequence[str]
+    examples: Sequence[Example]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+
+@dataclass(frozen=True)
+class Output:
+    loss: Tensor
+    """The mean of `losses`."""
+    losses: Tensor
+    """One per row."""
+
+
+class PromptModel(nn.Module):
+    """A frozen transformers model that answers for many tasks at once.
+
+    Wherever a method takes `task`, that is one name or one name per row, and may be left out
+    while the model has a single task. Rows are dicts, strings, a `Dataset`, a DataFrame or the
+    path of a data file.
+    """
+
+    def __init__(self, backbone: Any, tokenizer: Any) -> None:
+        super().__init__()
+        self._vocabulary = Vocabulary(tokenizer)
+        self.engine = engine.wrap(backbone)
+        self.backbone = backbone
+        self.tokenizer = tokenizer
+        self.prompts = nn.ModuleDict()
+        self._bindings: dict[str, Binding] = {}
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_folder: str | os.PathLike[str], dtype: Any = None, device: Any = None, **options: Any
+    ) -> Self:
+        """Load a backbone onto `device`, by default a GPU if there is one.
+
+        `dtype` defaults to fp32 on a CPU and to the checkpoint's own elsewhere. Other options,
+        such as `revision` or `device_map`, go to transformers.
+        """
+        return cls(*engine.load(os.fspath(name_or_folder), dtype, device, **options))
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        return {name: binding.task for name, binding in list(self._bindings.items())}
+
+    @cached_property
+    def identity(self) -> engine.Identity:
+        return engine.Identity.of(self.backbone)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the prompts' mode. The backbone's dropout stays off."""
+        self.training = mode
+        self.prompts.train(mode)
+        return self
+
+    def add_task(
+        self, name: str, task: Task, encoder: PromptEncoder | None = None, *, replace: bool = False
+    ) -> None:
+        """Add a task whose prompt `encoder` learns or, with none, a hard prompt."""
+        if not isinstance(name, str) or not name:
+            raise SoftpromptError(f"A task's name must be text, but is {brief(name)}.")
+        if not isinstance(task, Task) or not isinstance(encoder, PromptEncoder | None):
+            raise SoftpromptError(
+                "Expected add_task(name, sp.Task(...), sp.PrefixTuning()) or the like, but found "
+                f"{brief(task)} and {brief(encoder)}."
+            )
+        if name in self._bindings and not replace:
+            raise SoftpromptError(
+                f"There is already a task named {name!r}. Choose another name, or pass replace=True."
+            )
+        owners = [n for n, b in list(self._bindings.items()) if b.encoder is encoder and n != name]
+        if encoder is not None and owners:
+            raise SoftpromptError(f"That encoder belongs to {owners[0]!r}. Make a new one for {name!r}.")
+        binding = Binding(task, encoder, self.engine, self._vocabulary)
+        self.prompts[_key(name)] = encoder.train(self.training) if encoder else nn.Module()
+        self._bindings[name] = binding
+
+    def remove_task(self, name: str) -> None:
+        self.binding(name)
+        del self._bindings[name], self.prompts[_key(name)]
+
+    def encoder(self, name: str) -> PromptEncoder:
+        """The module that holds a task's learned parameters."""
+        encoder = self.binding(name).encoder
+        if encoder is None:
+            raise SoftpromptError(
+                f"{name!r} is a hard prompt, with nothing to learn. "
+                "Add it with an encoder, such as sp.PrefixTuning()."
+            )
+        return encoder
+
+    def binding(self, name: str) -> Binding:
+        if not isinstance(name, str) or name not in self._bindings:
+            raise SoftpromptError(f"No task is named {brief(name)}. The model has: {listing(self.tasks)}.")
+        return self._bindings[name]
+
+    def save_task(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Write a task and its finished prompt to one file, whole or not at all."""
+        binding = self.binding(name)
+        with torch.no_grad():
+            prompt = binding.prompt()
+        method = binding.encoder.method if binding.encoder else None
+        PromptFile(name, binding.task, method, self.identity, prompt).write(Path(path))
+
+    def load_task(
+        self,
+        source: str | os.PathLike[str],
+        name: str | None = None,
+        task: Task | None = None,
+        *,
+        replace: bool = False,
+    ) -> str:
+        """Add the task in a prompt file, frozen, and return its name.
+
+        `name` and `task` take the place of those that the file was saved with.
+        """
+        file = PromptFile.read(Path(source))
+        if not self.identity.matches(file.backbone):
+            raise SoftpromptError(
+                f"{source} was made for {file.backbone}, but this backbone, {self.identity}, has "
+                "other weights. Load the model that it was made for, or train the prompt again."
+            )
+        name = file.name if name is None else name
+        try:
+            encoder = SavedPrompt(file.prompt, file.method) if file.method is not None else None
+            self.add_task(name, task or file.task, encoder, replace=replace)
+        except SoftpromptError as error:
+            raise SoftpromptError(f"Can't use {source}: {error}") from None
+        return name
+
+    def predict(self, rows: Any, task: Names = None) -> list[Any]:
+        """Each row's answer, in order: a label's name, or generated text."""
+        return self._answer(answering.predict, rows, task)
+
+    def predict_proba(self, rows: Any, task: Names = None) -> list[dict[Label, float]]:
+        """Each row's probability for each of its task's labels."""
+        return self._answer(answering.classify, rows, task)
+
+    def generate(self, rows: Any, task: Names = None, **options: Any) -> list[str]:
+        """Free text, without the input. Options override each task's own."""
+        return self._answer(answering.generate, rows, task, options)
+
+    def evaluate(
+        self, data: Any, task: str | None = None, metrics: Metric | None = None
+    ) -> dict[str, float]:
+        """Score a task's predictions on rows that hold their answers."""
+        name = self._name(task)
+        spec = self.binding(name).task
+        chosen = choose(spec, metrics)
+        rows = read_rows(data, [*spec.columns, spec.target])
+        if not rows:
+            raise SoftpromptError("There are no rows to evaluate on.")
+        references = each(lambda row: reference(spec, row), rows, places(rows))
+        return measure(chosen, self.predict(rows, name), references)
+
+    def collate(self, rows: Any, task: Names = None) -> Batch:
+        """Make a batch for `forward` from rows that hold their answers."""
+        rows, names = self._read(rows, task)
+        notes = Notes()
+        examples = answering.per_task(
+            rows, [*map(self.binding, names)], lambda b, own, at: b.renderer.lessons(own, at, notes)
+        )
+        notes.warn()
+        return Batch(names, examples)
+
+    def forward(self, batch: Batch) -> Output:
+        if not isinstance(batch, Batch) or not batch:
+            raise SoftpromptError(f"Expected rows from model.collate(...), but found {brief(batch)}.")
+        prompts = {name: self.binding(name).prompt() for name in dict.fromkeys(batch.tasks)}
+        rows = [engine.Row(prompts[name], e) for name, e in zip(batch.tasks, batch.examples, strict=True)]
+        losses = engine.losses(rows, engine.scores(self.engine, rows))
+        return Output(losses.mean(), losses)
+
+    def _answer(self, work: Callable[..., list[Any]], rows: Any, task: Names, *args: Any) -> list[Any]:
+        rows, names = self._read(rows, task)
+        bindings = {name: self.binding(name) for name in dict.fromkeys(names)}
+        notes = Notes()
+        with torch.no_grad():
+            answers = work(self.engine, rows, [bindings[name] for name in names], notes, *args)
+        notes.warn()
+        return answers
+
+    def _read(self, data: Any, task: Names) -> tuple[list[Row], list[str]]:
+        """The rows, and the name of each one's task."""
+        if task is None or isinstance(task, str):
+            name = self._name(task)
+            rows = read_rows(data, self.binding(name).task.columns)
+            return rows, [name] * len(rows)
+        if not isinstance(task, Iterable) or isinstance(task, Mapping | set):
+            raise SoftpromptError(f"task must be a name or a list of names, but is {brief(task)}.")
+        names = list(task)
+        columns = {column for name in names for column in self.binding(name).task.columns}
+        rows = read_rows(data, list(columns))
+        if len(names) != len(rows):
+            raise SoftpromptError(f"Expected one task per row, but found {len(names)} for {len(rows)} rows.")
+        return rows, names
+
+    def _name(self, task: str | None) -> str:
+        if task is None and len(self._bindings) != 1:
+            raise SoftpromptError(f"Say which task with task=. The model has: {listing(self.tasks)}.")
+        return next(iter(self._bindings)) if task is None else task
+
+
+def _key(name: str) -> str:
+    """A task's name as one that `nn.ModuleDict` accepts."""
+    return "task:" + name.replace("%", "%25").replace(".", "%2E")

@@ -1,0 +1,36 @@
+"""What a task hands to the engine, and the little it must know about the backbone to do so."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Ids = tuple[int, ...]
+Kind = Literal["decoder", "encoder-decoder", "masked"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    kind: Kind
+    positions: int | None
+    """How many tokens fit; None where positions are relative."""
+    decoder_start: int | None
+    ends: Ids
+    """Tokens that end generation."""
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One row as token ids."""
+
+    tokens: Ids
+    """The input. Learned token `i` has the id `-1 - i`."""
+    shared: int = 0
+    """How many leading tokens come from the task alone."""
+    mask: int = 0
+    """On a masked LM, the index of the mask."""
+    opening: Ids = ()
+    """On an encoder-decoder, what the decoder reads before the answer."""
+    answers: tuple[Ids, ...] = ((0,),)
+    """Continuations to score. The default only asks for the logits of a first token."""
+    labels: tuple[int, ...] = ()
+    """The label that each answer spells. With none, the answers are targets, not rivals."""
+    gold: int = 0

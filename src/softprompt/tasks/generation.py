@@ -1,0 +1,78 @@
+"""Options for generating text, under transformers' names."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from softprompt.errors import SoftpromptError, brief, listing, require_count
+
+_COUNTS = {
+    "max_new_tokens": (1, 10**6),
+    "min_new_tokens": (0, 10**6),
+    "num_beams": (1, 256),
+    "top_k": (0, 10**9),
+    "no_repeat_ngram_size": (0, 10**6),
+    "seed": (0, 2**63),
+}
+_RANGES = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "length_penalty": (-10, 10),
+}
+
+
+@dataclass(frozen=True)
+class Generation:
+    max_new_tokens: int = 128
+    min_new_tokens: int = 0
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool = False
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    stop_strings: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> "Generation":
+        """Check a user's options. Shaping the distribution implies sampling from it."""
+        known = [field.name for field in fields(cls)]
+        if unknown := [name for name in options if name not in known]:
+            raise SoftpromptError(
+                f"Unknown generation option {listing(unknown)}. Choose from {', '.join(known)}."
+            )
+        given = {name: _checked(name, v) for name, v in options.items() if v is not None}
+        given.setdefault("do_sample", bool(given.keys() & {"temperature", "top_k", "top_p"}))
+        given["do_sample"] &= given.get("temperature") != 0
+        if given["do_sample"] and given.get("num_beams", 1) > 1:
+            raise SoftpromptError(
+                "Beam search does not sample. Pass num_beams=1 to sample, or do_sample=False."
+            )
+        return cls(**given)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _COUNTS:
+        require_count(name, value, *_COUNTS[name])
+        return value
+    if name in _RANGES:
+        low, high = _RANGES[name]
+        if isinstance(value, int | float) and low <= value <= high and math.isfinite(value):
+            return float(value)
+        expected = f"a number from {low:g} to {high:g}"
+    elif name == "stop_strings":
+        strings = [value] if isinstance(value, str) else value
+        if isinstance(strings, list | tuple) and all(isinstance(s, str) and s for s in strings):
+            return tuple(strings)
+        expected = "a string or a list of strings, none empty"
+    elif isinstance(value, bool):
+        return value
+    else:
+        expected = "True or False"
+    raise SoftpromptError(f"{name} must be {expected}, but is {brief(value)}.")

@@ -1,0 +1,114 @@
+"""Fill a template and place its special, learned and mask tokens, for one kind of backbone."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+
+from softprompt.errors import SoftpromptError, brief
+from softprompt.tasks.chat import Chat, read_chat
+from softprompt.tasks.example import Frame, Ids
+from softprompt.tasks.task import Task
+from softprompt.tasks.template import Field, Mask, Piece, Soft, count_soft
+from softprompt.tasks.vocabulary import SOFT, Vocabulary
+
+
+class Layout:
+    def __init__(self, task: Task, vocabulary: Vocabulary, frame: Frame, soft: int) -> None:
+        self.vocabulary = vocabulary
+        self.frame = frame
+        if task.chat and frame.kind != "decoder":
+            raise SoftpromptError(f"chat=True needs a decoder, but this model is {frame.kind}.")
+        self.chat = read_chat(vocabulary, task.system) if task.chat else Chat()
+        self.head = vocabulary.head
+        self.tail = () if frame.kind == "decoder" else vocabulary.tail
+        self._adds_head = not task.chat  # A chat template writes its own.
+
+        pieces = self._place_mask(task.pieces)
+        counts = count_soft(pieces, soft)
+        self._leading: Ids = () if counts else tuple(range(-1, -1 - soft, -1))
+        self._inline = bool(counts)
+        self.has_mask = Mask() in pieces
+        self._pieces: list[str | Field] = []
+        for piece in pieces:
+            if isinstance(piece, Soft):
+                piece = vocabulary.soft * counts.pop(0)
+            elif isinstance(piece, Mask):
+                piece = vocabulary.mask
+            elif isinstance(piece, str):
+                piece = vocabulary.literal(piece)
+            self._pieces.append(piece)
+
+        ends = [self.chat.end, vocabulary.tokenizer.eos_token_id, *frame.ends]
+        if self.has_mask:
+            ends[:0] = vocabulary.sentinels[1:]
+        self.ends: Ids = tuple(dict.fromkeys(end for end in ends if end is not None))
+        """Tokens that end an answer. The first is the one that training teaches."""
+        if not self.ends and frame.kind != "masked":
+            raise SoftpromptError("The tokenizer has no end token. Set its eos_token.")
+
+        text = self.fill(dict.fromkeys(task.columns, "\0")).partition("\0")[0]
+        # The last token before a field may merge with the row's text.
+        lead = self.encode([text.rstrip()])[0] if text.strip() else self._frame(())
+        lead = lead[: len(lead) - len(self.tail)]
+        self.lead: Ids = lead[:-1] if text.strip() and lead[-1] >= 0 else lead
+        """The tokens with which nearly every row begins."""
+
+    def fill(self, fields: Mapping[str, str]) -> str:
+        text = "".join(p if isinstance(p, str) else fields[p.column] for p in self._pieces)
+        return self.chat.before + (text.strip() if self.chat.trims else text) + self.chat.after
+
+    def uses(self, column: str) -> int:
+        return self._pieces.count(Field(column))
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        # A model can't continue from nothing, so an empty row reads as the start of a document.
+        return [self._frame(ids) or self.ends[:1] for ids in self.vocabulary.encode(texts)]
+
+    def after_newline(self, text: str) -> bool:
+        """Whether the answer to a filled template starts a line."""
+        if self.has_mask:
+            text = text.partition(self.vocabulary.mask)[0]
+        elif self.frame.kind != "decoder":
+            return False
+        return text.endswith("\n")
+
+    def opening(self, tokens: Ids) -> Ids:
+        """What an encoder-decoder's decoder reads before it answers."""
+        if self.frame.decoder_start is None:
+            return ()
+        opening = (self.frame.decoder_start, *self.head)
+        if not self.has_mask:
+            return opening
+        if self.vocabulary.sentinels:
+            return (*opening, self.vocabulary.sentinels[0])
+        # BART fills a mask by writing its whole input again.
+        before = tokens[len(self.head) : tokens.index(self.vocabulary.mask_id)]
+        return (*opening, *(token for token in before if token >= 0))
+
+    def _frame(self, ids: Ids) -> Ids:
+        if self._inline:
+            numbers = count(-1, -1)
+            ids = tuple(next(numbers) if token == SOFT else token for token in ids)
+        if self._adds_head:
+            ids = self.head + ids
+        at = len(self.head) if ids[: len(self.head)] == self.head else 0
+        return ids[:at] + self._leading + ids[at:] + self.tail
+
+    def _place_mask(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+        spelling = self.vocabulary.tokenizer.mask_token or "<extra_id_0>"
+        if self.frame.kind != "decoder" and any(isinstance(p, str) and spelling in p for p in pieces):
+            raise SoftpromptError(f"The template spells out {spelling}. Write {{mask}} instead.")
+        if self.frame.kind == "masked" and Mask() not in pieces:
+            pieces = (*pieces, Mask(), ".")
+        if Mask() not in pieces:
+            return pieces
+        at = pieces.index(Mask())
+        if self.frame.kind == "decoder":
+            if pieces[at + 1 :]:
+                raise SoftpromptError(
+                    f"A decoder reads left to right, so nothing may follow {{mask}}, but "
+                    f"{brief(pieces[at + 1])} does. End the template at {{mask}}."
+                )
+            return pieces[:at]
+        if self.vocabulary.mask_id is None:
+            raise SoftpromptError("The task needs a {mask}, but this tokenizer has no mask token.")
+        return pieces

@@ -1,0 +1,66 @@
+"""A task's training batches. Their order depends on the seed alone, so any step can be resumed."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from softprompt.errors import SoftpromptError
+from softprompt.files.data import read_rows, stream_rows
+from softprompt.files.records import places
+from softprompt.tasks import Example, Notes, Renderer
+
+WINDOW = 4096
+"""How many streamed rows are held and shuffled at a time."""
+
+
+class Feed:
+    """Endless passes over the data. A stream is read a window at a time, and anything else at once."""
+
+    def __init__(self, data: Any, renderer: Renderer, seed: int, notes: Notes) -> None:
+        self._data, self._renderer, self._seed, self._notes = data, renderer, seed, notes
+        self._streams = isinstance(data, IterableDataset) or hasattr(data, "n_shards")
+        columns = [*renderer.task.columns, renderer.task.target]
+        rows = list(islice(stream_rows(data), WINDOW)) if self._streams else read_rows(data, columns)
+        if not rows:
+            raise SoftpromptError("The training data has no rows.")
+        self._first = self._render(rows, 0)
+        self.size = None if self._streams and len(rows) == WINDOW else len(rows)
+        self.digest = digest(self._first)
+
+    def sample(self, most: int) -> list[Example]:
+        """Rows spread evenly over the data, which may be sorted."""
+        return self._first[:: math.ceil(len(self._first) / most)]
+
+    def examples(self, skip: int) -> Iterator[Example]:
+        for number, window in enumerate(self._windows()):
+            order = np.random.default_rng([self._seed, number]).permutation(len(window))
+            yield from (window[index] for index in order[skip:])
+            skip = max(skip - len(window), 0)
+
+    def _windows(self) -> Iterator[list[Example]]:
+        while self.size is not None:
+            yield self._first
+        while True:
+            stream = stream_rows(self._data)
+            for start in count(0, WINDOW):
+                if not (rows := list(islice(stream, WINDOW))):
+                    break
+                yield self._render(rows, start) if start else self._first
+            if not start:
+                raise SoftpromptError("The stream can be read only once. Pass one that restarts.")
+
+    def _render(self, rows: Sequence[Any], start: int) -> list[Example]:
+        return self._renderer.lessons(rows, places(rows, start + 1), self._notes)
+
+
+def digest(examples: Sequence[Example]) -> str:
+    """Changes if the rows, their order, the template or the tokenizer do."""
+    state = hashlib.sha256()
+    for example in examples:
+        state.update(repr((example.tokens, example.gold, hash(example.answers))).encode())
+    return state.hexdigest()[:16]

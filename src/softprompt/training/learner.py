@@ -1,0 +1,110 @@
+"""One task's share of a run: its data, optimiser, schedule and best step."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softprompt.encoders import PromptEncoder
+from softprompt.tasks import Example
+from softprompt.training.feeds import Feed
+from softprompt.training.validation import Validation, Verdict
+
+WARM_UP_STEPS = 10
+
+
+@dataclass
+class Progress:
+    """The part of a learner's state that isn't tensors."""
+
+    step: int = 0
+    best_rank: list[float] | None = None
+    only_label: Any = None
+    setbacks: int = 0
+    stopped: bool = False
+
+
+@dataclass
+class Learner:
+    name: str
+    encoder: PromptEncoder
+    feed: Feed
+    validation: Validation | None
+    steps: int
+    batch_size: int
+    learning_rate: float
+    validate_every: int
+    patience: int | None
+    progress: Progress = field(default_factory=Progress)
+    best: dict[str, Tensor] = field(default_factory=dict)
+    """The best validated state."""
+    sound: dict[str, Tensor] = field(default_factory=dict)
+    """The last state that gave a finite loss."""
+    _examples: Iterator[Example] | None = None
+
+    def __post_init__(self) -> None:
+        self.parameters = [p for p in self.encoder.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.Adam(self.parameters, self.learning_rate, fused=True)
+        self.sound = self.snapshot()
+
+    @property
+    def active(self) -> bool:
+        return self.progress.step < self.steps and not self.progress.stopped
+
+    @property
+    def due(self) -> bool:
+        step = self.progress.step
+        # A validation just before the last would tell little.
+        early = step % self.validate_every == 0 and self.steps - step >= self.validate_every / 2
+        return self.validation is not None and (early or step == self.steps)
+
+    def next_batch(self) -> list[Example]:
+        if self._examples is None:
+            self._examples = self.feed.examples(skip=self.progress.step * self.batch_size)
+        return list(islice(self._examples, self.batch_size))
+
+    def update(self) -> None:
+        """Warm up, hold the rate, and let it fall to zero over the second half."""
+        self.sound = self.snapshot()
+        step = self.progress.step
+        warm_up = min(WARM_UP_STEPS, math.ceil(self.steps / 10))
+        factor = min((step + 1) / warm_up, 1, 2 * (self.steps - step) / self.steps)
+        self.optimizer.param_groups[0]["lr"] = self.learning_rate * factor
+        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
+        self.optimizer.step()
+
+    def consider(self, verdict: Verdict) -> bool:
+        """Keep this step if it is the best so far, and say whether it was."""
+        progress = self.progress
+        if progress.best_rank is None or verdict.rank > progress.best_rank:
+            progress.best_rank, progress.only_label = verdict.rank, verdict.only_label
+            progress.setbacks = 0
+            self.best = self.snapshot()
+            return True
+        progress.setbacks += 1
+        progress.stopped = self.patience is not None and progress.setbacks >= self.patience
+        return False
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: tensor.detach().clone() for name, tensor in self.encoder.state_dict().items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything that a checkpoint needs beside `progress`."""
+        parts = {"now": self.snapshot(), "best": self.best}
+        parts |= {str(index): state for index, state in self.optimizer.state_dict()["state"].items()}
+        return {f"{part}/{name}": t for part, named in parts.items() for name, t in named.items()}
+
+    def restore(self, tensors: Mapping[str, Tensor], progress: Progress) -> None:
+        parts: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            parts.setdefault(part, {})[name] = tensor
+        self.progress = progress
+        self.sound, self.best = parts.pop("now"), parts.pop("best", {})
+        self.encoder.load_state_dict(self.sound)
+        moments = {int(index): state for index, state in parts.items()}
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})

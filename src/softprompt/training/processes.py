@@ -1,0 +1,80 @@
+"""What several processes, or one that can be signalled, have to agree on."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
+from torch import Tensor, nn
+
+from softprompt.errors import SoftpromptError
+
+T = TypeVar("T")
+
+
+def start_accelerator(log_with: Any, folder: str | None) -> Accelerator:
+    # Unless told that it is on a CPU, accelerate leaves each process to train alone.
+    try:
+        return Accelerator(cpu=not torch.accelerator.is_available(), log_with=log_with, project_dir=folder)
+    except ValueError as error:
+        raise SoftpromptError(f"Can't set up accelerate: {error}") from error
+
+
+def check_joined(accelerator: Accelerator) -> None:
+    if (launched := int(os.environ.get("WORLD_SIZE", 1))) > accelerator.num_processes:
+        raise SoftpromptError(
+            f"{launched} processes were launched, but accelerate has not joined them. On a CPU, "
+            "set ACCELERATE_USE_CPU=true, or create your Accelerator with cpu=True."
+        )
+
+
+def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
+    """Do file work once, and give every process its result or its error."""
+    outcome: list[Any] = [None]
+    if accelerator.is_main_process:
+        try:
+            outcome = [work()]
+        except SoftpromptError as error:
+            outcome = [error]
+    [result] = broadcast_object_list(outcome)
+    if isinstance(result, SoftpromptError):
+        raise result
+    return result
+
+
+def add_up(accelerator: Accelerator, parameters: Sequence[nn.Parameter], figures: Tensor) -> Tensor:
+    """Sum the prompts' gradients and a few figures over the processes, in one exchange."""
+    for parameter in parameters:
+        if parameter.grad is None:  # This process had none of the task's rows.
+            parameter.grad = torch.zeros_like(parameter)
+    if accelerator.num_processes == 1:
+        return figures
+    parts = [*(p.grad for p in parameters if p.grad is not None), figures]
+    total = accelerator.reduce(torch.cat([part.flatten() for part in parts]), "sum")
+    for part, summed in zip(parts, total.split([part.numel() for part in parts]), strict=True):
+        part.copy_(summed.view_as(part))
+    return figures
+
+
+@contextmanager
+def deferring_signals(enabled: bool) -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM, so that the step can end and be saved. A second Ctrl-C acts at once."""
+    caught: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in caught:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    enabled &= threading.current_thread() is threading.main_thread()
+    before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if enabled}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

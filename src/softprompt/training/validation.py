@@ -1,0 +1,68 @@
+"""Score a task on held-out rows, each counted once over all processes."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
+from softprompt import answering, engine, metrics
+from softprompt.errors import SoftpromptError
+from softprompt.files.data import read_rows
+from softprompt.files.records import places
+from softprompt.model import PromptModel
+from softprompt.tasks import Notes
+from softprompt.tasks.renderer import each
+from softprompt.training.feeds import digest
+
+
+@dataclass(frozen=True)
+class Verdict:
+    figures: dict[str, float]
+    rank: list[float]
+    """Higher is better: the first metric, and then the lower loss."""
+    only_label: Any
+    """The one label that was predicted for rows of several, or None."""
+
+
+class Validation:
+    """By default a classifier is judged by accuracy, and a generator by its loss."""
+
+    def __init__(self, model: PromptModel, name: str, data: Any, wanted: Any, notes: Notes) -> None:
+        self._backbone, self._binding = model.engine, model.binding(name)
+        task, renderer = self._binding.task, self._binding.renderer
+        usual = ["accuracy"] if task.labels else []
+        self.metrics = metrics.choose(task, usual if wanted is None else wanted)
+        self._rows = read_rows(data, [*task.columns, task.target])
+        if not self._rows:
+            raise SoftpromptError("The validation data has no rows.")
+        where = places(self._rows)
+        self._references = each(lambda row: metrics.reference(task, row), self._rows, where)
+        self._examples = renderer.lessons(self._rows, where, notes, exact=True)
+        self.digest = digest(self._examples)
+        self.tokens = sum(map(self._backbone.cost, self._examples))
+
+    @torch.no_grad()
+    def run(self, accelerator: Accelerator) -> Verdict:
+        own = range(len(self._rows))[accelerator.process_index :: accelerator.num_processes]
+        prompt, labels = self._binding.prompt(), self._binding.task.labels
+        rows = [engine.Row(prompt, self._examples[index]) for index in own]
+        losses: list[float] = []
+        answers: list[Any] = []
+        for batch in engine.batches(self._backbone, rows):
+            table = engine.scores(self._backbone, [rows[index] for index in batch])
+            losses += engine.losses([rows[index] for index in batch], table).tolist()
+            answers += [labels[index] if labels else None for index in table.argmax(1).tolist()]
+        if self.metrics and not labels:
+            texts = [self._rows[index] for index in own]
+            answers = answering.predict(self._backbone, texts, [self._binding] * len(own), Notes())
+
+        results = sorted(gather_object(list(zip(own, losses, answers, strict=True))))
+        predictions = [answer for _, _, answer in results]
+        figures = metrics.measure(self.metrics, predictions, self._references)
+        loss = statistics.fmean(loss for _, loss, _ in results)
+        stuck = labels and len(set(predictions)) == 1 and len(set(self._references)) > 1
+        rank = [*list(figures.values())[:1], -loss]
+        return Verdict({**figures, "loss": loss}, rank, predictions[0] if stuck else None)
