@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +27,8 @@ def per_task(
     groups: dict[Binding, list[int]] = {}
     for index, binding in enumerate(bindings):
         groups.setdefault(binding, []).append(index)
-    where, results = places(rows), {}
+    where = places(rows)
+    results: dict[int, T] = {}
     for binding, own in groups.items():
         done = work(binding, [rows[i] for i in own], [where[i] for i in own])
         results.update(zip(own, done, strict=True))
@@ -50,7 +52,7 @@ def predict(
 def classify(
     backbone: engine.Backbone, rows: Sequence[Row], bindings: Sequence[Binding], notes: Notes
 ) -> list[dict[Label, float]]:
-    jobs = per_task(rows, bindings, lambda *own: _questions(*own, notes=notes))
+    jobs = per_task(rows, bindings, partial(_questions, notes=notes))
     return _probabilities(backbone, list(zip(jobs, bindings, strict=True)))
 
 
@@ -62,7 +64,7 @@ def generate(
     options: Mapping[str, Any],
 ) -> list[str]:
     Generation.parse(options)
-    jobs = per_task(rows, bindings, lambda *own: _requests(*own, notes=notes, options=options))
+    jobs = per_task(rows, bindings, partial(_requests, notes=notes, options=options))
     return _texts(backbone, list(zip(jobs, bindings, strict=True)))
 
 
@@ -70,10 +72,12 @@ def likeliest(probabilities: Mapping[Label, float]) -> Label:
     return max(probabilities, key=probabilities.__getitem__)
 
 
-def _questions(binding: Binding, rows: list[Row], where: list[str], notes: Notes) -> list[engine.Row]:
+def _questions(
+    binding: Binding, rows: list[Row], where: list[str], notes: Notes
+) -> list[engine.Row]:
     if not binding.task.labels:
         raise SoftpromptError(
-            f"{where[0]}: its task has no labels to give probabilities for. Use predict or generate."
+            f"{where[0]}: its task has no labels to give probabilities for. Use predict."
         )
     prompt = binding.prompt()
     return [engine.Row(prompt, e) for e in binding.renderer.questions(rows, where, notes)]
@@ -95,7 +99,9 @@ def _requests(
         repeats[text] += 1
         row = engine.Row(prompt, example)
         own_seed = hash((seed, text, repeats[text]))
-        requests.append(engine.Request(row, replace(chosen, seed=None), renderer.layout.ends, own_seed))
+        requests.append(
+            engine.Request(row, replace(chosen, seed=None), renderer.layout.ends, own_seed)
+        )
     return requests
 
 

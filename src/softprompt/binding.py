@@ -2,6 +2,7 @@
 
 import re
 import threading
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -32,10 +33,11 @@ class Binding:
         with torch.no_grad():
             prompt = self.prompt()
         if encoder is not None:
-            _check_shapes(prompt, backbone)
+            _check_shapes(prompt, task, backbone)
         soft = 0 if prompt.embeddings is None else len(prompt.embeddings)
         prefix = max((p.shape[2] for s, p in prompt.prefixes.items() if s != "cross"), default=0)
-        self.renderer = Renderer(task, vocabulary, backbone.frame, soft, prefix)
+        vectors = prompt.label_vectors is not None
+        self.renderer = Renderer(task, vocabulary, backbone.frame, soft, prefix, vectors)
         if encoder is not None:
             encoder.built = True
 
@@ -68,7 +70,7 @@ class Binding:
                 f"{encoder.method}.forward must return a Prompt with embeddings or prefixes, "
                 f"but returned {brief(prompt)}."
             )
-        return Prompt(prompt.embeddings, prompt.prefixes)
+        return replace(prompt)  # The encoder may hand out one object and change its tensors.
 
 
 def _setting(task: Task, backbone: Backbone, vocabulary: Vocabulary) -> Setting:
@@ -91,6 +93,7 @@ def _setting(task: Task, backbone: Backbone, vocabulary: Vocabulary) -> Setting:
         ordinary_tokens=partial(_ordinary_tokens, vocabulary),
         tokenize=lambda text: vocabulary.encode_answers([text])[0],
         embed=lambda ids: stack.embed(list(ids)).float().cpu(),
+        embed_output=lambda ids: backbone.head.embed(list(ids)).float().cpu(),
         activations=activations,
     )
 
@@ -105,8 +108,9 @@ def _ordinary_tokens(vocabulary: Vocabulary) -> list[int]:
     ]
 
 
-def _check_shapes(prompt: Prompt, backbone: Backbone) -> None:
+def _check_shapes(prompt: Prompt, task: Task, backbone: Backbone) -> None:
     expected: dict[str, list[object]] = {"embeddings": ["length", backbone.stacks[0].width]}
+    expected["label_vectors"] = [len(task.labels), backbone.head.features]
     for site, (layers, heads, size) in backbone.sites.items():
         expected[f"prefix.{site}"] = [layers, 2, "length", heads, size]
     for name, tensor in prompt.tensors().items():
@@ -114,6 +118,6 @@ def _check_shapes(prompt: Prompt, backbone: Backbone) -> None:
         sizes = zip(shape, tensor.shape, strict=False)
         if len(shape) != tensor.ndim or any(want not in ("length", size) for want, size in sizes):
             raise SoftpromptError(
-                f"The prompt's {name} has the shape {list(tensor.shape)}, but this backbone takes "
-                f"{expected}. Use the backbone that the prompt was made for."
+                f"The prompt's {name} has the shape {list(tensor.shape)}, but this backbone and "
+                f"task take {shape or list(expected)}. Use those that the prompt was made for."
             )

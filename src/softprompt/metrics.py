@@ -91,7 +91,7 @@ def reference(task: Task, row: Any) -> Any:
 def measure(
     metrics: Sequence[Callable[..., Any]], predictions: Sequence[Any], references: Sequence[Any]
 ) -> dict[str, float]:
-    results = {}
+    results: dict[str, float] = {}
     for metric in metrics:
         result = metric(predictions, references)
         if not isinstance(result, Mapping):

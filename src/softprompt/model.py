@@ -63,7 +63,11 @@ class PromptModel(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, name_or_folder: str | os.PathLike[str], dtype: Any = None, device: Any = None, **options: Any
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        dtype: Any = None,
+        device: Any = None,
+        **options: Any,
     ) -> Self:
         """Load a backbone onto `device`, by default a GPU if there is one.
 
@@ -99,11 +103,13 @@ class PromptModel(nn.Module):
             )
         if name in self._bindings and not replace:
             raise SoftpromptError(
-                f"There is already a task named {name!r}. Choose another name, or pass replace=True."
+                f"There is already a task named {name!r}. Choose another, or pass replace=True."
             )
         owners = [n for n, b in list(self._bindings.items()) if b.encoder is encoder and n != name]
         if encoder is not None and owners:
-            raise SoftpromptError(f"That encoder belongs to {owners[0]!r}. Make a new one for {name!r}.")
+            raise SoftpromptError(
+                f"That encoder belongs to {owners[0]!r}. Make a new one for {name!r}."
+            )
         binding = Binding(task, encoder, self.engine, self._vocabulary)
         self.prompts[_key(name)] = encoder.train(self.training) if encoder else nn.Module()
         self._bindings[name] = binding
@@ -124,7 +130,9 @@ class PromptModel(nn.Module):
 
     def binding(self, name: str) -> Binding:
         if not isinstance(name, str) or name not in self._bindings:
-            raise SoftpromptError(f"No task is named {brief(name)}. The model has: {listing(self.tasks)}.")
+            raise SoftpromptError(
+                f"No task is named {brief(name)}. The model has: {listing(self.tasks)}."
+            )
         return self._bindings[name]
 
     def save_task(self, name: str, path: str | os.PathLike[str]) -> None:
@@ -198,13 +206,20 @@ class PromptModel(nn.Module):
 
     def forward(self, batch: Batch) -> Output:
         if not isinstance(batch, Batch) or not batch:
-            raise SoftpromptError(f"Expected rows from model.collate(...), but found {brief(batch)}.")
+            raise SoftpromptError(
+                f"Expected rows from model.collate(...), but found {brief(batch)}."
+            )
         prompts = {name: self.binding(name).prompt() for name in dict.fromkeys(batch.tasks)}
-        rows = [engine.Row(prompts[name], e) for name, e in zip(batch.tasks, batch.examples, strict=True)]
+        rows = [
+            engine.Row(prompts[name], e)
+            for name, e in zip(batch.tasks, batch.examples, strict=True)
+        ]
         losses = engine.losses(rows, engine.scores(self.engine, rows))
         return Output(losses.mean(), losses)
 
-    def _answer(self, work: Callable[..., list[Any]], rows: Any, task: Names, *args: Any) -> list[Any]:
+    def _answer(
+        self, work: Callable[..., list[Any]], rows: Any, task: Names, *args: Any
+    ) -> list[Any]:
         rows, names = self._read(rows, task)
         bindings = {name: self.binding(name) for name in dict.fromkeys(names)}
         notes = Notes()
@@ -225,12 +240,16 @@ class PromptModel(nn.Module):
         columns = {column for name in names for column in self.binding(name).task.columns}
         rows = read_rows(data, list(columns))
         if len(names) != len(rows):
-            raise SoftpromptError(f"Expected one task per row, but found {len(names)} for {len(rows)} rows.")
+            raise SoftpromptError(
+                f"Expected one task per row, but found {len(names)} for {len(rows)} rows."
+            )
         return rows, names
 
     def _name(self, task: str | None) -> str:
         if task is None and len(self._bindings) != 1:
-            raise SoftpromptError(f"Say which task with task=. The model has: {listing(self.tasks)}.")
+            raise SoftpromptError(
+                f"Say which task with task=. The model has: {listing(self.tasks)}."
+            )
         return next(iter(self._bindings)) if task is None else task
 
 

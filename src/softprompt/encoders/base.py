@@ -18,19 +18,22 @@ class Prompt:
         embeddings: `[length, width]` input embeddings.
         prefixes: `[layers, 2, length, heads, head_size]` keys and values for any of the
             backbone's attention sites: `"encoder"`, `"decoder"` and `"cross"`.
+        label_vectors: `[labels, features]` output embeddings that take the label words' place.
     """
 
     embeddings: Tensor | None = None
     prefixes: Mapping[str, Tensor] = field(default_factory=dict)
+    label_vectors: Tensor | None = None
 
     def tensors(self) -> dict[str, Tensor]:
-        named = {f"prefix.{site}": prefix for site, prefix in self.prefixes.items()}
-        return named if self.embeddings is None else {"embeddings": self.embeddings, **named}
+        named = {"embeddings": self.embeddings, "label_vectors": self.label_vectors}
+        named |= {f"prefix.{site}": prefix for site, prefix in self.prefixes.items()}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Prompt":
-        prefixes = {n.removeprefix("prefix."): t for n, t in tensors.items() if n != "embeddings"}
-        return cls(tensors.get("embeddings"), prefixes)
+        prefixes = {n.removeprefix("prefix."): t for n, t in tensors.items() if "prefix." in n}
+        return cls(tensors.get("embeddings"), prefixes, tensors.get("label_vectors"))
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Setting:
         ordinary_tokens: Ids of the commonest tokens that are neither special nor unused.
         tokenize: From text to ids.
         embed: From ids to `[tokens, width]` embeddings.
+        embed_output: From ids to their `[tokens, features]` rows of the output layer.
         activations: From embeddings to the keys and values that the backbone computes for them.
     """
 
@@ -55,6 +59,7 @@ class Setting:
     ordinary_tokens: Callable[[], Sequence[int]]
     tokenize: Callable[[str], Sequence[int]]
     embed: Callable[[Sequence[int]], Tensor]
+    embed_output: Callable[[Sequence[int]], Tensor]
     activations: Callable[[Tensor], dict[str, Tensor]]
 
 

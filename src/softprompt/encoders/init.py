@@ -16,7 +16,9 @@ Initialiser = Callable[[Setting, int], Tensor]
 def task(setting: Setting, length: int) -> Tensor:
     """The label words or, with none, a plain instruction and the template's words."""
     words = " ".join(setting.label_words)
-    return _repeat(words or f"Write the answer to the following. {setting.template_text}", setting, length)
+    return _repeat(
+        words or f"Write the answer to the following. {setting.template_text}", setting, length
+    )
 
 
 def text(words: str) -> Initialiser:

@@ -41,7 +41,9 @@ class PTuning(PromptEncoder):
 
     def build(self, setting: Setting) -> None:
         hidden = self.hidden
-        network = nn.Sequential(nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, setting.width))
+        network = nn.Sequential(
+            nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, setting.width)
+        )
         if self.network == "lstm":
             network.insert(0, _BidirectionalLSTM(hidden))
         seeds = torch.randn(self.length, hidden)

@@ -7,6 +7,7 @@ from softprompt.encoders import init as initialisers
 from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
 from softprompt.errors import require_count
+from softprompt.tasks.verbalizer import MANY_LABELS
 
 
 class PrefixTuning(PromptEncoder):
@@ -17,6 +18,8 @@ class PrefixTuning(PromptEncoder):
     Args:
         mlp: Learn each site's prefix through an MLP, which is dropped on saving.
         hidden: That MLP's width.
+        label_vectors: Also learn an output vector per label, started from its words, so that one
+            position scores every label. By default this is done for more than 20 labels.
     """
 
     def __init__(
@@ -25,6 +28,7 @@ class PrefixTuning(PromptEncoder):
         *,
         mlp: bool = False,
         hidden: int = 128,
+        label_vectors: bool | None = None,
         init: initialisers.Initialiser = initialisers.task,
         seed: int = 0,
     ) -> None:
@@ -32,6 +36,7 @@ class PrefixTuning(PromptEncoder):
         require_count("hidden", hidden, most=2**16)
         self.mlp = mlp
         self.hidden = hidden
+        self.label_vectors = label_vectors
         self.init = initialisers.checked(init)
         if mlp:
             self.learning_rate = 0.002
@@ -44,9 +49,14 @@ class PrefixTuning(PromptEncoder):
                 self.sites[site] = Anchored(start, seeds, _MLP(self.hidden, *setting.sites[site]))
             else:
                 self.sites[site] = Anchored(start)
+        words = setting.label_words
+        wanted = len(words) > MANY_LABELS if self.label_vectors is None else self.label_vectors
+        means = [setting.embed_output(setting.tokenize(word)).mean(0) for word in words if wanted]
+        self.labels = Anchored(torch.stack(means)) if means else None
 
     def forward(self) -> Prompt:
-        return Prompt(prefixes={site: prefix() for site, prefix in self.sites.items()})
+        prefixes = {site: prefix() for site, prefix in self.sites.items()}
+        return Prompt(prefixes=prefixes, label_vectors=self.labels() if self.labels else None)
 
 
 class _MLP(nn.Module):

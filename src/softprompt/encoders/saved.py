@@ -12,7 +12,10 @@ class SavedPrompt(PromptEncoder):
 
     def __init__(self, prompt: Prompt, method: str) -> None:
         tensors = prompt.tensors()
-        super().__init__(max(t.shape[0 if t.ndim == 2 else 2] for t in tensors.values()))
+        lengths = [prefix.shape[2] for prefix in prompt.prefixes.values()]
+        super().__init__(
+            max(lengths, default=1) if prompt.embeddings is None else len(prompt.embeddings)
+        )
         self.method = method
         self.names = list(tensors)
         self.anchors = nn.ModuleList()

@@ -23,7 +23,9 @@ class Group(Protocol):
     def query_positions(self) -> Tensor: ...
     @property
     def key_positions(self) -> Tensor: ...
-    def gather(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]: ...
+    def gather(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, ...]: ...
 
 
 @dataclass
@@ -95,12 +97,16 @@ class Pass:
             mask = plan.mask(index, q, window, position_bias)
             if softcap is None and s_aux is None:
                 grouped = q.shape[1] != k.shape[1]
-                out = F.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=grouped)
+                out = F.scaled_dot_product_attention(
+                    q, k, v, mask, scale=scaling, enable_gqa=grouped
+                )
             else:
                 out = _spelled_out(q, k, v, mask, scaling, softcap, s_aux)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        return output if plan.places is None else output.index_select(0, plan.places.to(output.device))
+        return (
+            output if plan.places is None else output.index_select(0, plan.places.to(output.device))
+        )
 
 
 def _spelled_out(

@@ -55,6 +55,8 @@ class Backbone(ABC):
         self.head = Head(twin, [stack.twin for stack in self.stacks])
         self.sites = {site: shape for stack in self.stacks for site, shape in stack.sites.items()}
         self.checkpointing = False
+        # The user may also turn checkpointing on in transformers' way.
+        self._switches = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
         self.leads = Leads()
 
         special = getattr(model, "generation_config", None) or model.config
@@ -86,7 +88,8 @@ class Backbone(ABC):
         """The keys and values at each site for embeddings between `head` and `tail` tokens."""
         length, prompt = len(embeddings), Prompt(embeddings)
         soft = range(-1, -1 - length, -1)
-        found, memory = {}, None
+        found: dict[str, Tensor] = {}
+        memory: Tensor | None = None
         for stack in self.stacks:
             packing = self._packing(stack)
             causal = packing.forest.causal
@@ -116,7 +119,7 @@ class Backbone(ABC):
         return Reading(packing.run(nodes, checkpoint=self._checkpoints(), **options), nodes, places)
 
     def _checkpoints(self) -> bool:
-        return torch.is_grad_enabled() and (self.checkpointing or self.model.is_gradient_checkpointing)
+        return self.checkpointing or any(part.gradient_checkpointing for part in self._switches)
 
 
 def _continue(forest: Forest, last: int, answers: Sequence[Ids]) -> list[int]:
@@ -213,6 +216,8 @@ class Masked(Backbone):
             for length in map(len, example.answers):
                 if length not in masks:
                     filled = tokens[:at] + (tokens[at],) * length + tokens[at + 1 :]
-                    masks[length] = packing.grow(packing.root(prompt), prompt, filled)[at : at + length]
+                    masks[length] = packing.grow(packing.root(prompt), prompt, filled)[
+                        at : at + length
+                    ]
                 readers += masks[length]
         return self._run(packing, readers)

@@ -30,7 +30,9 @@ class Cache:
         self.tokens = slice(0)
         """Where these rows are in the pass."""
         self._stores = [
-            take(states, torch.as_tensor(index)).contiguous() for pair in keys.layers for states in pair
+            take(states, torch.as_tensor(index)).contiguous()
+            for pair in keys.layers
+            for states in pair
         ]
 
     def step(self, tokens: slice) -> None:

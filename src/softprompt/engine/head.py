@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from softprompt.engine.kernels import is_plain_linear
 from softprompt.engine.twin import clone, override
+from softprompt.errors import SoftpromptError
 
 
 class Head:
@@ -25,27 +26,59 @@ class Head:
                 self._model._modules[name] = _Echo()
         projection = twin.get_output_embeddings()
         self._projection = next(name for name, m in twin.named_modules() if m is projection)
+        self.features: int = projection.in_features
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
         """From `[n, hidden]` to fp32 logits: `[n, vocabulary]`, or `[n, tokens]`."""
-        model, projection = self._model, self._model.get_submodule(self._projection)
-        if tokens is not None:
-            if not is_plain_linear(projection) or projection.weight.is_meta:
-                return self(states).index_select(1, tokens)
-            model = clone(model)
-            override(model.get_submodule(self._projection), _project_onto, tokens)
-            # BART adds a bias of its own after the projection.
-            model._buffers = {name: bias[..., tokens] for name, bias in model._buffers.items()}
-        logits = model(inputs_embeds=states[None], echo=_Output(states[None])).logits
-        return logits.squeeze(0).float().to(states.device)
+        if tokens is None:
+            return _run(self._model, states)
+        projection = self._model.get_submodule(self._projection)
+        if not _has_rows(projection):
+            return _run(self._model, states).index_select(1, tokens)
+        tokens = tokens.to(projection.weight.device)
+        bias = None if projection.bias is None else projection.bias.detach()[tokens]
+        model = self._projecting_onto(projection.weight.detach()[tokens], bias)
+        # BART adds a bias of its own after the projection.
+        model._buffers = {name: extra[..., tokens] for name, extra in model._buffers.items()}
+        return _run(model, states)
+
+    def against(self, states: Tensor, vectors: Tensor) -> Tensor:
+        """Logits for output embeddings that aren't in the vocabulary."""
+        model = self._projecting_onto(vectors, None)
+        model._buffers = {name: extra.new_zeros(()) for name, extra in model._buffers.items()}
+        return _run(model, states)
+
+    @torch.no_grad()
+    def embed(self, tokens: list[int]) -> Tensor:
+        """These tokens' output embeddings."""
+        projection = self._model.get_submodule(self._projection)
+        if not _has_rows(projection):
+            raise SoftpromptError(
+                "Label vectors start from the output layer, which is quantised or offloaded here. "
+                "Pass label_vectors=False."
+            )
+        return projection.weight[tokens]
+
+    def _projecting_onto(self, weight: Tensor, bias: Tensor | None) -> Any:
+        model = clone(self._model)
+        override(model.get_submodule(self._projection), _project, weight, bias)
+        return model
 
 
-def _project_onto(projection: Any, tokens: Tensor, x: Tensor) -> Tensor:
+def _has_rows(projection: nn.Module) -> bool:
+    return is_plain_linear(projection) and not projection.weight.is_meta
+
+
+def _run(model: Any, states: Tensor) -> Tensor:
+    logits = model(inputs_embeds=states[None], echo=_Output(states[None])).logits
+    return logits.squeeze(0).float().to(states.device)
+
+
+def _project(projection: nn.Module, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     # So few columns cost nothing in fp32, and bf16 would round GPT-2's logits to halves.
-    tokens = tokens.to(x.device)
-    bias = None if projection.bias is None else projection.bias[tokens].float()
+    x = x.float()
     with torch.autocast(x.device.type, enabled=False):
-        return F.linear(x.float(), projection.weight[tokens].float(), bias)
+        return F.linear(x, weight.to(x), None if bias is None else bias.to(x))
 
 
 class _Output:

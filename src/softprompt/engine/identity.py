@@ -19,7 +19,6 @@ class Identity:
     architecture: str
     fingerprint: str
     """A few values of every weight tensor. A hash could not allow for rounding."""
-    revision: str | None = None
 
     @classmethod
     def of(cls, model: Any) -> "Identity":
@@ -28,7 +27,9 @@ class Identity:
             # Quantised and offloaded weights have no values to compare.
             if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta:
                 code = zlib.crc32(name.encode())
-                index = [zlib.crc32(bytes([n]), code) * (n + 1) % weight.numel() for n in range(SAMPLES)]
+                index = [
+                    zlib.crc32(bytes([n]), code) * (n + 1) % weight.numel() for n in range(SAMPLES)
+                ]
                 values = weight.detach().flatten()[index].float().clamp(-6e4, 6e4)
                 entries.append((code, values.tolist()))
         name = model.name_or_path
@@ -36,12 +37,11 @@ class Identity:
             str(Path(name).resolve()) if name and Path(name).is_dir() else name,
             model.config.model_type,
             base64.b64encode(np.array(entries, _ENTRY).tobytes()).decode(),
-            getattr(model.config, "_commit_hash", None),
         )
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not isinstance(self.revision, str | None):
-            raise TypeError("a backbone's name and revision are text")
+        if not isinstance(self.name, str):
+            raise TypeError("a backbone's name is text")
         self._entries()
 
     def __str__(self) -> str:

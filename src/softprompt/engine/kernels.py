@@ -11,6 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from softprompt.engine.twin import override
 
+SMALLEST_WEIGHT = 2**19
+"""Below this, oneDNN's cost per call outweighs its gain."""
+
 
 def speed_up(twin: nn.Module) -> None:
     for module in twin.modules():
@@ -43,8 +46,10 @@ def _onednn_rows() -> float:
     MKL doesn't use AVX-512 on AMD's processors, and its kernels for few rows are slow there.
     The choice goes by the processor and not by a timing, so that a run repeats bit for bit.
     """
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
-    if not ("AMD" in name and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
+    if not (
+        "AMD" in name and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    ):
         return 0
     return torch.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
 
@@ -54,7 +59,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and 0 < x.numel() <= _onednn_rows() * x.shape[-1]
-        and weight.numel() >= 2**19  # Below this, oneDNN's cost per call outweighs its gain.
+        and weight.numel() >= SMALLEST_WEIGHT
         and (weight.is_contiguous() or _onednn_rows() == torch.inf)
         and not torch.is_autocast_enabled("cpu")
     )

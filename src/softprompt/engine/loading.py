@@ -21,12 +21,21 @@ _AUTO = {
 def load(name: str, dtype: Any, device: Any, **options: Any) -> tuple[Any, Any]:
     """A model and its tokenizer. `options` go to transformers' `from_pretrained`."""
     if isinstance(dtype, str) and dtype != "auto":
-        dtype = getattr(torch, {"fp32": "float32", "fp16": "half", "bf16": "bfloat16"}.get(dtype, dtype), dtype)
+        dtype = getattr(
+            torch, {"fp32": "float32", "fp16": "half", "bf16": "bfloat16"}.get(dtype, dtype), dtype
+        )
     if dtype not in (None, "auto", torch.float32, torch.bfloat16, torch.float16):
         raise SoftpromptError(f"dtype must be float32, bfloat16 or float16, but is {brief(dtype)}.")
     # Said outright, or transformers would offer to run a stranger's code.
     options.setdefault("trust_remote_code", False)
-    shared = ("trust_remote_code", "revision", "token", "cache_dir", "local_files_only", "subfolder")
+    shared = (
+        "trust_remote_code",
+        "revision",
+        "token",
+        "cache_dir",
+        "local_files_only",
+        "subfolder",
+    )
     source = {key: options[key] for key in shared if key in options}
     try:
         device = _default_device() if device is None else torch.device(device)
@@ -61,7 +70,9 @@ def wrap(model: Any) -> Backbone:
     adapter = _adapter(model.config)
     name = type(model).__name__ + (f" ({model.name_or_path})" if model.name_or_path else "")
     if model.get_output_embeddings() is None:
-        raise SoftpromptError(f"{name} has no language-modelling head. Load it with {_AUTO[adapter]}.")
+        raise SoftpromptError(
+            f"{name} has no language-modelling head. Load it with {_AUTO[adapter]}."
+        )
     try:
         if not model._supports_attention_backend and not model._can_set_attn_implementation():
             raise Unfit("it doesn't compute attention through transformers' AttentionInterface")
@@ -70,7 +81,11 @@ def wrap(model: Any) -> Backbone:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        reason = error if isinstance(error, Unfit) else f"it fails on a packed batch ({first_line(error)})"
+        reason = (
+            error
+            if isinstance(error, Unfit)
+            else f"it fails on a packed batch ({first_line(error)})"
+        )
         raise SoftpromptError(
             f"{name} can't be run exactly: {reason}. Choose a backbone from a supported family, "
             "such as Llama, Qwen, GPT-2, T5, BART, BERT or RoBERTa."

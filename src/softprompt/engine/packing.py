@@ -49,7 +49,9 @@ class Packing:
 
     def root(self, prompt: Prompt) -> int:
         """The node below which rows see the prompt's prefixes, as if they were earlier tokens."""
-        sites = {site: prompt.prefixes[site] for site in self.stack.sites if site in prompt.prefixes}
+        sites = {
+            site: prompt.prefixes[site] for site in self.stack.sites if site in prompt.prefixes
+        }
         return self.give(prompt, sites) if sites else GROUND
 
     def give(self, key: Hashable, sites: dict[str, Tensor]) -> int:
@@ -85,7 +87,9 @@ class Packing:
         computed = {self.stack.site: order.spans}
         if memory is not None:
             owners = memory[1]
-            computed["cross"] = Spans(order.start[owners], order.stop[owners], np.zeros_like(owners))
+            computed["cross"] = Spans(
+                order.start[owners], order.stop[owners], np.zeros_like(owners)
+            )
         plans, keys = {}, {}
         for site, spans in computed.items():
             given = self._given.get(site, {})

@@ -18,23 +18,30 @@ def probe(backbone: Backbone) -> None:
     ids = tuple((size // 3 + index) % size for index in range(12))
     neighbour = stack.embed(ids[:3]).float().requires_grad_()
     row = Example(ids[3:9], mask=2, opening=ids[9:10], answers=(ids[10:12],))
-    before = Example((-1, -2, -3, ids[3]), mask=3, opening=ids[:1], answers=(ids[1:3],))
+    before = Example((-1, -2, -3), mask=1, opening=ids[:1])
     reading = backbone.read([Row(Prompt(neighbour), before), Row(Prompt(), row)])
-    states = reading.states[reading.places[2:]]
+    states = reading.states[reading.places[1:]]
 
     # In half precision a small leak hides in the rounding, but a gradient is zero or it isn't.
-    [leak] = torch.autograd.grad((states * torch.arange(states.shape[1]).to(states).cos()).sum(), neighbour)
+    [leak] = torch.autograd.grad(
+        (states * torch.arange(states.shape[1]).to(states).cos()).sum(), neighbour
+    )
     if (leak.nan_to_num() != 0).any():
         raise Unfit("it mixes tokens outside attention, so rows of a batch would affect each other")
 
     with torch.no_grad():
         expected = _plain(backbone, row)
         chosen = torch.tensor(ids, device=states.device)
-        errors = [backbone.head(states) - expected, backbone.head(states, chosen) - expected[:, chosen]]
+        errors = [
+            backbone.head(states) - expected,
+            backbone.head(states, chosen) - expected[:, chosen],
+        ]
         error = max(e.square().mean().sqrt().item() for e in errors) / expected.std(1).mean().item()
     exact = states.dtype == torch.float32 and not getattr(backbone.model, "is_quantized", False)
     if not error <= (2e-3 if exact and states.is_cpu else 0.02 if exact else 0.25):
-        raise Unfit(f"its logits for a packed batch differ from its own by {error:.1%} of their spread")
+        raise Unfit(
+            f"its logits for a packed batch differ from its own by {error:.1%} of their spread"
+        )
 
 
 def _plain(backbone: Backbone, row: Example) -> Tensor:

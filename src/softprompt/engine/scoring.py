@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from softprompt.encoders import Prompt
 from softprompt.engine.backbones import Backbone, Row
 from softprompt.engine.forest import Array
 
@@ -43,11 +45,16 @@ def scores(backbone: Backbone, rows: Sequence[Row]) -> Tensor:
     width = max(max(row.example.labels, default=0) for row in rows) + 1
     tokens: list[int] = []
     cells, weights, lengths, rivals = [], [], [], []
-    for index, (_, example) in enumerate(rows):
+    vectors: list[Tensor] = []
+    offsets: dict[Prompt, int] = {}
+    for index, (prompt, example) in enumerate(rows):
+        if prompt.label_vectors is not None and prompt not in offsets:
+            offsets[prompt] = sum(map(len, vectors))
+            vectors.append(prompt.label_vectors)
         labels = example.labels or (0,) * len(example.answers)
         synonyms = Counter(labels)
         for answer, label in zip(example.answers, labels, strict=True):
-            tokens += answer
+            tokens += [answer[0] - offsets[prompt]] if prompt in offsets else answer
             cells.append(index * width + label)
             weights.append(1 / synonyms[label] / (1 if example.labels else len(answer)))
             lengths.append(len(answer))
@@ -64,13 +71,18 @@ def scores(backbone: Backbone, rows: Sequence[Row]) -> Tensor:
     total = np.full(len(rows) * width, -np.inf, np.float32)
     total[cell] = 0
     result = torch.as_tensor(total, device=device)
-    for chosen, read in ((cancels, _logits), (~cancels, _log_probabilities)):
-        index = np.flatnonzero(chosen)
-        index = index[np.argsort(reading.places[index], kind="stable")]
-        if len(index):
-            values = read(backbone, reading.states, reading.places[index], token[index])
-            share = torch.as_tensor(weight[index], dtype=torch.float32, device=device)
-            result = result.index_add(0, torch.as_tensor(cell[index], device=device), values * share)
+    learned = token < 0
+    for chosen, read in (
+        (learned, partial(_learned_logits, vectors)),
+        (cancels & ~learned, _logits),
+        (~cancels, _log_probabilities),
+    ):
+        at = np.flatnonzero(chosen)
+        at = at[np.argsort(reading.places[at], kind="stable")]
+        if len(at):
+            values = read(backbone, reading.states, reading.places[at], token[at])
+            share = torch.as_tensor(weight[at], dtype=torch.float32, device=device)
+            result = result.index_add(0, torch.as_tensor(cell[at], device=device), values * share)
     return result.view(len(rows), width)
 
 
@@ -84,7 +96,16 @@ def losses(rows: Sequence[Row], table: Tensor) -> Tensor:
 def _logits(backbone: Backbone, states: Tensor, places: Array, tokens: Array) -> Tensor:
     needed, rows = np.unique(places, return_inverse=True)
     wanted, columns = np.unique(tokens, return_inverse=True)
-    return backbone.head(states[needed], torch.as_tensor(wanted, device=states.device))[rows, columns]
+    return backbone.head(states[needed], torch.as_tensor(wanted, device=states.device))[
+        rows, columns
+    ]
+
+
+def _learned_logits(
+    vectors: list[Tensor], backbone: Backbone, states: Tensor, places: Array, tokens: Array
+) -> Tensor:
+    needed, rows = np.unique(places, return_inverse=True)
+    return backbone.head.against(states[needed], torch.cat(vectors))[rows, -1 - tokens]
 
 
 def _log_probabilities(backbone: Backbone, states: Tensor, places: Array, tokens: Array) -> Tensor:

@@ -51,7 +51,9 @@ class Search:
         if tokens[-1] in self.request.ends or len(tokens) >= options.max_new_tokens:
             return True
         # A token is at least a byte, so a new match lies within this many of them.
-        return any(stop in self.decode(tokens[-1 - len(stop.encode()) :]) for stop in options.stop_strings)
+        return any(
+            stop in self.decode(tokens[-1 - len(stop.encode()) :]) for stop in options.stop_strings
+        )
 
     def extend(self, token: int) -> None:
         self.beams = [(*self.beams[0], token)]

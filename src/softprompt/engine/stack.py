@@ -106,7 +106,9 @@ class _Survey:
     def note_linear(self, module: nn.Module, inputs: Any) -> None:
         self.late.add(module)
 
-    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+    def attend(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
         if module in self.modules:
             raise Unfit("it runs one attention layer several times")
         site = self.site if len(key) == len(query) else "cross"

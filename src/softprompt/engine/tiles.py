@@ -52,7 +52,9 @@ def tile(spans: Spans, positions: Array, device: torch.device) -> tuple[list[Til
         arrays = (queries, seen, spans.first[seen], spans.last[seen] * real_keys)
         asking, index, first, last = (torch.as_tensor(a, device=device) for a in arrays)
         visible = (first[:, None] <= asking[..., None]) & (asking[..., None] < last[:, None])
-        at = (torch.as_tensor(a, device=device) for a in (positions[queries], spans.positions[seen]))
+        at = (
+            torch.as_tensor(a, device=device) for a in (positions[queries], spans.positions[seen])
+        )
         batches.append(Tiles(asking, index, visible, *at))
     return batches, torch.as_tensor(places, device=device)
 

@@ -37,4 +37,6 @@ def check_writable(path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
-        raise SoftpromptError(f"Can't write {path}: {error.strerror}. Choose another path.") from error
+        raise SoftpromptError(
+            f"Can't write {path}: {error.strerror}. Choose another path."
+        ) from error

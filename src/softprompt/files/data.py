@@ -30,7 +30,9 @@ def stream_rows(data: Any, wanted: Sequence[str] = ()) -> Iterator[Row]:
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         data = data.to_dict("records")
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
-        found = f"a dict with the keys {listing(data)}" if isinstance(data, Mapping) else brief(data)
+        found = (
+            f"a dict with the keys {listing(data)}" if isinstance(data, Mapping) else brief(data)
+        )
         raise SoftpromptError(
             "Expected a list of rows, a Dataset, a DataFrame or a file's path, but found "
             f"{found}. Put a single row in a list, and choose one split of a DatasetDict."
@@ -66,13 +68,17 @@ def _file(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
             yield from readers[suffix](path)
         else:
             raise SoftpromptError(
-                f"Expected a .csv, .tsv, .json, .jsonl or .parquet file, but found {brief(str(path))}. "
-                "To pass a text itself, put it in a list."
+                f"Expected a .csv, .tsv, .json, .jsonl or .parquet file, but found "
+                f"{brief(str(path))}. To pass a text itself, put it in a list."
             )
     except OSError as error:
-        raise SoftpromptError(f"Can't read {path}: {error.strerror or first_line(error)}.") from error
+        raise SoftpromptError(
+            f"Can't read {path}: {error.strerror or first_line(error)}."
+        ) from error
     except UnicodeDecodeError:
-        raise SoftpromptError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+        raise SoftpromptError(
+            f"{path} is not UTF-8 text. Save it with the UTF-8 encoding."
+        ) from None
 
 
 def _json_lines(path: Path) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""The prompt file: one safetensors file with a task's tensors and all that is needed to use them."""
+"""The prompt file: a task's tensors, and all that is needed to use them, in safetensors."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -18,7 +18,13 @@ from softprompt.tasks import Task
 VERSION = 1
 MOST_BYTES = 4 * 2**30
 _KEY = "softprompt"
-_RANKS = {"embeddings": 2, "prefix.encoder": 5, "prefix.decoder": 5, "prefix.cross": 5}
+_RANKS = {
+    "embeddings": 2,
+    "label_vectors": 2,
+    "prefix.encoder": 5,
+    "prefix.decoder": 5,
+    "prefix.cross": 5,
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,10 @@ class PromptFile:
     prompt: Prompt
 
     def write(self, path: Path) -> None:
-        tensors = {n: t.detach().float().cpu().contiguous().clone() for n, t in self.prompt.tensors().items()}
+        tensors = {
+            n: t.detach().float().cpu().contiguous().clone()
+            for n, t in self.prompt.tensors().items()
+        }
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise SoftpromptError(
                 f"The prompt of {self.name!r} holds NaN or infinity, so it was not saved. "
@@ -68,7 +77,9 @@ class PromptFile:
             name, method = header["name"], header["method"]
             if not isinstance(name, str) or not isinstance(method, str if tensors else type(None)):
                 raise ValueError("its name or method doesn't fit its tensors")
-            return cls(name, Task.from_dict(header["task"]), method, Identity(**header["backbone"]), prompt)
+            return cls(
+                name, Task.from_dict(header["task"]), method, Identity(**header["backbone"]), prompt
+            )
         except SoftpromptError as error:
             raise SoftpromptError(f"Can't use {path}: {error}") from None
         except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:

@@ -16,4 +16,6 @@ def record(values: Any, place: str) -> Record:
 
 
 def places(rows: Sequence[Any], first: int = 1) -> list[str]:
-    return [row.place if isinstance(row, Record) else f"Row {n}" for n, row in enumerate(rows, first)]
+    return [
+        row.place if isinstance(row, Record) else f"Row {n}" for n, row in enumerate(rows, first)
+    ]

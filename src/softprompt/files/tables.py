@@ -34,11 +34,17 @@ def read_table(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
                 f"{len(cells)}. Put quotation marks around text that holds {separator!r}."
             )
         if any(cell.strip() for cell in cells[width:]):
-            raise SoftpromptError(f"{place}: a cell lies past the last named column. Name its column.")
-        yield record(((name, cell) for name, cell in zip(header, cells, strict=False) if name), place)
+            raise SoftpromptError(
+                f"{place}: a cell lies past the last named column. Name its column."
+            )
+        yield record(
+            ((name, cell) for name, cell in zip(header, cells, strict=False) if name), place
+        )
 
 
-def _lines(path: Path, separator: str, quoted: bool, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _lines(
+    path: Path, separator: str, quoted: bool, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
     """The rows that aren't blank, each with its first line's number."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(
@@ -76,7 +82,9 @@ def _width(cells: list[str]) -> int:
 def _find_header(path: Path, wanted: set[str]) -> tuple[str, int]:
     """The separator and line that give the most wanted columns, or else the most regular table."""
     candidates = []
-    for separator in sorted(SEPARATORS, key=lambda s: (s == "\t") != (path.suffix.lower() == ".tsv")):
+    for separator in sorted(
+        SEPARATORS, key=lambda s: (s == "\t") != (path.suffix.lower() == ".tsv")
+    ):
         sample = list(islice(_lines(path, separator, separator != "\t", strict=False), SAMPLE_ROWS))
         if not sample:
             return separator, 0

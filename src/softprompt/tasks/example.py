@@ -30,7 +30,7 @@ class Example:
     opening: Ids = ()
     """On an encoder-decoder, what the decoder reads before the answer."""
     answers: tuple[Ids, ...] = ((0,),)
-    """Continuations to score. The default only asks for the logits of a first token."""
+    """Continuations to score; label vector `i` is `(-1 - i,)`. The default only marks a place."""
     labels: tuple[int, ...] = ()
     """The label that each answer spells. With none, the answers are targets, not rivals."""
     gold: int = 0

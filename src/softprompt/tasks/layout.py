@@ -95,7 +95,9 @@ class Layout:
 
     def _place_mask(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
         spelling = self.vocabulary.tokenizer.mask_token or "<extra_id_0>"
-        if self.frame.kind != "decoder" and any(isinstance(p, str) and spelling in p for p in pieces):
+        if self.frame.kind != "decoder" and any(
+            isinstance(p, str) and spelling in p for p in pieces
+        ):
             raise SoftpromptError(f"The template spells out {spelling}. Write {{mask}} instead.")
         if self.frame.kind == "masked" and Mask() not in pieces:
             pieces = (*pieces, Mask(), ".")

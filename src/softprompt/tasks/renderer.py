@@ -53,11 +53,18 @@ def each(read: Callable[[Any], T], rows: Iterable[Any], places: Iterable[str]) -
 class Renderer:
     """A task bound to a tokenizer, with `soft` learned tokens and a `prefix` of learned keys.
 
+    With `label_vectors`, the labels are learned instead of spelt.
     Its methods take `places`, which name the rows in errors.
     """
 
     def __init__(
-        self, task: Task, vocabulary: Vocabulary, frame: Frame, soft: int = 0, prefix: int = 0
+        self,
+        task: Task,
+        vocabulary: Vocabulary,
+        frame: Frame,
+        soft: int = 0,
+        prefix: int = 0,
+        label_vectors: bool = False,
     ) -> None:
         self.task = task
         self.vocabulary = vocabulary
@@ -67,6 +74,8 @@ class Renderer:
         usual = frame.positions or (usual if usual < 10**6 else 512)
         self.limit = min(task.max_length or usual, frame.positions or 10**9) - prefix
         self._verbalizers: dict[bool, Verbalizer] = {}
+        if label_vectors:
+            self._verbalizers = dict.fromkeys((False, True), Verbalizer.learned(len(task.labels)))
         empty = dict.fromkeys(task.columns, "")
         [bare] = self.layout.encode([self.layout.fill(empty)])
         longest = 1

@@ -43,9 +43,18 @@ class Verbalizer:
                 )
         stems = {ids[:n] for ids in encoded for n in range(1, len(ids))}
         answers = tuple((*ids, end) if end is not None and ids in stems else ids for ids in encoded)
-        long = len(set(map(len, answers))) > MANY_LENGTHS if end is None else len(stems) > MANY_BRANCHES
+        long = (
+            len(set(map(len, answers))) > MANY_LENGTHS
+            if end is None
+            else len(stems) > MANY_BRANCHES
+        )
         costly = long and len(task.labels) > MANY_LABELS
         return cls(answers, tuple(label for label, _ in words), end is None, costly)
+
+    @classmethod
+    def learned(cls, count: int) -> "Verbalizer":
+        labels = tuple(range(count))
+        return cls(tuple((-1 - label,) for label in labels), labels, masked=False, costly=False)
 
     def cheaper(self, gold: int, tokens: Ids) -> Choice:
         """An objective for costly labels: the right label alone, or against some of the others."""

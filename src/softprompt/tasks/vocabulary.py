@@ -34,7 +34,7 @@ class Vocabulary:
         self.special = frozenset(special)
         self._secret = secrets.token_hex(8)
         self._private = self._copy(source, {token.content for token in special.values()})
-        self._ids: dict[int, int] = {}
+        self._ids: dict[int | None, int] = {}
         self._aliases = {token.content: self._alias(i, token) for i, token in special.items()}
         spellings = sorted(self._aliases, key=len, reverse=True)
         self._spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
@@ -46,7 +46,9 @@ class Vocabulary:
         if self.mask_id is not None:
             self.mask = self._alias(self.mask_id, special.get(self.mask_id, AddedToken("")))
         # GPT-2 calls its end token "unknown", though it can spell anything.
-        self.unknown = tokenizer.unk_token_id if tokenizer.unk_token != tokenizer.eos_token else None
+        self.unknown = (
+            tokenizer.unk_token_id if tokenizer.unk_token != tokenizer.eos_token else None
+        )
 
         framed = self._private.encode("a")
         content = [i for i, added in enumerate(framed.special_tokens_mask) if not added] or [0]

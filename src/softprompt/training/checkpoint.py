@@ -46,9 +46,15 @@ class Checkpoint:
                 f"Can't resume from {path}: {first_line(error)}. Delete it to start again."
             ) from error
         now = json.loads(json.dumps(settings))
-        if changed := [key for key in now | saved.settings if now.get(key) != saved.settings.get(key)]:
-            raise SoftpromptError(
-                f"{path} holds an unfinished run that differs from this one in: {', '.join(changed)}. "
-                "Change that back to resume it, delete the file to start again, or choose another output."
-            )
+        if changed := [
+            key for key in now | saved.settings if now.get(key) != saved.settings.get(key)
+        ]:
+            raise other_run(path, changed)
         return saved
+
+
+def other_run(path: Path | None, changed: list[str]) -> SoftpromptError:
+    return SoftpromptError(
+        f"{path} holds an unfinished run that differs from this one in: {', '.join(changed)}. "
+        "Change that back to resume it, or delete the file to start again."
+    )

@@ -14,27 +14,29 @@ from softprompt.files.data import read_rows, stream_rows
 from softprompt.files.records import places
 from softprompt.tasks import Example, Notes, Renderer
 
+SAMPLE = 48
 WINDOW = 4096
 """How many streamed rows are held and shuffled at a time."""
 
 
 class Feed:
-    """Endless passes over the data. A stream is read a window at a time, and anything else at once."""
+    """Endless passes over the data. Only a stream is read a window at a time."""
 
     def __init__(self, data: Any, renderer: Renderer, seed: int, notes: Notes) -> None:
         self._data, self._renderer, self._seed, self._notes = data, renderer, seed, notes
         self._streams = isinstance(data, IterableDataset) or hasattr(data, "n_shards")
         columns = [*renderer.task.columns, renderer.task.target]
-        rows = list(islice(stream_rows(data), WINDOW)) if self._streams else read_rows(data, columns)
+        rows = (
+            list(islice(stream_rows(data), WINDOW)) if self._streams else read_rows(data, columns)
+        )
         if not rows:
             raise SoftpromptError("The training data has no rows.")
         self._first = self._render(rows, 0)
         self.size = None if self._streams and len(rows) == WINDOW else len(rows)
         self.digest = digest(self._first)
-
-    def sample(self, most: int) -> list[Example]:
-        """Rows spread evenly over the data, which may be sorted."""
-        return self._first[:: math.ceil(len(self._first) / most)]
+        # Spread evenly, since the data may be sorted.
+        spread = slice(None, None, math.ceil(len(rows) / SAMPLE))
+        self.sample_rows, self.sample = rows[spread], self._first[spread]
 
     def examples(self, skip: int) -> Iterator[Example]:
         for number, window in enumerate(self._windows()):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from softprompt.encoders import PromptEncoder
+from softprompt.encoders.anchored import Anchored
 from softprompt.tasks import Example
 from softprompt.training.feeds import Feed
 from softprompt.training.validation import Validation, Verdict
@@ -48,7 +49,8 @@ class Learner:
 
     def __post_init__(self) -> None:
         self.parameters = [p for p in self.encoder.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.Adam(self.parameters, self.learning_rate, fused=True)
+        # The usual epsilon would blow a gradient's rounding error up into a step.
+        self.optimizer = torch.optim.Adam(self.parameters, self.learning_rate, eps=1e-6, fused=True)
         self.sound = self.snapshot()
 
     @property
@@ -67,8 +69,13 @@ class Learner:
             self._examples = self.feed.examples(skip=self.progress.step * self.batch_size)
         return list(islice(self._examples, self.batch_size))
 
-    def update(self) -> None:
-        """Warm up, hold the rate, and let it fall to zero over the second half."""
+    def gradient_norm(self) -> float:
+        return torch.nn.utils.get_total_norm(self._gradients()).item()
+
+    def update(self, loss_scale: float) -> None:
+        """Take a step. The rate warms up, holds, and falls to zero over the second half."""
+        for gradient in self._gradients():
+            gradient /= loss_scale
         self.sound = self.snapshot()
         step = self.progress.step
         warm_up = min(WARM_UP_STEPS, math.ceil(self.steps / 10))
@@ -76,6 +83,10 @@ class Learner:
         self.optimizer.param_groups[0]["lr"] = self.learning_rate * factor
         torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
         self.optimizer.step()
+        self.progress.step += 1
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def consider(self, verdict: Verdict) -> bool:
         """Keep this step if it is the best so far, and say whether it was."""
@@ -95,8 +106,19 @@ class Learner:
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a checkpoint needs beside `progress`."""
         parts = {"now": self.snapshot(), "best": self.best}
-        parts |= {str(index): state for index, state in self.optimizer.state_dict()["state"].items()}
+        parts |= {
+            str(index): state for index, state in self.optimizer.state_dict()["state"].items()
+        }
         return {f"{part}/{name}": t for part, named in parts.items() for name, t in named.items()}
+
+    def began_like(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether a checkpoint's prompt had this start, which repeats only up to rounding."""
+        return all(
+            module.origin.cpu().dist(tensors[f"now/{name}.origin"])
+            <= 0.05 * module.origin.norm().item()
+            for name, module in self.encoder.named_modules()
+            if isinstance(module, Anchored)
+        )
 
     def restore(self, tensors: Mapping[str, Tensor], progress: Progress) -> None:
         parts: dict[str, dict[str, Tensor]] = {}

@@ -20,7 +20,9 @@ T = TypeVar("T")
 def start_accelerator(log_with: Any, folder: str | None) -> Accelerator:
     # Unless told that it is on a CPU, accelerate leaves each process to train alone.
     try:
-        return Accelerator(cpu=not torch.accelerator.is_available(), log_with=log_with, project_dir=folder)
+        return Accelerator(
+            cpu=not torch.accelerator.is_available(), log_with=log_with, project_dir=folder
+        )
     except ValueError as error:
         raise SoftpromptError(f"Can't set up accelerate: {error}") from error
 
@@ -63,7 +65,7 @@ def add_up(accelerator: Accelerator, parameters: Sequence[nn.Parameter], figures
 
 @contextmanager
 def deferring_signals(enabled: bool) -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, so that the step can end and be saved. A second Ctrl-C acts at once."""
+    """Note Ctrl-C and SIGTERM, so that the step is saved. A second Ctrl-C acts at once."""
     caught: list[int] = []
 
     def note(number: int, frame: Any) -> None:

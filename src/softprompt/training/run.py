@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from softprompt import engine
 from softprompt.errors import SoftpromptError
 from softprompt.model import Batch, PromptModel
-from softprompt.training.checkpoint import Checkpoint
+from softprompt.training.checkpoint import Checkpoint, other_run
 from softprompt.training.history import History
 from softprompt.training.learner import Learner, Progress
 from softprompt.training.processes import add_up, deferring_signals, on_main
@@ -52,14 +52,18 @@ class Run:
         quiet = not (self.progress and self.accelerator.is_main_process)
         saved = time.monotonic()
         with (
-            tqdm(total=steps, initial=first, unit="step", disable=quiet, mininterval=_redraw()) as bar,
+            tqdm(
+                total=steps, initial=first, unit="step", disable=quiet, mininterval=_redraw()
+            ) as bar,
             deferring_signals(self.checkpoint is not None) as caught,
         ):
             while active := [learner for learner in self.learners if learner.active]:
                 began = time.monotonic()
                 losses, interrupted = self._step(active, bool(caught))
                 rate = sum(learner.batch_size for learner in active) / (time.monotonic() - began)
-                bar.set_postfix_str(f"loss {sum(losses) / len(losses):.3f}, {rate:.0f} rows/s", False)
+                bar.set_postfix_str(
+                    f"loss {sum(losses) / len(losses):.3f}, {rate:.0f} rows/s", False
+                )
                 bar.update()
                 for learner, loss in zip(active, losses, strict=True):
                     self._note(self.history.steps, learner, "train", {"loss": loss})
@@ -70,10 +74,14 @@ class Run:
                     saved = time.monotonic()
                 if interrupted:
                     self._say(f"Stopped, and saved to {self.checkpoint}. Run it again to resume.")
-                    raise KeyboardInterrupt if signal.SIGINT in caught else SystemExit(128 + signal.SIGTERM)
+                    raise (
+                        KeyboardInterrupt
+                        if signal.SIGINT in caught
+                        else SystemExit(128 + signal.SIGTERM)
+                    )
 
     def _step(self, active: list[Learner], signalled: bool) -> tuple[list[float], bool]:
-        """Update each task from one batch; return their losses, and whether any process must stop."""
+        """Update each task from one batch; return the losses, and whether to stop."""
         owners, rows = [], []
         for index, learner in enumerate(active):
             batch = learner.next_batch()
@@ -89,7 +97,7 @@ class Run:
             broken = [
                 learner
                 for learner, loss in zip(active, losses, strict=True)
-                if not math.isfinite(loss + _gradient_norm(learner))
+                if not math.isfinite(loss + learner.gradient_norm())
             ]
             if not broken:
                 break
@@ -97,9 +105,7 @@ class Run:
                 raise Diverged(_divergence(broken[0], "loss or gradient"))
             self.scale /= 2  # It may only have overflowed, so take the same step again.
         for learner in active:
-            torch._foreach_div_([p.grad for p in learner.parameters], self.scale)
-            learner.update()
-            learner.progress.step += 1
+            learner.update(self.scale)
         self.model.prompts.zero_grad()
         return losses, signals > 0
 
@@ -136,7 +142,9 @@ class Run:
     ) -> dict[str, Any]:
         step, seconds = learner.progress.step, time.monotonic() - self._began
         records.append({"task": learner.name, "step": step, "seconds": seconds, **figures})
-        self.accelerator.log({f"{learner.name}/{split}/{k}": v for k, v in figures.items()}, step=step)
+        self.accelerator.log(
+            {f"{learner.name}/{split}/{k}": v for k, v in figures.items()}, step=step
+        )
         return records[-1]
 
     def _say(self, message: str) -> None:
@@ -160,12 +168,20 @@ class Run:
 
     def _resume(self) -> None:
         path = self.checkpoint
-        saved = on_main(self.accelerator, lambda: Checkpoint.read(path, self.settings)) if path else None
+        saved = (
+            on_main(self.accelerator, lambda: Checkpoint.read(path, self.settings))
+            if path
+            else None
+        )
         if saved is None:
             return
         for index, learner in enumerate(self.learners):
             own = f"{index}/"
-            tensors = {k.removeprefix(own): t for k, t in saved.tensors.items() if k.startswith(own)}
+            tensors = {
+                k.removeprefix(own): t for k, t in saved.tensors.items() if k.startswith(own)
+            }
+            if not learner.began_like(tensors):
+                raise other_run(path, [f"the start of {learner.name!r}"])
             learner.restore(tensors, Progress(**saved.state["progress"][index]))
         self.history, self.scale = History(**saved.state["history"]), saved.state["scale"]
         self._began -= self.history.steps[-1]["seconds"]
@@ -176,15 +192,11 @@ def _redraw() -> float:
     return 0.1 if sys.stderr.isatty() else 5.0  # A log keeps every redraw.
 
 
-def _gradient_norm(learner: Learner) -> float:
-    return torch.nn.utils.get_total_norm([p.grad for p in learner.parameters if p.grad is not None]).item()
-
-
 def _divergence(learner: Learner, what: str) -> str:
     step = learner.progress.step
     cause = (
         f"The learning rate, {learner.learning_rate:g}, may be too high, or the dtype too narrow."
         if step
-        else "Nothing was learned yet, so the backbone itself overflows: load it in bfloat16 or float32."
+        else "Nothing was learned yet, so the backbone overflows: load it in bfloat16 or float32."
     )
     return f"The {what} of {learner.name!r} is not finite after {step} steps. {cause}"

@@ -73,9 +73,13 @@ class Trainer:
     accelerator: Accelerator | None = None
 
     def __post_init__(self) -> None:
-        self._names = [self.tasks] if isinstance(self.tasks, str) else list(dict.fromkeys(self.tasks))
+        self._names = (
+            [self.tasks] if isinstance(self.tasks, str) else list(dict.fromkeys(self.tasks))
+        )
         if not isinstance(self.model, PromptModel) or not self._names:
-            raise SoftpromptError("Expected Trainer(model, tasks), with a PromptModel and a task's name.")
+            raise SoftpromptError(
+                "Expected Trainer(model, tasks), with a PromptModel and a task's name."
+            )
         for name in self._names:
             self.model.encoder(name)
         require_count("seed", self.seed, 0, 2**63)
@@ -92,10 +96,12 @@ class Trainer:
         """Train, leaving each task's best step in the model. Several tasks take `{name: data}`."""
         accelerator = self.accelerator or start_accelerator(self.log_with, self.log_dir)
         check_joined(accelerator)
-        if accelerator.num_processes > 1 and not getattr(self.model.backbone, "hf_device_map", None):
+        if accelerator.num_processes > 1 and not getattr(
+            self.model.backbone, "hf_device_map", None
+        ):
             self.model.to(accelerator.device)
         outputs, checkpoint = self._outputs()
-        on_main(accelerator, lambda: [check_writable(path) for path in outputs.values()])
+        on_main(accelerator, lambda: list(map(check_writable, outputs.values())))
         run = self._prepare(accelerator, train, validation, checkpoint)
 
         backbone, was_training = self.model.engine, self.model.training
@@ -117,8 +123,9 @@ class Trainer:
         for learner in run.learners:
             if learner.best:
                 learner.encoder.load_state_dict(learner.best)
-            self._warn_if_stuck(learner, accelerator)
         on_main(accelerator, lambda: self._save(outputs, checkpoint))
+        for learner in run.learners:
+            self._warn_if_stuck(learner, accelerator)
         return run.history
 
     def _outputs(self) -> tuple[dict[str, Path], Path | None]:
@@ -129,14 +136,23 @@ class Trainer:
         if len(self._names) == 1 and (isinstance(self.tasks, str) or output.suffix):
             return {self._names[0]: output}, Path(f"{output}.checkpoint")
         if unfit := [name for name in self._names if Path(name).name != name]:
-            raise SoftpromptError(f"The task {unfit[0]!r} can't name a file in {output}. Rename it.")
+            raise SoftpromptError(
+                f"The task {unfit[0]!r} can't name a file in {output}. Rename it."
+            )
         return {n: output / f"{n}.safetensors" for n in self._names}, output / "training.checkpoint"
 
-    def _prepare(self, accelerator: Accelerator, train: Any, validation: Any, checkpoint: Path | None) -> Run:
+    def _prepare(
+        self, accelerator: Accelerator, train: Any, validation: Any, checkpoint: Path | None
+    ) -> Run:
         precision = self.mixed_precision or accelerator.mixed_precision
         if precision not in _PRECISIONS:
-            raise SoftpromptError(f"mixed_precision must be 'no', 'bf16' or 'fp16', but is {precision!r}.")
-        train, validation = self._by_task(train, "training"), self._by_task(validation, "validation")
+            raise SoftpromptError(
+                f"mixed_precision must be 'no', 'bf16' or 'fp16', but is {precision!r}."
+            )
+        train, validation = (
+            self._by_task(train, "training"),
+            self._by_task(validation, "validation"),
+        )
         if missing := [name for name in self._names if train.get(name) is None]:
             raise SoftpromptError(f"There is no training data for {listing(missing)}.")
         notes = Notes()
@@ -166,7 +182,8 @@ class Trainer:
             return dict.fromkeys(self._names, data)
         found = f"the keys {listing(data)}" if isinstance(data, Mapping) else type(data).__name__
         raise SoftpromptError(
-            f"Expected the {role} data as {{name: data}} for {listing(self._names)}, but found {found}."
+            f"Expected the {role} data as {{name: data}} for {listing(self._names)}, "
+            f"but found {found}."
         )
 
     def _learner(self, name: str, train: Any, held_out: Any, notes: Notes) -> Learner:
@@ -178,22 +195,32 @@ class Trainer:
             wanted = self.metrics.get(name) if isinstance(self.metrics, Mapping) else self.metrics
             validation = Validation(self.model, name, held_out, wanted, notes)
             # A token costs half as much to validate as to train on.
-            sample = feed.sample(64)
+            sample = feed.sample
             step_tokens = self.batch_size * sum(map(self.model.engine.cost, sample)) / len(sample)
-            every = self.validate_every or math.ceil(max(steps / 10, 2 * validation.tokens / step_tokens))
+            every = self.validate_every or math.ceil(
+                max(steps / 10, 2 * validation.tokens / step_tokens)
+            )
         encoder = self.model.encoder(name)
         encoder.float().unfreeze()
         rate = self.learning_rate or encoder.learning_rate
-        return Learner(name, encoder, feed, validation, steps, self.batch_size, rate, every, self.patience)
+        return Learner(
+            name, encoder, feed, validation, steps, self.batch_size, rate, every, self.patience
+        )
 
     def _settings(self, learner: Learner) -> dict[str, Any]:
         """What a checkpoint has to match."""
         start = learner.encoder.state_dict()
         validation = learner.validation
         return {
-            "the backbone": hashlib.sha256(self.model.identity.fingerprint.encode()).hexdigest()[:16],
+            "the backbone": hashlib.sha256(self.model.identity.fingerprint.encode()).hexdigest()[
+                :16
+            ],
             "the task": self.model.tasks[learner.name].to_dict(),
-            "the method": [learner.encoder.method, learner.encoder.seed, [list(t.shape) for t in start.values()]],
+            "the method": [
+                learner.encoder.method,
+                learner.encoder.seed,
+                [list(t.shape) for t in start.values()],
+            ],
             "the training data": learner.feed.digest,
             "the validation data": validation and validation.digest,
             "the metrics": validation and [getattr(m, "__name__", "") for m in validation.metrics],
@@ -209,7 +236,9 @@ class Trainer:
             learner.encoder.load_state_dict(learner.best or learner.sound)
         if not outputs or not run.history.steps:
             return "The model keeps the last good prompt."
-        spare = {name: path.with_suffix(".last-good" + path.suffix) for name, path in outputs.items()}
+        spare = {
+            name: path.with_suffix(".last-good" + path.suffix) for name, path in outputs.items()
+        }
         on_main(run.accelerator, lambda: self._save(spare, run.checkpoint))
         return f"The last good prompt is in {', '.join(map(str, spare.values()))}."
 
@@ -221,6 +250,9 @@ class Trainer:
 
     def _warn_if_stuck(self, learner: Learner, accelerator: Accelerator) -> None:
         label = learner.progress.only_label
+        if learner.validation is None and self.model.tasks[learner.name].labels:
+            sample = Validation(self.model, learner.name, learner.feed.sample_rows, None, Notes())
+            label = sample.run(accelerator).only_label
         if label is not None and accelerator.is_main_process:
             message = (
                 f"{learner.name!r} predicts {label!r} for every row that it was checked on. "

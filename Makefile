@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+OLDEST := .venv/oldest
+
+.PHONY: install demo test test-oldest lint benchmark
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/softprompt demo
+
+test: $(READY)
+	$(BIN)/pytest
+
+# The oldest supported transformers, laid over the same environment.
+$(OLDEST): $(READY)
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		transformers==5.17.0 h11==0.16.0 httpcore==1.0.9 httpx==0.29.0 huggingface-hub==1.33.0
+
+test-oldest: $(OLDEST)
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/speed.py --data $(DATA)

@@ -1,0 +1,44 @@
+"""What the commands share."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from softprompt.errors import SoftpromptError
+from softprompt.files.atomic import check_writable
+from softprompt.files.prompt_file import PromptFile
+from softprompt.model import PromptModel
+from softprompt.tasks import Task
+
+
+def open_prompts(
+    paths: Sequence[Path], names: Sequence[str], files: Sequence[PromptFile], arguments: Namespace
+) -> PromptModel:
+    """The prompts' backbone with each loaded under its name, and the user's decoding options."""
+    backbone = files[0].backbone
+    for path, file in zip(paths, files, strict=True):
+        if not backbone.matches(file.backbone):
+            raise SoftpromptError(
+                f"{paths[0]} was made for {backbone}, but {path} for {file.backbone}. "
+                "Prompts that run together need one backbone; run these apart."
+            )
+    if not (arguments.model or backbone.name):
+        raise SoftpromptError(f"{paths[0]} doesn't name its backbone. Name it with --model.")
+    try:
+        model = PromptModel.from_pretrained(
+            arguments.model or backbone.name, arguments.dtype, arguments.device
+        )
+    except SoftpromptError as error:
+        raise SoftpromptError(f"{error} Use --model to say where it is.") from None
+    options = {"num_beams": arguments.num_beams, "max_new_tokens": arguments.max_new_tokens}
+    for path, name, file in zip(paths, names, files, strict=True):
+        values = file.task.to_dict()
+        values["generation"] |= {key: value for key, value in options.items() if value is not None}
+        model.load_task(path, name, Task.from_dict(values))
+    return model
+
+
+def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
+    if any(path and path.resolve() == output.resolve() for path in inputs):
+        raise SoftpromptError(f"--output would overwrite the input {output}. Name another file.")
+    check_writable(output)

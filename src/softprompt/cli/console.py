@@ -1,0 +1,25 @@
+"""Results go to standard output and messages to standard error, once however many processes run."""
+
+import json
+import os
+import sys
+from typing import Any
+
+
+def is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if is_main():
+        print(message, file=sys.stderr)
+
+
+def json_line(values: Any) -> bytes:
+    text = json.dumps(values, ensure_ascii=False, default=str) + "\n"
+    return text.encode(errors="backslashreplace")
+
+
+def report(values: Any) -> None:
+    if is_main():
+        sys.stdout.buffer.write(json_line(values))

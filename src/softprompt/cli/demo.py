@@ -1,0 +1,59 @@
+"""`softprompt demo`: two tasks on one backbone, from data to a mixed batch."""
+
+from argparse import Namespace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from softprompt.cli.console import say
+from softprompt.encoders import PrefixTuning
+from softprompt.files.data import read_rows
+from softprompt.model import PromptModel
+from softprompt.tasks import Task
+from softprompt.training import Trainer
+
+DATA = Path(__file__).parent.parent / "demo_data"
+TASKS = {
+    "tickets": Task("Ticket: {text}\nTeam:", labels=["billing", "shipping", "account", "software"]),
+    "commands": Task("Request: {text}\nCommand:", generation={"max_new_tokens": 16}),
+}
+METRICS = {"tickets": "accuracy", "commands": "exact_match"}
+MIXED = [
+    ("tickets", "The courier left my parcel out in the rain."),
+    ("commands", "Would you mind starting the fan in the attic?"),
+    ("tickets", "Why was my card charged twice this month?"),
+    ("commands", "No need for the lamp in the garage any more."),
+]
+
+
+def run(arguments: Namespace) -> None:
+    say(f"Loading {arguments.model}. The demo's data was written by a language model.")
+    model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
+
+    def score(name: str) -> float:
+        return model.evaluate(DATA / f"{name}-test.csv", name, METRICS[name])[METRICS[name]]
+
+    with TemporaryDirectory() as scratch:
+        folder = arguments.output or Path(scratch)
+        lines = []
+        for name, task in TASKS.items():
+            model.add_task(name, task)
+            before, path = score(name), folder / f"{name}.safetensors"
+            rows = read_rows(DATA / f"{name}-train.csv")
+            say(f"Training a prefix for {name!r} on {len(rows)} rows.")
+            model.add_task(name, task, PrefixTuning(), replace=True)
+            Trainer(model, name, arguments.steps, output=path).fit(rows)
+            model.load_task(path, replace=True)
+            size = path.stat().st_size / 1000
+            lines.append(
+                f"{name:10}{METRICS[name]:13}{before:7.0%}{score(name):7.0%}{size:9.0f} KB"
+            )
+    print(
+        f"\n{'task':10}{'held out':13}{'before':>7}{'after':>7}{'prompt file':>12}",
+        *lines,
+        sep="\n",
+    )
+
+    print("\nOne batch, both tasks:")
+    names, texts = zip(*MIXED, strict=True)
+    for name, text, answer in zip(names, texts, model.predict(texts, names), strict=True):
+        print(f"  {name:10}{text:48}-> {answer}")

@@ -1,0 +1,16 @@
+"""`softprompt evaluate`"""
+
+from argparse import Namespace
+
+from softprompt.cli.common import open_prompts
+from softprompt.cli.console import report, say
+from softprompt.files.data import read_rows
+from softprompt.files.prompt_file import PromptFile
+
+
+def run(arguments: Namespace) -> None:
+    file = PromptFile.read(arguments.prompt)
+    rows = read_rows(arguments.data, [*file.task.columns, file.task.target])
+    model = open_prompts([arguments.prompt], [file.name], [file], arguments)
+    say(f"Evaluating {file.name} on {len(rows):,} rows.")
+    report(model.evaluate(rows))

@@ -1,0 +1,90 @@
+"""Work out a task from a table, for a user who gave only part of it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from softprompt.errors import SoftpromptError, listing
+from softprompt.files.records import places
+from softprompt.tasks import Label
+from softprompt.tasks.renderer import each
+from softprompt.tasks.task import Row, cell, find_column, fold
+
+MOST_LABELS = 1000
+_ANSWERS = ("label", "target", "references", "labels", "answer", "output", "completion", "response")
+_BOOKKEEPING = re.compile(
+    r"(.*[ _-])?(id|idx|index|uid|guid)|task|split|references|unnamed.*|__.*|#|"
+)
+
+
+def target(rows: Sequence[Row], shown: Sequence[str]) -> str:
+    """A column with a usual name for answers, or else the last; never one that the model sees."""
+    unseen = [name for name in rows[0] if fold(name) not in map(fold, shown)]
+    named = (name for usual in _ANSWERS for name in unseen if fold(name) == usual)
+    others = [name for name in unseen if not _BOOKKEEPING.fullmatch(fold(name))]
+    if isinstance(rows[0], str) or len(rows[0]) < 2 or not (found := [*named, *reversed(others)]):
+        columns = "only text" if isinstance(rows[0], str) else listing(rows[0])
+        raise SoftpromptError(
+            f"Training needs a column of inputs and one of answers, but found {columns}."
+        )
+    return found[0]
+
+
+def labels(rows: Sequence[Row], target: str) -> dict[Label, str] | None:
+    """Each label with its words, if the answers are a few short values that repeat."""
+    if not find_column(rows[0], target) and find_column(rows[0], "references"):
+        return None
+    values = each(lambda row: _answer(row, target), rows, places(rows))
+    if not all(isinstance(value, Label) for value in values):
+        return None
+    # The commonest spelling speaks for those that differ only in case or spaces.
+    names: dict[str, Any] = {}
+    for value, _ in Counter(v.strip() if isinstance(v, str) else v for v in values).most_common():
+        names.setdefault(fold(value), value)
+    repeats = 2 <= len(names) <= len(rows) / 3 and all(len(name.split()) <= 5 for name in names)
+    if len(names) > MOST_LABELS or not (repeats or fold(target) == "label"):
+        return None
+    return {names[key]: words(names[key]) for key in sorted(names)}
+
+
+def template(rows: Sequence[Row], target: str, classifies: bool) -> str:
+    """A line for each column that can be input, and a line for the answer."""
+    columns = [
+        name
+        for name in rows[0]
+        if fold(name) != fold(target)
+        and fold(name) not in ("label", "target")
+        and not _BOOKKEEPING.fullmatch(fold(name))
+        and isinstance(cell(rows[0], name), Label)
+        and not (classifies and _restates(rows, name, target))
+    ]
+    if not columns:
+        raise SoftpromptError(
+            f"Found no column of input among {listing(rows[0])}. Name it in a --template."
+        )
+    if unfit := [name for name in columns if re.search(r"[{}]|^(mask$|soft(:|$))", name.strip())]:
+        raise SoftpromptError(f"A template can't name the column {unfit[0]!r}. Rename it.")
+    heading = words(target).capitalize().replace("{", "{{").replace("}", "}}")
+    return "\n".join(
+        [*(f"{words(name).capitalize()}: {{{name}}}" for name in columns), f"{heading}:"]
+    )
+
+
+def words(name: object) -> str:
+    return " ".join(str(name).replace("_", " ").split()) or str(name)
+
+
+def _answer(row: Row, target: str) -> Any:
+    value = cell(row, target)
+    if value is None or value != value or not str(value).strip():
+        raise SoftpromptError(
+            f"expected an answer in {target!r}, but it is empty. Fill it in or remove the row."
+        )
+    return value
+
+
+def _restates(rows: Sequence[Row], column: str, target: str) -> bool:
+    """Whether a column is the label in other words, as `label_text` is beside `label`."""
+    pairs = {(fold(cell(r, column)), fold(cell(r, target))) for r in rows if find_column(r, column)}
+    return len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}) < len(rows)

@@ -1,0 +1,141 @@
+import csv
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from softprompt.cli import guess, main
+from softprompt.files.prompt_file import PromptFile
+
+pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
+
+
+def write(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys, folders):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gpt2").symlink_to(folders["gpt2"])
+    write(tmp_path / "data.csv", tiny.moods())
+
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return run
+
+
+TRAIN = "train --model gpt2 --data data.csv --steps 3"
+
+
+def test_train_predict_and_evaluate(run, tmp_path):
+    shown = run(f"{TRAIN} --validation data.csv --output mood.safetensors")
+    assert r"'Text: {text}\nLabel:'" in shown.err and "'down', 'up'" in shown.err
+    scores = json.loads(run("evaluate --prompt mood.safetensors --data data.csv").out)
+    assert scores["accuracy"] == json.loads(shown.out)["best"]["accuracy"]
+
+    run(
+        f"{TRAIN} --target target --generate --method p-tuning "
+        f"--template {{soft:2}}{{text}}{{soft:1}} --output echo.safetensors"
+    )
+    assert len(PromptFile.read(tmp_path / "echo.safetensors").prompt.embeddings) == 3
+    rows = [{"task": task, "text": text} for text in tiny.TEXTS for task in ("mood", "Echo")]
+    write(tmp_path / "mixed.csv", rows)
+    predict = "predict --data mixed.csv --max-new-tokens 4 --prompt"
+    run(f"{predict} mood.safetensors --prompt echo.safetensors --probabilities --output out.jsonl")
+    mixed = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+    assert [row["text"] for row in mixed] == [row["text"] for row in rows]
+    assert mixed[0]["probabilities"].keys() == {"up", "down"}
+    for first, name in enumerate(["mood", "echo"]):
+        alone = [
+            json.loads(line) for line in run(f"{predict} {name}.safetensors").out.split("\n")[:-1]
+        ]
+        assert [r["prediction"] for r in alone[first::2]] == [
+            r["prediction"] for r in mixed[first::2]
+        ]
+
+
+def test_the_guessed_task_leaves_out_ids_and_the_label_in_other_words():
+    rows = [
+        {"id": n, "a_b": f"t{n}", "label_text": "xy"[n % 2], "Kind": ["top_up", "fee"][n % 2]}
+        for n in range(9)
+    ]
+    rows[2]["Kind"] = " Top_up"
+    assert guess.target(rows, []) == "Kind"
+    assert guess.labels(rows, "Kind") == {"fee": "fee", "top_up": "top up"}
+    assert guess.labels(rows, "a_b") is None
+    assert guess.template(rows, "Kind", True) == "A b: {a_b}\nKind:"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{TRAIN} --output data.csv", "overwrite"),
+        (f"{TRAIN} --output x --target nope", "data.csv, line 2: expected the column 'nope'"),
+        (f"{TRAIN} --output x --labels up sideways", "data.csv, line 3: .*'down'"),
+        (f"{TRAIN} --output x --data none.csv", "Can't read none.csv"),
+        (f"{TRAIN} --output x --model no/such-model", "Can't load the model 'no/such-model'"),
+        ("predict --prompt data.csv --data data.csv", "not a prompt file"),
+    ],
+)
+def test_a_mistake_is_one_line(run, line, message):
+    shown = run(line, status=1)
+    assert not shown.out
+    assert re.match(f"error: .*{message}", shown.err.splitlines()[-1])
+
+
+def test_the_demo(run):
+    shown = run("demo --model gpt2 --steps 2 --output kept").out
+    assert shown.count("KB") == 2 and shown.count("->") >= 4
+
+
+def test_help_does_not_import_torch():
+    code = (
+        "import sys, softprompt.cli as c; c._parser().format_help(); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+UNEVEN = (
+    "train --model gpt2 --data data.csv --validation data.csv --batch-size 5 --steps 6 --generate"
+)
+
+
+def test_two_processes_train_the_prompt_that_one_does(run, tmp_path):
+    write(
+        tmp_path / "data.csv", [{"text": r["label"], "target": r["text"]} for r in tiny.moods(23)]
+    )
+    alone = json.loads(run(f"{UNEVEN} --output one").out)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = (
+        f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
+    )
+    line = f"{launch} -m softprompt {UNEVEN} --output two --device cpu"
+    together = json.loads(subprocess.check_output([sys.executable, *line.split()], timeout=300))
+    assert together["best"] == pytest.approx(alone["best"], abs=1e-4)
+    torch.testing.assert_close(load_file("two"), load_file("one"), atol=1e-4, rtol=0)
+
+
+def test_a_killed_run_resumes_to_the_same_prompt(run, tmp_path):
+    line = f"{TRAIN} --steps 150 --batch-size 2 --checkpoint-seconds 0 --output"
+    process = subprocess.Popen([sys.executable, "-m", "softprompt", *line.split(), "killed"])
+    while process.poll() is None and not (tmp_path / "killed.checkpoint").exists():
+        time.sleep(0.01)
+    process.kill()
+    process.wait()
+    assert "Resuming" in run(f"{line} killed").err
+    run(f"{line} whole")
+    torch.testing.assert_close(load_file("killed"), load_file("whole"), atol=0, rtol=0)

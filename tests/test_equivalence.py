@@ -1,0 +1,256 @@
+"""Every fast path against the plain transformers computation."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from plain import Plain
+
+import softprompt as sp
+from softprompt import engine
+from softprompt.engine import kernels
+from softprompt.tasks import Example, Generation, Notes
+
+INLINE = "{soft:2} review: {text} {soft} it {soft:1} was"
+METHODS = {
+    "hard": lambda: None,
+    "prompt": lambda: sp.PromptTuning(4),
+    "lstm": lambda: sp.PTuning(5, hidden=8),
+    "mlp": lambda: sp.PTuning(5, network="mlp", hidden=8),
+    "prefix": lambda: sp.PrefixTuning(3),
+    "prefix-mlp": lambda: sp.PrefixTuning(2, mlp=True, hidden=8),
+}
+
+
+@cache
+def loaded(family):
+    """A classifying and a generating task for every method."""
+    model = tiny.model(family)
+    for method, encoder in METHODS.items():
+        mood, echo = tiny.MOOD, tiny.ECHO
+        if method == "lstm":
+            mood, echo = sp.Task(INLINE, mood.verbalizer), sp.Task(INLINE + " {mask}")
+        model.add_task(f"mood/{method}", mood, encoder())
+        model.add_task(f"echo/{method}", echo, encoder())
+    tiny.jiggle(model)
+    return model
+
+
+def rows_for(family):
+    targets = (
+        ["yes"] * 5
+        if family in tiny.MASKED
+        else ["yes", "a red cat", ["no", "no dog"], "a", "one two"]
+    )
+    labels = ["up", "flat", "down", "up", "down"]
+    return [
+        {"text": t, "label": g, "target": a}
+        for t, g, a in zip(tiny.TEXTS, labels, targets, strict=True)
+    ]
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def assert_same_gradients(loss, expected, parameters):
+    pairs = zip(
+        torch.autograd.grad(loss, parameters),
+        torch.autograd.grad(expected, parameters),
+        strict=True,
+    )
+    for ours, theirs in pairs:
+        assert theirs.abs().max() > 0
+        assert (ours - theirs).abs().max() <= 1e-4 * max(theirs.abs().max(), 1e-2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_loss_gradient_and_logits(family, method):
+    model, rows = loaded(family), rows_for(family)
+    for name in (f"mood/{method}", f"echo/{method}"):
+        plain, batch = Plain(model, name), model.collate(rows, name)
+        loss, expected = model(batch).loss, plain.loss(batch.examples)
+        close(loss, expected)
+        if method != "hard":
+            assert_same_gradients(loss, expected, list(model.encoder(name).parameters()))
+        with torch.no_grad():
+            reading = model.engine.read([engine.Row(plain.prompt, e) for e in batch.examples])
+            pairs = [(e, answer) for e in batch.examples for answer in e.answers]
+            close(model.engine.head(reading.states)[reading.places], torch.cat(plain.logits(pairs)))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_mixed_batch_gives_each_row_its_plain_loss_and_probabilities(family):
+    model, rows = loaded(family), rows_for(family)
+    names = list(model.tasks) * 2
+    batch = model.collate([rows[n % 5] for n in range(len(names))], names)
+    plains = {name: Plain(model, name) for name in model.tasks}
+    expected = torch.stack(
+        [plains[n].loss([e]) for n, e in zip(names, batch.examples, strict=True)]
+    )
+    output = model(batch)
+    close(output.losses, expected)
+    assert_same_gradients(output.loss, expected.mean(), list(model.prompts.parameters()))
+
+    moods = range(0, len(names), 2)
+    for _ in range(2):  # The second call finds the hard prompt's start in the cache.
+        chances = model.predict_proba([rows[n % 5] for n in moods], names[::2])
+        for n, row in zip(moods, chances, strict=True):
+            [scores] = plains[names[n]].scores([batch.examples[n]])
+            close(torch.tensor(list(row.values())), scores.softmax(0))
+
+
+def requests_for(model, names, texts, options, ends):
+    return [
+        engine.Request(
+            engine.Row(binding.prompt(), *binding.renderer.prompts([text], [""], Notes(), 8)),
+            Generation.parse(options),
+            ends,
+        )
+        for binding, text in zip(map(model.binding, names), texts, strict=True)
+    ]
+
+
+@torch.no_grad()
+def assert_generates_alike(family, options):
+    model = loaded(family)
+    names = [f"echo/{method}" for method in METHODS]
+    texts = [*tiny.TEXTS, tiny.TEXTS[0]]
+    options = {"max_new_tokens": 8, **options}
+    # A random model never ends by itself, so tokens that it does write serve as the ends.
+    free = engine.generate(model.engine, requests_for(model, names, texts, options, (2,)), str)
+    ends = tuple({free[0][-1], free[3][len(free[3]) // 2]})
+    requests = requests_for(model, names, texts, options, ends)
+    expected = [
+        Plain(model, name).generate(request.row.example, ends, **options)
+        for name, request in zip(names, requests, strict=True)
+    ]
+    assert engine.generate(model.engine, requests, str) == expected
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("family", [*tiny.DECODERS, *tiny.ENCODER_DECODERS])
+def test_generation_token_for_token(family, beams):
+    assert_generates_alike(family, {"num_beams": beams})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 4, "length_penalty": 2.0},
+        {"num_beams": 2, "length_penalty": 0.0, "early_stopping": True},
+        {"num_beams": 3, "no_repeat_ngram_size": 2, "min_new_tokens": 4},
+        {"repetition_penalty": 1.7, "max_new_tokens": 40},
+    ],
+)
+def test_generation_options(options):
+    assert_generates_alike("bart", options)
+
+
+@pytest.mark.parametrize("family", tiny.MASKED)
+def test_a_masked_lm_fills_its_mask(family):
+    model = loaded(family)
+    for name in ("echo/prompt", "echo/lstm", "echo/prefix"):
+        examples = model.collate(rows_for(family), name).examples
+        best = [
+            logits[0].argmax()
+            for logits in Plain(model, name).logits([(e, (0,)) for e in examples])
+        ]
+        words = [model.tokenizer.decode(token, skip_special_tokens=True).strip() for token in best]
+        assert model.generate(tiny.TEXTS, name) == words
+
+
+tokens = st.integers(10, 12)
+runs = st.lists(st.tuples(tokens, st.sampled_from([1, 1, 2, 25])), min_size=1, max_size=5)
+answers = st.lists(
+    st.lists(tokens, min_size=1, max_size=3).map(tuple), min_size=1, max_size=4, unique=True
+)
+
+
+@pytest.mark.parametrize("family", ["mistral", "t5", "modernbert"])
+@given(
+    forest=st.lists(
+        st.tuples(st.sampled_from(["hard", "prefix"]), runs, answers), min_size=1, max_size=7
+    )
+)
+def test_random_forests(family, forest):
+    model = loaded(family)
+    plains = {method: Plain(model, f"echo/{method}") for method in ("hard", "prefix")}
+    rows, expected = [], []
+    for method, pieces, candidates in forest:
+        ids = tuple(token for token, count in pieces for _ in range(count))
+        example = Example(ids, opening=(1,), answers=tuple(candidates))
+        if len(candidates) > 1:
+            example = replace(example, labels=tuple(range(len(candidates))))
+        rows.append(engine.Row(plains[method].prompt, example))
+        expected.append(plains[method].loss([example]))
+    close(engine.losses(rows, engine.scores(model.engine, rows)), torch.stack(expected))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "t5", "bart", "albert"])
+def test_label_vectors_start_as_the_words_and_are_scored_like_them(family):
+    model, rows = tiny.model(family), [{"text": text, "label": "red"} for text in tiny.TEXTS]
+    projection = model.backbone.get_output_embeddings()
+    for bias in (projection.bias, getattr(model.backbone, "final_logits_bias", None)):
+        if bias is not None:
+            bias.zero_()
+    task = sp.Task("{text}", ["red", "green", "blue"])
+    model.add_task(
+        "other", sp.Task("{text}", ["red", "no"]), sp.PrefixTuning(2, label_vectors=True)
+    )
+    model.add_task("vectors", task, sp.PrefixTuning(2, label_vectors=True))
+    model.add_task("words", task, sp.PrefixTuning(2))
+    losses = model(model.collate(rows * 3, [name for name in model.tasks for _ in rows])).losses
+    close(losses[5:10], losses[10:])
+    losses[5:10].sum().backward()
+    assert model.encoder("vectors").labels.seeds.grad.abs().sum(1).min() > 0
+
+
+@pytest.mark.parametrize("rows", [64, torch.inf])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_products(family, rows, monkeypatch):
+    monkeypatch.setattr(kernels, "_onednn_rows", lambda: rows)
+    monkeypatch.setattr(kernels, "SMALLEST_WEIGHT", 0)
+    model, name = loaded(family), "echo/prompt"
+    batch = model.collate(rows_for(family), name)
+    loss, expected = model(batch).loss, Plain(model, name).loss(batch.examples)
+    close(loss, expected)
+    assert_same_gradients(loss, expected, list(model.encoder(name).parameters()))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "t5", "bart", "albert"])
+def test_gradient_checkpointing_recomputes_the_same_gradient(family, monkeypatch):
+    model = loaded(family)
+    names = list(model.tasks)
+    batch = model.collate([rows_for(family)[n % 5] for n in range(len(names))], names)
+
+    def run():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            return model(batch).loss, len(saved)
+
+    expected, stored = run()
+    monkeypatch.setattr(model.engine, "checkpointing", True)
+    loss, kept = run()
+    assert kept < stored
+    assert_same_gradients(loss, expected, list(model.prompts.parameters()))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["llama", "t5", "bert"])
+def test_a_gpu_agrees_with_the_cpu(family):
+    model, rows = loaded.__wrapped__(family), rows_for(family)
+    names = list(model.tasks)
+    rows = [rows[n % 5] for n in range(len(names))]
+    expected = model(model.collate(rows, names)).losses, model.predict(rows, names)
+    model.cuda()
+    torch.testing.assert_close(
+        model(model.collate(rows, names)).losses.cpu(), expected[0], atol=1e-3, rtol=1e-3
+    )
+    assert model.predict(rows, names) == expected[1]
