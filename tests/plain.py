@@ -52,14 +52,18 @@ class Plain:
         self.seq2seq = self.kind == "encoder-decoder"
         self.prompt = model.binding(name).prompt()
         self.calls = Counter()
-        for module in self.model.modules():
+        for name, module in self.model.named_modules():
+            if self.seq2seq and name.endswith("embed_positions"):
+                module.register_forward_hook(lambda _, __, table: table.roll(self.skip, -2))
             if hasattr(module, "config"):
                 module.config._attn_implementation = "plain"
                 type(module.config).plain = [self]
 
     def _padded(self, rows, site):
         type(self.model.config).plain, self.site = [self], site
-        skip = self.prompt.prefixes[site].shape[2] if site in self.prompt.prefixes else 0
+        self.skip = skip = (
+            self.prompt.prefixes[site].shape[2] if site in self.prompt.prefixes else 0
+        )
         rows = [torch.tensor([PLACEHOLDER] * skip + list(row)) for row in rows]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
         real = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
@@ -112,8 +116,12 @@ class Plain:
                     [len(e.tokens) - 1 for e, _ in pairs],
                 )
             ids, real, skip = self._padded(rows, "encoder" if self.kind == "masked" else "decoder")
+            # Only a decoder's tokens are moved along by a prefix.
+            positions = (torch.arange(ids.shape[1]) - skip).clamp(min=0)[None]
+            positions += 2 * (self.model.config.model_type == "roberta")
+            extra = {"position_ids": positions} if self.kind == "masked" and skip else {}
             with self._learned(ids, self.model) as ids:
-                logits = self.model(input_ids=ids, attention_mask=real, use_cache=False).logits
+                logits = self.model(ids, attention_mask=real, use_cache=False, **extra).logits
         return [
             row[skip + s : skip + s + len(a)]
             for row, s, (_, a) in zip(logits, starts, pairs, strict=True)

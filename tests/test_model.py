@@ -264,6 +264,28 @@ def test_a_backbone_with_offloaded_layers(family, tmp_path):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantised_backbone_gives_nearly_the_same_gradient(bits, tmp_path):
+    backbone, tokenizer = tiny.backbone("llama", hidden_size=64, intermediate_size=64, head_dim=16)
+    for part in (backbone, tokenizer):
+        part.save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(
+        **{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4"
+    )
+    gradients = []
+    for options in ({}, {"quantization_config": config, "device_map": "cpu"}):
+        model = sp.PromptModel.from_pretrained(tmp_path, "float32", "cpu", **options)
+        if not options:
+            model.add_task("t", tiny.ECHO, sp.PromptTuning(8))
+            model.save_task("t", tmp_path / "t")
+        model.load_task(tmp_path / "t", replace=True)
+        model.predict(["the cat"])
+        model.encoder("t").unfreeze()
+        model(model.collate(tiny.moods())).loss.backward()
+        gradients.append(next(model.prompts.parameters()).grad.flatten())
+    assert (0.98 if bits == 8 else 0.6) < torch.cosine_similarity(*gradients, dim=0) < 0.999999
+
+
 def test_rope_that_depends_on_the_batch_is_kept_to_its_fixed_range():
     rope = {
         "rope_type": "longrope",

@@ -35,9 +35,10 @@ class Binding:
         if encoder is not None:
             _check_shapes(prompt, task, backbone)
         soft = 0 if prompt.embeddings is None else len(prompt.embeddings)
-        prefix = max((p.shape[2] for s, p in prompt.prefixes.items() if s != "cross"), default=0)
         vectors = prompt.label_vectors is not None
-        self.renderer = Renderer(task, vocabulary, backbone.frame, soft, prefix, vectors)
+        self.renderer = Renderer(
+            task, vocabulary, backbone.frame, soft, backbone.offset(prompt), vectors
+        )
         if encoder is not None:
             encoder.built = True
 

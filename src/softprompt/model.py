@@ -141,7 +141,8 @@ class PromptModel(nn.Module):
         with torch.no_grad():
             prompt = binding.prompt()
         method = binding.encoder.method if binding.encoder else None
-        PromptFile(name, binding.task, method, self.identity, prompt).write(Path(path))
+        offset = self.engine.offset(prompt)
+        PromptFile(name, binding.task, method, self.identity, prompt, offset).write(Path(path))
 
     def load_task(
         self,
@@ -163,6 +164,11 @@ class PromptModel(nn.Module):
             )
         name = file.name if name is None else name
         try:
+            if file.position_offset != (offset := self.engine.offset(file.prompt)):
+                raise SoftpromptError(
+                    f"it starts its tokens at position {brief(file.position_offset)}, but this "
+                    f"release would start them at {offset}. Upgrade softprompt."
+                )
             encoder = SavedPrompt(file.prompt, file.method) if file.method is not None else None
             self.add_task(name, task or file.task, encoder, replace=replace)
         except SoftpromptError as error:

@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> None:
     template = arguments.template and arguments.template.replace(r"\n", "\n")
     pieces = parse(template or "")
     shown = [piece.column for piece in pieces if isinstance(piece, Field)]
-    rows = read_rows(arguments.data, [*shown, *filter(None, [arguments.target])])
+    rows = read_rows(arguments.data, [*(shown or ["text"]), arguments.target or "label"])
     if not rows:
         raise SoftpromptError(f"{arguments.data} has no rows.")
     task = _task(arguments, rows, template, shown)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from softprompt.encoders import init as initialisers
@@ -20,7 +21,7 @@ class PTuning(PromptEncoder):
         hidden: The network's width.
     """
 
-    learning_rate = 0.003
+    learning_rate = 0.001
 
     def __init__(
         self,
@@ -61,4 +62,5 @@ class _BidirectionalLSTM(nn.Module):
     def forward(self, seeds: Tensor) -> Tensor:
         # cuDNN's LSTM has no backward pass in eval mode.
         self.lstm.train()
-        return self.lstm(seeds)[0]
+        # Its outputs start small and alike, and left so, all the tokens learn the same thing.
+        return F.layer_norm(self.lstm(seeds)[0], seeds.shape[-1:])

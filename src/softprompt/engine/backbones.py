@@ -43,11 +43,14 @@ class Reading:
 
 class Backbone(ABC):
     kind: ClassVar[Kind]
+    shifts: ClassVar[bool] = False
+    """Whether a prefix moves the real tokens along. Encoders learn better if it doesn't."""
     stacks: list[Stack]
     """The first reads the input, and the last gives the answer."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        quirks.keep_gradients_true(model)
         twin = with_attention(model, attention.NAME)
         kernels.speed_up(twin)
         quirks.adapt(twin)
@@ -78,6 +81,11 @@ class Backbone(ABC):
     @abstractmethod
     def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
         """Run the rows and their answers. `record` keeps the last stack's keys and values."""
+
+    def offset(self, prompt: Prompt) -> int:
+        """The position of the first token after the prompt's prefix."""
+        prefix = prompt.prefixes.get("decoder")
+        return prefix.shape[2] if self.shifts and prefix is not None else 0
 
     def cost(self, example: Example) -> int:
         """About how many tokens a row adds to a pass."""
@@ -112,7 +120,7 @@ class Backbone(ABC):
         return None
 
     def _packing(self, stack: Stack) -> Packing:
-        return Packing(stack, Forest(causal=stack.site == "decoder"))
+        return Packing(stack, Forest(causal=stack.site == "decoder"), self.shifts)
 
     def _run(self, packing: Packing, readers: list[int], **options: Any) -> Reading:
         nodes, places = np.unique(readers, return_inverse=True)
@@ -129,6 +137,7 @@ def _continue(forest: Forest, last: int, answers: Sequence[Ids]) -> list[int]:
 
 class Decoder(Backbone):
     kind = "decoder"
+    shifts = True
 
     def _stacks(self, twin: Any) -> list[Stack]:
         return [Stack(twin.base_model, "decoder")]
@@ -173,6 +182,13 @@ class EncoderDecoder(Backbone):
     def _stacks(self, twin: Any) -> list[Stack]:
         encoder = Stack(twin.get_encoder(), "encoder", own_positions=True)
         return [encoder, Stack(twin.get_decoder(), "decoder", True, encoder.hidden)]
+
+    def activations(self, embeddings: Tensor, head: Ids, tail: Ids) -> dict[str, Tensor]:
+        found = super().activations(embeddings, head, tail)
+        # Words would put the decoder in mid-sentence. Copies of its start token change nothing,
+        # and a trace of the words keeps the copies from all learning the same.
+        found["decoder"] = found["decoder"].lerp(found["decoder"][:, :, :1], 0.9)
+        return found
 
     def _decoder_start(self) -> int:
         sources = (self.model.generation_config, self.model.config)

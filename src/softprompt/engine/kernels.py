@@ -1,5 +1,6 @@
 """Faster forms of the same arithmetic, for weights that never need a gradient."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -29,7 +30,30 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 def _gelu(module: nn.Module, x: Tensor) -> Tensor:
+    if x.is_cpu and x.dtype == torch.float32:
+        return _SigmoidGELU.apply(x)
     return F.gelu(x, approximate="tanh")
+
+
+class _SigmoidGELU(torch.autograd.Function):
+    """GPT-2's GELU as `x * sigmoid(a x + b x^3)`. That is equal, and a CPU's tanh is slow."""
+
+    A = torch.tensor(2 * math.sqrt(2 / math.pi), device="cpu")
+    B = 0.044715 * 2 * math.sqrt(2 / math.pi)
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        a, b = _SigmoidGELU.A, _SigmoidGELU.B
+        gate = torch.addcmul(a, x, x, value=b).mul_(x).sigmoid_()
+        y = x * gate
+        if ctx.needs_input_grad[0]:
+            slope = torch.addcmul(a, x, x, value=3 * b).mul_(y).lerp_(x.new_ones(()), gate)
+            ctx.save_for_backward(slope)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient * ctx.saved_tensors[0]
 
 
 def _linear(module: Any, x: Tensor) -> Tensor:

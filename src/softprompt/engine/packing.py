@@ -42,6 +42,8 @@ class Encoded:
 class Packing:
     stack: Stack
     forest: Forest
+    shifts: bool
+    """Whether given keys take the first positions, or stand before position 0."""
     _given: dict[str, dict[int, Tensor]] = field(default_factory=dict)
     _soft: dict[Prompt, int] = field(default_factory=dict)
     _embeddings: list[Tensor] = field(default_factory=list)
@@ -57,7 +59,9 @@ class Packing:
     def give(self, key: Hashable, sites: dict[str, Tensor]) -> int:
         """A root whose keys and values are given instead of computed."""
         own = sites.get(self.stack.site)
-        node = self.forest.branch(GROUND, key, 0 if own is None else own.shape[2])
+        node = self.forest.branch(
+            GROUND, key, own.shape[2] if self.shifts and own is not None else 0
+        )
         for site, block in sites.items():
             self._given.setdefault(site, {})[node] = block
         return node
@@ -93,7 +97,7 @@ class Packing:
         plans, keys = {}, {}
         for site, spans in computed.items():
             given = self._given.get(site, {})
-            spans = _given_spans(given, order) + spans
+            spans = _given_spans(given, order, self.shifts) + spans
             groups, places = tile(spans, order.spans.positions, device)
             blocks = [block.unbind() for block in given.values()]
             plans[site] = Plan(groups, places, blocks, [] if record else None)
@@ -123,8 +127,8 @@ class Packing:
         return embeddings.index_copy(0, at, table.index_select(0, rows))
 
 
-def _given_spans(given: dict[int, Tensor], order: Order) -> Spans:
+def _given_spans(given: dict[int, Tensor], order: Order, shifts: bool) -> Spans:
     lengths = np.array([block.shape[2] for block in given.values()], np.int64)
     nodes = np.repeat(np.array(list(given), np.int64), lengths)
-    positions = np.arange(len(nodes)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    positions = np.arange(len(nodes)) - np.repeat(np.cumsum(lengths) - lengths * shifts, lengths)
     return Spans(order.start[nodes], order.stop[nodes], positions)

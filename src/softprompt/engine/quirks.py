@@ -8,6 +8,13 @@ from torch import Tensor, nn
 from softprompt.engine.twin import clone, override
 
 
+def keep_gradients_true(model: nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks 4-bit weights into a form whose gradient is wrong."""
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(module):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def adapt(twin: Any) -> None:
     for module in list(twin.modules()):
         if hasattr(module, "has_relative_attention_bias"):

@@ -18,6 +18,11 @@ from softprompt.tasks import Task
 VERSION = 1
 MOST_BYTES = 4 * 2**30
 _KEY = "softprompt"
+_PLACEMENT = {
+    "leading_tokens": "after_bos",
+    "prefix_keys": "already_rotated",
+    "prefix_bias": "relative_position",
+}
 _RANKS = {
     "embeddings": 2,
     "label_vectors": 2,
@@ -34,6 +39,7 @@ class PromptFile:
     method: str | None
     backbone: Identity
     prompt: Prompt
+    position_offset: int
 
     def write(self, path: Path) -> None:
         tensors = {
@@ -51,7 +57,7 @@ class PromptFile:
             "method": self.method,
             "task": self.task.to_dict(),
             "backbone": asdict(self.backbone),
-            "placement": _placement(self.prompt),
+            "placement": {"position_offset": self.position_offset, **_PLACEMENT},
         }
         with replacing(path) as file:
             file.write(save(tensors, {_KEY: json.dumps(header, separators=(",", ":"))}))
@@ -69,16 +75,23 @@ class PromptFile:
                     raise SoftpromptError(f"it has tensors that no prompt has: {listing(unknown)}.")
                 tensors = {name: _checked(name, file.get_tensor(name)) for name in file.keys()}
             prompt = Prompt.from_tensors(tensors)
-            if header["placement"] != _placement(prompt):
+            placement = dict(header["placement"])
+            offset = placement.pop("position_offset", None)
+            if placement != _PLACEMENT:
                 raise SoftpromptError(
                     f"it asks for the placement {brief(header['placement'], 200)}, but this "
-                    f"release has only {_placement(prompt)}. Upgrade softprompt."
+                    f"release has only {_PLACEMENT}. Upgrade softprompt."
                 )
             name, method = header["name"], header["method"]
             if not isinstance(name, str) or not isinstance(method, str if tensors else type(None)):
                 raise ValueError("its name or method doesn't fit its tensors")
             return cls(
-                name, Task.from_dict(header["task"]), method, Identity(**header["backbone"]), prompt
+                name,
+                Task.from_dict(header["task"]),
+                method,
+                Identity(**header["backbone"]),
+                prompt,
+                offset,
             )
         except SoftpromptError as error:
             raise SoftpromptError(f"Can't use {path}: {error}") from None
@@ -87,15 +100,6 @@ class PromptFile:
                 f"{path} is damaged or is not a prompt file ({type(error).__name__}: "
                 f"{first_line(error)[:200]}). Expected a file that save_task wrote."
             ) from error
-
-
-def _placement(prompt: Prompt) -> dict[str, Any]:
-    return {
-        "position_offset": {s: p.shape[2] for s, p in prompt.prefixes.items() if s != "cross"},
-        "leading_tokens": "after_bos",
-        "prefix_keys": "already_rotated",
-        "prefix_bias": "relative_position",
-    }
 
 
 def _header(metadata: dict[str, str] | None) -> dict[str, Any]:

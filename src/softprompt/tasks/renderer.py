@@ -51,7 +51,7 @@ def each(read: Callable[[Any], T], rows: Iterable[Any], places: Iterable[str]) -
 
 
 class Renderer:
-    """A task bound to a tokenizer, with `soft` learned tokens and a `prefix` of learned keys.
+    """A task bound to a tokenizer, with `soft` learned tokens and `prefix` positions taken.
 
     With `label_vectors`, the labels are learned instead of spelt.
     Its methods take `places`, which name the rows in errors.

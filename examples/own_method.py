@@ -1,0 +1,38 @@
+"""A method of your own: a prompt whose change from its start has a low rank."""
+
+from importlib.resources import files
+
+import torch
+from torch import nn
+
+import softprompt as sp
+
+DATA = files("softprompt") / "demo_data"
+
+
+class LowRankPrompt(sp.PromptEncoder):
+    learning_rate = 0.05
+
+    def __init__(self, length=20, rank=4):
+        super().__init__(length)
+        self.rank = rank
+
+    def build(self, setting):
+        self.register_buffer("start", sp.init.task(setting, self.length))
+        self.left = nn.Parameter(torch.randn(self.length, self.rank) / self.rank**0.5)
+        self.right = nn.Parameter(torch.zeros(self.rank, setting.width))
+
+    def forward(self):
+        return sp.Prompt(embeddings=self.start + self.start.std() * self.left @ self.right)
+
+
+def main(steps=40):
+    model = sp.PromptModel.from_pretrained("google/flan-t5-small")
+    teams = sp.Task("Ticket: {text}\nTeam:", labels=["billing", "shipping", "account", "software"])
+    model.add_task("tickets", teams, LowRankPrompt())
+    sp.Trainer(model, "tickets", steps).fit(DATA / "tickets-train.csv")
+    print(model.evaluate(DATA / "tickets-test.csv"))
+
+
+if __name__ == "__main__":
+    main()
