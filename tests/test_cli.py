@@ -11,6 +11,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
+from softprompt import SoftpromptError
 from softprompt.cli import guess, main
 from softprompt.files.prompt_file import PromptFile
 
@@ -75,8 +76,11 @@ def test_the_guessed_task_leaves_out_ids_and_the_label_in_other_words():
     rows[2]["Kind"] = " Top_up"
     assert guess.target(rows, []) == "Kind"
     assert guess.labels(rows, "Kind") == {"fee": "fee", "top_up": "top up"}
-    assert guess.labels(rows, "a_b") is None
+    with pytest.raises(SoftpromptError, match=r"both 'fee' and 'fee\.'"):
+        guess.labels([*rows, {"Kind": "fee."}], "Kind")
+    rows[0]["a_b"] = None
     assert guess.template(rows, "Kind", True) == "A b: {a_b}\nKind:"
+    assert guess.labels(rows[1:], "a_b") is None
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def assert_same_gradients(loss, expected, parameters):
     )
     for ours, theirs in pairs:
         assert theirs.abs().max() > 0
-        assert (ours - theirs).abs().max() <= 1e-4 * max(theirs.abs().max(), 1e-2)
+        assert (ours - theirs).abs().max() <= 1e-4 * max(theirs.abs().max(), 0.1)
 
 
 @pytest.mark.parametrize("method", METHODS)

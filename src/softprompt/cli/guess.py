@@ -20,13 +20,13 @@ _BOOKKEEPING = re.compile(
 
 def target(rows: Sequence[Row], shown: Sequence[str]) -> str:
     """A column with a usual name for answers, or else the last; never one that the model sees."""
-    unseen = [name for name in rows[0] if fold(name) not in map(fold, shown)]
+    columns = _columns(rows)
+    unseen = [name for name in columns if fold(name) not in map(fold, shown)]
     named = (name for usual in _ANSWERS for name in unseen if fold(name) == usual)
     others = [name for name in unseen if not _BOOKKEEPING.fullmatch(fold(name))]
-    if isinstance(rows[0], str) or len(rows[0]) < 2 or not (found := [*named, *reversed(others)]):
-        columns = "only text" if isinstance(rows[0], str) else listing(rows[0])
+    if len(columns) < 2 or not (found := [*named, *reversed(others)]):
         raise SoftpromptError(
-            f"Training needs a column of inputs and one of answers, but found {columns}."
+            f"Training needs a column of inputs and one of answers, but found {listing(columns)}."
         )
     return found[0]
 
@@ -45,6 +45,11 @@ def labels(rows: Sequence[Row], target: str) -> dict[Label, str] | None:
     repeats = 2 <= len(names) <= len(rows) / 3 and all(len(name.split()) <= 5 for name in names)
     if len(names) > MOST_LABELS or not (repeats or fold(target) == "label"):
         return None
+    if twins := [name for name in names if name.endswith(".") and name[:-1] in names]:
+        raise SoftpromptError(
+            f"{target!r} holds both {twins[0][:-1]!r} and {twins[0]!r}. "
+            "Correct the stray one or, if they do differ, list the labels with --labels."
+        )
     return {names[key]: words(names[key]) for key in sorted(names)}
 
 
@@ -52,16 +57,16 @@ def template(rows: Sequence[Row], target: str, classifies: bool) -> str:
     """A line for each column that can be input, and a line for the answer."""
     columns = [
         name
-        for name in rows[0]
+        for name, value in _columns(rows).items()
         if fold(name) != fold(target)
         and fold(name) not in ("label", "target")
         and not _BOOKKEEPING.fullmatch(fold(name))
-        and isinstance(cell(rows[0], name), Label)
+        and isinstance(value, Label)
         and not (classifies and _restates(rows, name, target))
     ]
     if not columns:
         raise SoftpromptError(
-            f"Found no column of input among {listing(rows[0])}. Name it in a --template."
+            f"Found no column of input among {listing(_columns(rows))}. Name it in a --template."
         )
     if unfit := [name for name in columns if re.search(r"[{}]|^(mask$|soft(:|$))", name.strip())]:
         raise SoftpromptError(f"A template can't name the column {unfit[0]!r}. Rename it.")
@@ -73,6 +78,16 @@ def template(rows: Sequence[Row], target: str, classifies: bool) -> str:
 
 def words(name: object) -> str:
     return " ".join(str(name).replace("_", " ").split()) or str(name)
+
+
+def _columns(rows: Sequence[Row]) -> dict[str, Any]:
+    """Each column with one of its values. Any one row of JSON may lack some."""
+    found: dict[str, tuple[str, Any]] = {}
+    for row in rows[:1000]:
+        for name, value in () if isinstance(row, str) else row.items():
+            if value is not None:
+                found.setdefault(fold(name), (name, value))
+    return dict(found.values())
 
 
 def _answer(row: Row, target: str) -> Any:

@@ -71,7 +71,7 @@ class PromptEncoder(nn.Module, ABC):
         seed: Seeds whatever `build` draws at random.
     """
 
-    learning_rate: float = 0.03
+    learning_rate: float = 0.04
     """The trainer's rate for this method, unless it is given another."""
 
     def __init__(self, length: int = 20, *, seed: int = 0) -> None:

@@ -8,7 +8,7 @@ from softprompt.encoders.base import Prompt, PromptEncoder, Setting
 class PromptTuning(PromptEncoder):
     """Learn `length` input embeddings directly, starting from `init`."""
 
-    learning_rate = 0.1
+    learning_rate = 0.3
 
     def __init__(
         self,

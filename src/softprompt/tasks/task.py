@@ -1,6 +1,7 @@
 """A task in words: its template, labels and options, and how it reads a row."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
@@ -133,8 +134,8 @@ class Task:
 
 
 def fold(name: object) -> str:
-    """A column or label's name without the case and spaces that people vary."""
-    return " ".join(str(name).split()).casefold()
+    """A column or label's name without the case, spaces and Unicode forms that people vary."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
 def find_column(row: Row, column: str) -> str | None:

@@ -16,6 +16,8 @@ from softprompt.training.feeds import Feed
 from softprompt.training.validation import Validation, Verdict
 
 WARM_UP_STEPS = 10
+BETAS = (0.8, 0.95)
+"""Runs are short, and learn faster with a shorter memory than Adam usually has."""
 
 
 @dataclass
@@ -50,7 +52,9 @@ class Learner:
     def __post_init__(self) -> None:
         self.parameters = [p for p in self.encoder.parameters() if p.requires_grad]
         # The usual epsilon would blow a gradient's rounding error up into a step.
-        self.optimizer = torch.optim.Adam(self.parameters, self.learning_rate, eps=1e-6, fused=True)
+        self.optimizer = torch.optim.Adam(
+            self.parameters, self.learning_rate, BETAS, eps=1e-6, fused=True
+        )
         self.sound = self.snapshot()
 
     @property
