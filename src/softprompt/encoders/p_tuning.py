@@ -21,7 +21,7 @@ class PTuning(PromptEncoder):
         hidden: The network's width.
     """
 
-    learning_rate = 0.001
+    learning_rate = 0.004
 
     def __init__(
         self,
