@@ -41,6 +41,10 @@ def test_frames_data_sets_and_parquet(tmp_path):
         assert read_rows(data) == ROWS
 
 
+def test_a_column_of_a_data_set_is_a_list_of_strings():
+    assert read_rows(datasets.Dataset.from_list(ROWS)["text"]) == ["a, b", "é; c"]
+
+
 def test_a_class_label_matches_by_name_or_by_number():
     data = datasets.Dataset.from_list([{"label": 1}]).cast_column(
         "label", datasets.ClassLabel(names=["neg", "pos"])
@@ -53,8 +57,8 @@ def test_a_class_label_matches_by_name_or_by_number():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"text,label\na,b\nc,d,e\nf,g\n", "line 3: expected 2 cells"),
-        ("a.csv", b"text\na, b\nc, d\n", "line 2: expected 1 cells"),
+        ("a.csv", b"text,label\na,b\nc,d,e\nf,g\n", "line 3: expected a cell .* found 3"),
+        ("a.csv", b"text\na, b\nc, d\n", "line 2: expected a cell .* found 2"),
         ("a.csv", b'text,label\n"a,b\nc,d\n', "line 2: a quotation mark"),
         ("a.csv", b"text,Text\na,b\n", "two columns"),
         ("a.csv", b"text\n\xe9\n", "not UTF-8"),

@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -166,6 +167,28 @@ def test_stop_strings_end_and_are_cut_from_the_text(beams):
     [text] = generate(stop_strings=["never", stop])
     assert stop not in text
     assert beams > 1 or text == free.partition(stop)[0].strip()
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_barts_forced_first_token_counts_as_in_generate(beams):
+    backbone, tokenizer = tiny.backbone("bart")
+    backbone.generation_config.forced_bos_token_id = 0
+    model = sp.PromptModel(backbone, tokenizer)
+    model.add_task("t", sp.Task("{text}"))
+    options = {"max_new_tokens": 6, "num_beams": beams}
+    ids = backbone.generate(**tokenizer(tiny.TEXTS, padding=True, return_tensors="pt"), **options)
+    expected = [text.strip() for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
+    assert model.predict(tiny.TEXTS, **options) == expected
+
+
+def test_numpy_numbers_are_numbers(tmp_path):
+    model = tiny.model("gpt2")
+    task = sp.Task("{text}", generation={"max_new_tokens": np.int64(3), "top_p": np.float32(0.5)})
+    model.add_task("t", task, sp.PrefixTuning(np.int64(2)))
+    options = {"output": tmp_path / "t", "checkpoint_seconds": 0, "progress": False}
+    sp.Trainer(model, "t", np.int64(2), np.int32(4), **options).fit(tiny.moods())
+    model.load_task(tmp_path / "t", "again")
+    assert model.tasks["again"] == task
 
 
 def test_the_backbones_generation_config_gives_only_special_tokens():
@@ -345,7 +368,7 @@ def test_a_checkpoint_without_its_head_is_refused(tmp_path):
         (lambda m: m.predict(["a"]), "Say which task"),
         (lambda m: m.predict(["a"], ["mood"] * 2), "one task per row"),
         (lambda m: m.predict("the cat", "mood"), "put it in a list"),
-        (lambda m: m.predict({"text": "a"}, "mood"), "single row in a list"),
+        (lambda m: m.predict({"text": "a"}, "mood"), "one row in a list"),
         (
             lambda m: m.predict(["a", {"txt": "a"}], "mood"),
             "Row 2: expected the column 'text'.*'txt'",

@@ -28,7 +28,9 @@ def vocabulary(style):
 
 def renderer(style, task, soft=0, prefix=0, limit=160, kind=None):
     kind = kind or KINDS[style]
-    frame = Frame(kind, limit, 1 if kind == "encoder-decoder" else None, ())
+    frame = Frame(
+        kind, limit, (1, *vocabulary(style).head) if kind == "encoder-decoder" else (), ()
+    )
     return Renderer(task, vocabulary(style), frame, soft, prefix)
 
 

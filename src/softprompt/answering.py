@@ -36,13 +36,18 @@ def per_task(
 
 
 def predict(
-    backbone: engine.Backbone, rows: Sequence[Row], bindings: Sequence[Binding], notes: Notes
+    backbone: engine.Backbone,
+    rows: Sequence[Row],
+    bindings: Sequence[Binding],
+    notes: Notes,
+    options: Mapping[str, Any],
 ) -> list[Any]:
     def render(binding: Binding, own: list[Row], where: list[str]) -> Sequence[Any]:
         if binding.task.labels:
             return _questions(binding, own, where, notes)
-        return _requests(binding, own, where, notes, {})
+        return _requests(binding, own, where, notes, options)
 
+    Generation.parse(options)
     jobs = list(zip(per_task(rows, bindings, render), bindings, strict=True))
     chances = iter(_probabilities(backbone, [job for job in jobs if job[1].task.labels]))
     texts = iter(_texts(backbone, [job for job in jobs if not job[1].task.labels]))

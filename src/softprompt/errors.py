@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import islice
+from numbers import Integral
 
 
 class SoftpromptError(Exception):
@@ -20,7 +21,7 @@ def listing(names: Iterable[object], most: int = 12) -> str:
 
 def brief(value: object, most: int = 80) -> str:
     """Quote a user's value without flooding the message."""
-    text = repr(value)
+    text = repr(value).replace("\n", " ")
     return text if len(text) <= most else text[:most] + "..."
 
 
@@ -28,8 +29,13 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def require_count(name: str, value: object, least: int = 1, most: int = 10**9) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+def require_count(name: str, value: object, least: int = 1, most: int = 10**9) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
         raise SoftpromptError(
             f"{name} must be a whole number from {least} to {most:,}, but is {brief(value)}."
         )
+    return int(value)

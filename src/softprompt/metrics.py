@@ -96,7 +96,10 @@ def measure(
         result = metric(predictions, references)
         if not isinstance(result, Mapping):
             result = {getattr(metric, "__name__", "metric"): result}
-        results |= {name: float(v) for name, v in result.items() if hasattr(v, "__float__")}
+        numbers = {name: float(v) for name, v in result.items() if hasattr(v, "__float__")}
+        if not numbers:
+            raise SoftpromptError(f"Expected a number from a metric, but found {brief(result)}.")
+        results |= numbers
     return results
 
 

@@ -54,8 +54,8 @@ class PromptModel(nn.Module):
 
     def __init__(self, backbone: Any, tokenizer: Any) -> None:
         super().__init__()
-        self._vocabulary = Vocabulary(tokenizer)
         self.engine = engine.wrap(backbone)
+        self._vocabulary = Vocabulary(tokenizer)
         self.backbone = backbone
         self.tokenizer = tokenizer
         self.prompts = nn.ModuleDict()
@@ -99,7 +99,7 @@ class PromptModel(nn.Module):
         if not isinstance(task, Task) or not isinstance(encoder, PromptEncoder | None):
             raise SoftpromptError(
                 "Expected add_task(name, sp.Task(...), sp.PrefixTuning()) or the like, but found "
-                f"{brief(task)} and {brief(encoder)}."
+                f"{brief(encoder if isinstance(task, Task) else task)}. Mind the parentheses."
             )
         if name in self._bindings and not replace:
             raise SoftpromptError(
@@ -175,9 +175,9 @@ class PromptModel(nn.Module):
             raise SoftpromptError(f"Can't use {source}: {error}") from None
         return name
 
-    def predict(self, rows: Any, task: Names = None) -> list[Any]:
-        """Each row's answer, in order: a label's name, or generated text."""
-        return self._answer(answering.predict, rows, task)
+    def predict(self, rows: Any, task: Names = None, **options: Any) -> list[Any]:
+        """Each row's answer, in order: a label's name, or text generated with the `options`."""
+        return self._answer(answering.predict, rows, task, options)
 
     def predict_proba(self, rows: Any, task: Names = None) -> list[dict[Label, float]]:
         """Each row's probability for each of its task's labels."""
@@ -188,7 +188,7 @@ class PromptModel(nn.Module):
         return self._answer(answering.generate, rows, task, options)
 
     def evaluate(
-        self, data: Any, task: str | None = None, metrics: Metric | None = None
+        self, data: Any, task: str | None = None, metrics: Metric | None = None, **options: Any
     ) -> dict[str, float]:
         """Score a task's predictions on rows that hold their answers."""
         name = self._name(task)
@@ -198,7 +198,7 @@ class PromptModel(nn.Module):
         if not rows:
             raise SoftpromptError("There are no rows to evaluate on.")
         references = each(lambda row: reference(spec, row), rows, places(rows))
-        return measure(chosen, self.predict(rows, name), references)
+        return measure(chosen, self.predict(rows, name, **options), references)
 
     def collate(self, rows: Any, task: Names = None) -> Batch:
         """Make a batch for `forward` from rows that hold their answers."""

@@ -8,13 +8,12 @@ from softprompt.errors import SoftpromptError
 from softprompt.files.atomic import check_writable
 from softprompt.files.prompt_file import PromptFile
 from softprompt.model import PromptModel
-from softprompt.tasks import Task
 
 
 def open_prompts(
     paths: Sequence[Path], names: Sequence[str], files: Sequence[PromptFile], arguments: Namespace
 ) -> PromptModel:
-    """The prompts' backbone with each loaded under its name, and the user's decoding options."""
+    """The prompts' backbone, with each loaded under its name."""
     backbone = files[0].backbone
     for path, file in zip(paths, files, strict=True):
         if not backbone.matches(file.backbone):
@@ -30,12 +29,14 @@ def open_prompts(
         )
     except SoftpromptError as error:
         raise SoftpromptError(f"{error} Use --model to say where it is.") from None
-    options = {"num_beams": arguments.num_beams, "max_new_tokens": arguments.max_new_tokens}
-    for path, name, file in zip(paths, names, files, strict=True):
-        values = file.task.to_dict()
-        values["generation"] |= {key: value for key, value in options.items() if value is not None}
-        model.load_task(path, name, Task.from_dict(values))
+    for path, name in zip(paths, names, strict=True):
+        model.load_task(path, name)
     return model
+
+
+def decoding(arguments: Namespace) -> dict[str, int]:
+    options = {"num_beams": arguments.num_beams, "max_new_tokens": arguments.max_new_tokens}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def check_output(output: Path, inputs: Iterable[Path | None]) -> None:

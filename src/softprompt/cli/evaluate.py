@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from softprompt.cli.common import open_prompts
+from softprompt.cli.common import decoding, open_prompts
 from softprompt.cli.console import report, say
 from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
@@ -13,4 +13,4 @@ def run(arguments: Namespace) -> None:
     rows = read_rows(arguments.data, [*file.task.columns, file.task.target])
     model = open_prompts([arguments.prompt], [file.name], [file], arguments)
     say(f"Evaluating {file.name} on {len(rows):,} rows.")
-    report(model.evaluate(rows))
+    report(model.evaluate(rows, None, None, **decoding(arguments)))

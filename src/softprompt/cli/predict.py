@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from softprompt.answering import likeliest
-from softprompt.cli.common import check_output, open_prompts
+from softprompt.cli.common import check_output, decoding, open_prompts
 from softprompt.cli.console import is_main, json_line
 from softprompt.errors import SoftpromptError, brief, listing
 from softprompt.files.atomic import replacing
@@ -59,9 +59,7 @@ def run(arguments: Namespace) -> None:
             tasks = names * len(window)
             if len(names) > 1:
                 tasks = each(lambda row: _task(row, spellings), window, places(window, bar.n + 1))
-            for row, answer in zip(
-                window, _answers(model, window, tasks, arguments.probabilities), strict=True
-            ):
+            for row, answer in zip(window, _answers(model, window, tasks, arguments), strict=True):
                 out.write(
                     json_line({**({"input": row} if isinstance(row, str) else row), **answer})
                 )
@@ -81,15 +79,19 @@ def _task(row: Row, spellings: Mapping[str, str]) -> str:
 
 
 def _answers(
-    model: PromptModel, rows: list[Row], tasks: list[str], probabilities: bool
+    model: PromptModel, rows: list[Row], tasks: list[str], arguments: Namespace
 ) -> list[dict[str, Any]]:
     answers: dict[int, dict[str, Any]] = {}
-    labelled = {name for name, task in model.tasks.items() if task.labels and probabilities}
+    labelled = {
+        name for name, task in model.tasks.items() if task.labels and arguments.probabilities
+    }
     own = [index for index, task in enumerate(tasks) if task in labelled]
     chances = model.predict_proba([rows[i] for i in own], [tasks[i] for i in own])
     for index, row in zip(own, chances, strict=True):
         answers[index] = {"prediction": likeliest(row), "probabilities": row}
     rest = [index for index in range(len(rows)) if index not in answers]
-    predictions = model.predict([rows[i] for i in rest], [tasks[i] for i in rest])
+    predictions = model.predict(
+        [rows[i] for i in rest], [tasks[i] for i in rest], **decoding(arguments)
+    )
     answers |= {i: {"prediction": p} for i, p in zip(rest, predictions, strict=True)}
     return [answers[index] for index in range(len(rows))]

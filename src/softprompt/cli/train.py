@@ -74,7 +74,8 @@ def _task(
     target = arguments.target or guess.target(rows, shown)
     if arguments.labels:
         labels: Any = {}
-        for name, _, word in (label.partition("=") for label in arguments.labels):
+        given = arguments.labels if len(arguments.labels) > 1 else arguments.labels[0].split(",")
+        for name, _, word in (label.partition("=") for label in given):
             labels.setdefault(name, []).append(word or guess.words(name))
     else:
         labels = None if arguments.generate else guess.labels(rows, target)

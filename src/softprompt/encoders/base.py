@@ -71,15 +71,13 @@ class PromptEncoder(nn.Module, ABC):
         seed: Seeds whatever `build` draws at random.
     """
 
-    learning_rate: float = 0.04
+    learning_rate: float = 0.05
     """The trainer's rate for this method, unless it is given another."""
 
     def __init__(self, length: int = 20, *, seed: int = 0) -> None:
         super().__init__()
-        require_count("length", length, most=MAX_SOFT_TOKENS)
-        require_count("seed", seed, 0, 2**63)
-        self.length = length
-        self.seed = seed
+        self.length = require_count("length", length, most=MAX_SOFT_TOKENS)
+        self.seed = require_count("seed", seed, 0, 2**63)
         self.method = type(self).__name__
         self.built = False
 

@@ -47,7 +47,7 @@ def noise(setting: Setting, length: int) -> Tensor:
 
 
 def checked(init: object) -> Initialiser:
-    if not callable(init):
+    if not callable(init) or init is text:
         raise SoftpromptError(
             "init must be sp.init.text('...'), sp.init.labels, sp.init.vocabulary, sp.init.noise "
             f"or a function like them, but is {brief(init)}."

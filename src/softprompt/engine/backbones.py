@@ -67,7 +67,7 @@ class Backbone(ABC):
         ends = () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
         limit = quirks.position_limit(model.config)
         limit = limit and limit - self.stacks[0].first_position
-        self.frame = Frame(self.kind, limit, self._decoder_start(), ends)
+        self.frame = Frame(self.kind, limit, self._opening(), ends)
 
     @property
     def device(self) -> torch.device:
@@ -102,8 +102,9 @@ class Backbone(ABC):
             packing = self._packing(stack)
             causal = packing.forest.causal
             # A causal stack keeps its first token, on which its attention has learned to rest.
-            start = () if memory is None else (self.frame.decoder_start or 0,)
-            tokens = (*start, *head, *soft)[:length] if causal else (*head, *soft, *tail)
+            tokens = (
+                (*(self.frame.opening or head), *soft)[:length] if causal else (*head, *soft, *tail)
+            )
             nodes = packing.grow(packing.root(prompt), prompt, tokens)
             owned = None if memory is None else (memory, np.full(len(memory), nodes[0]))
             encoded = packing.run(memory=owned, record=True)
@@ -116,8 +117,8 @@ class Backbone(ABC):
     @abstractmethod
     def _stacks(self, twin: Any) -> list[Stack]: ...
 
-    def _decoder_start(self) -> int | None:
-        return None
+    def _opening(self) -> Ids:
+        return ()
 
     def _packing(self, stack: Stack) -> Packing:
         return Packing(stack, Forest(causal=stack.site == "decoder"), self.shifts)
@@ -190,11 +191,13 @@ class EncoderDecoder(Backbone):
         found["decoder"] = found["decoder"].lerp(found["decoder"][:, :, :1], 0.9)
         return found
 
-    def _decoder_start(self) -> int:
+    def _opening(self) -> Ids:
         sources = (self.model.generation_config, self.model.config)
         names = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
         ids = (getattr(source, name, None) for name in names for source in sources)
-        return next(token for token in ids if token is not None)
+        start = next(token for token in ids if token is not None)
+        forced = self.model.generation_config.forced_bos_token_id
+        return (start,) if forced is None else (start, forced)
 
     def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
         encoding, decoding = map(self._packing, self.stacks)

@@ -45,7 +45,8 @@ class Cohort:
 
 def generate(backbone: Backbone, requests: Sequence[Request], decode: Decode) -> list[Ids]:
     """Each request's new tokens, with its end token if it reached one."""
-    searches = [Search(request, decode) for request in requests]
+    forced = len(backbone.frame.opening[1:])
+    searches = [Search(request, decode, forced) for request in requests]
     waiting = deque(sorted(searches, key=_footprint))
     cohorts: list[Cohort] = []
     most_beams, most_keys = backbone.pass_tokens // 16, backbone.pass_tokens * 12

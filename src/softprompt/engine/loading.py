@@ -1,6 +1,7 @@
 """Load a transformers model and wrap it, or refuse it with the reason."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,16 +38,18 @@ def load(name: str, dtype: Any, device: Any, **options: Any) -> tuple[Any, Any]:
         "subfolder",
     )
     source = {key: options[key] for key in shared if key in options}
+    device = _default_device() if device is None else _usable(device)
+    dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise SoftpromptError(f"Can't load the model {name!r}: there is no such folder.")
     try:
-        device = _default_device() if device is None else torch.device(device)
-        dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
         config = transformers.AutoConfig.from_pretrained(name, **source)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
         auto = getattr(transformers, _AUTO[_adapter(config)])
         if device.type != "cpu":
             options.setdefault("device_map", device)
         model, report = auto.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
-    except (OSError, ValueError, RuntimeError, ImportError, AssertionError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise SoftpromptError(
             f"Can't load the model {name!r}: {first_line(error)} "
             "(Expected a model's name on the Hugging Face Hub, or a folder that holds one.)"
@@ -99,6 +102,15 @@ def _adapter(config: Any) -> Any:
         return EncoderDecoder
     fills_masks = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     return Masked if fills_masks and not getattr(config, "is_decoder", False) else Decoder
+
+
+def _usable(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise SoftpromptError(
+            f"Can't use the device {device!r}: {first_line(error)}. Try 'cpu'."
+        ) from error
 
 
 def _default_device() -> torch.device:

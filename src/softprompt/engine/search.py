@@ -34,6 +34,8 @@ class Search:
 
     request: Request
     decode: Decode
+    forced: int
+    """Tokens that the model was made to write first. transformers counts them as new."""
     beams: list[Ids] = field(init=False)
     scores: list[float] = field(init=False)
     finished: list[tuple[float, Ids]] = field(default_factory=list)
@@ -46,9 +48,13 @@ class Search:
         self.scores = [0.0] + [-1e9] * (width - 1)
         self.random = random.Random(self.request.seed)
 
+    @property
+    def length(self) -> int:
+        return self.forced + len(self.beams[0])
+
     def ended(self, tokens: Ids) -> bool:
         options = self.request.options
-        if tokens[-1] in self.request.ends or len(tokens) >= options.max_new_tokens:
+        if tokens[-1] in self.request.ends or self.forced + len(tokens) >= options.max_new_tokens:
             return True
         # A token is at least a byte, so a new match lies within this many of them.
         return any(
@@ -66,7 +72,7 @@ class Search:
         The rules for ranking and stopping are those of transformers.
         """
         options, width = self.request.options, len(self.beams)
-        scale = (len(self.beams[0]) + 1) ** options.length_penalty
+        scale = (self.length + 1) ** options.length_penalty
         running = []
         for rank, (score, parent, token) in enumerate(candidates):
             tokens = (*self.beams[parent], token)
@@ -125,7 +131,7 @@ def _constrain(searches: Sequence[Search], scores: Tensor) -> Tensor:
             history = torch.tensor([[*before, *beam] for beam in search.beams], dtype=torch.long)
             for processor in processors:
                 scores[index] = processor(history.to(scores.device), scores[index])
-    if len(searches[0].beams[0]) < options.min_new_tokens:
+    if searches[0].length < options.min_new_tokens:
         ends = [end for end in request.ends if end < scores.shape[2]]
         scores = scores.index_fill(2, torch.tensor(ends, device=scores.device).long(), -torch.inf)
     return scores

@@ -33,11 +33,13 @@ def stream_rows(data: Any, wanted: Sequence[str] = ()) -> Iterator[Row]:
         found = (
             f"a dict with the keys {listing(data)}" if isinstance(data, Mapping) else brief(data)
         )
+        advice = " Put one row in a list, pass a dict of columns to DataFrame, or choose a split."
         raise SoftpromptError(
             "Expected a list of rows, a Dataset, a DataFrame or a file's path, but found "
-            f"{found}. Put a single row in a list, and choose one split of a DatasetDict."
+            f"{found}.{advice if isinstance(data, Mapping) else ''}"
         )
-    features = getattr(data, "features", None) or {}
+    features = getattr(data, "features", None)
+    features = features if isinstance(features, Mapping) else {}  # A lone column has none.
     classes = {name: kind.names for name, kind in features.items() if hasattr(kind, "int2str")}
     for number, row in enumerate(data, 1):
         _check_row(row, f"Row {number}")

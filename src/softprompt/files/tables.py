@@ -30,7 +30,7 @@ def read_table(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         place = f"{path}, line {number}"
         if _width(cells) > len(header) or len(cells) < width:
             raise SoftpromptError(
-                f"{place}: expected {width} cells, for {listing(header[:width])}, but found "
+                f"{place}: expected a cell for each of {listing(header[:width])}, but found "
                 f"{len(cells)}. Put quotation marks around text that holds {separator!r}."
             )
         if any(cell.strip() for cell in cells[width:]):

@@ -12,7 +12,8 @@ class Frame:
     kind: Kind
     positions: int | None
     """How many tokens fit; None where positions are relative."""
-    decoder_start: int | None
+    opening: Ids
+    """An encoder-decoder's start token, and any that it is made to write first."""
     ends: Ids
     """Tokens that end generation."""
 

@@ -1,8 +1,8 @@
 """Options for generating text, under transformers' names."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 from softprompt.errors import SoftpromptError, brief, listing, require_count
@@ -49,21 +49,22 @@ class Generation:
             )
         given = {name: _checked(name, v) for name, v in options.items() if v is not None}
         given.setdefault("do_sample", bool(given.keys() & {"temperature", "top_k", "top_p"}))
-        given["do_sample"] &= given.get("temperature") != 0
+        given["do_sample"] &= given.get("temperature", 1) > 1e-12  # Any colder would overflow.
         if given["do_sample"] and given.get("num_beams", 1) > 1:
             raise SoftpromptError(
                 "Beam search does not sample. Pass num_beams=1 to sample, or do_sample=False."
             )
+        if given.get("min_new_tokens", 0) > given.get("max_new_tokens", 10**6):
+            raise SoftpromptError("min_new_tokens is more than max_new_tokens. Change one of them.")
         return cls(**given)
 
 
 def _checked(name: str, value: Any) -> Any:
     if name in _COUNTS:
-        require_count(name, value, *_COUNTS[name])
-        return value
+        return require_count(name, value, *_COUNTS[name])
     if name in _RANGES:
         low, high = _RANGES[name]
-        if isinstance(value, int | float) and low <= value <= high and math.isfinite(value):
+        if isinstance(value, Real) and low <= float(value) <= high:
             return float(value)
         expected = f"a number from {low:g} to {high:g}"
     elif name == "stop_strings":

@@ -73,10 +73,8 @@ class Layout:
 
     def opening(self, tokens: Ids) -> Ids:
         """What an encoder-decoder's decoder reads before it answers."""
-        if self.frame.decoder_start is None:
-            return ()
-        opening = (self.frame.decoder_start, *self.head)
-        if not self.has_mask:
+        opening = self.frame.opening
+        if not (opening and self.has_mask):
             return opening
         if self.vocabulary.sentinels:
             return (*opening, self.vocabulary.sentinels[0])

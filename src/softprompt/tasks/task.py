@@ -45,8 +45,6 @@ class Task:
         _require("generation", generation, Mapping | None)
         if system is not None and not chat:
             raise SoftpromptError("system= is a message in a chat template, so pass chat=True too.")
-        if max_length is not None:
-            require_count("max_length", max_length)
         self.template = template
         self.pieces = parse(template)
         self.columns = list(dict.fromkeys(p.column for p in self.pieces if isinstance(p, Field)))
@@ -55,9 +53,11 @@ class Task:
         self.target = target or ("label" if self.labels else "target")
         self.chat = chat
         self.system = system
-        self.generation = dict(generation or {})
-        self.max_length = max_length
-        Generation.parse(self.generation)
+        parsed = Generation.parse(generation or {})
+        self.generation = {
+            name: getattr(parsed, name) for name, v in (generation or {}).items() if v is not None
+        }
+        self.max_length = None if max_length is None else require_count("max_length", max_length)
         if not self.columns:
             raise SoftpromptError(
                 f"The template {brief(template)} has no field. Add one, such as {{text}}."

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -82,14 +83,14 @@ class Trainer:
             )
         for name in self._names:
             self.model.encoder(name)
-        require_count("seed", self.seed, 0, 2**63)
-        require_count("batch_size", self.batch_size, most=10**6)
+        self.seed = require_count("seed", self.seed, 0, 2**63)
+        self.batch_size = require_count("batch_size", self.batch_size, most=10**6)
         require_count("accumulation", self.accumulation)
         for option in ("steps", "validate_every", "patience"):
             if getattr(self, option) is not None:
-                require_count(option, getattr(self, option))
+                setattr(self, option, require_count(option, getattr(self, option)))
         rate = self.learning_rate
-        if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
+        if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < math.inf):
             raise SoftpromptError(f"learning_rate must be a number above 0, but is {brief(rate)}.")
 
     def fit(self, train: Any, validation: Any = None) -> History:
@@ -155,6 +156,10 @@ class Trainer:
         )
         if missing := [name for name in self._names if train.get(name) is None]:
             raise SoftpromptError(f"There is no training data for {listing(missing)}.")
+        if self.metrics is not None and all(data is None for data in validation.values()):
+            raise SoftpromptError(
+                "Metrics are measured on validation data. Give some, or no metrics."
+            )
         notes = Notes()
         learners = [self._learner(n, train[n], validation.get(n), notes) for n in self._names]
         if accelerator.is_main_process:
@@ -202,7 +207,7 @@ class Trainer:
             )
         encoder = self.model.encoder(name)
         encoder.float().unfreeze()
-        rate = self.learning_rate or encoder.learning_rate
+        rate = float(self.learning_rate or encoder.learning_rate)
         return Learner(
             name, encoder, feed, validation, steps, self.batch_size, rate, every, self.patience
         )
@@ -250,12 +255,13 @@ class Trainer:
 
     def _warn_if_stuck(self, learner: Learner, accelerator: Accelerator) -> None:
         label = learner.progress.only_label
+        checked = "validation data" if learner.validation else f"{len(learner.feed.sample)} checked"
         if learner.validation is None and self.model.tasks[learner.name].labels:
             sample = Validation(self.model, learner.name, learner.feed.sample_rows, None, Notes())
             label = sample.run(accelerator).only_label
         if label is not None and accelerator.is_main_process:
             message = (
-                f"{learner.name!r} predicts {label!r} for every row that it was checked on. "
+                f"{learner.name!r} predicts {label!r} for every row of the {checked}. "
                 "Try more steps, other label words or a lower learning rate."
             )
             warnings.warn(message, SoftpromptWarning, stacklevel=3)

@@ -57,7 +57,9 @@ class Validation:
             answers += [labels[index] if labels else None for index in table.argmax(1).tolist()]
         if self.metrics and not labels:
             texts = [self._rows[index] for index in own]
-            answers = answering.predict(self._backbone, texts, [self._binding] * len(own), Notes())
+            answers = answering.predict(
+                self._backbone, texts, [self._binding] * len(own), Notes(), {}
+            )
 
         results = sorted(gather_object(list(zip(own, losses, answers, strict=True))))
         predictions = [answer for _, _, answer in results]
