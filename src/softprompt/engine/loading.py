@@ -12,6 +12,12 @@ from softprompt.engine.probe import probe
 from softprompt.engine.stack import Unfit
 from softprompt.errors import SoftpromptError, brief, first_line, listing
 
+_DTYPES = {
+    **dict.fromkeys(["float32", "fp32"], torch.float32),
+    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
+    **dict.fromkeys(["float16", "fp16"], torch.float16),
+}
+_SOURCE = ("trust_remote_code", "revision", "token", "cache_dir", "local_files_only", "subfolder")
 _AUTO = {
     Decoder: "AutoModelForCausalLM",
     EncoderDecoder: "AutoModelForSeq2SeqLM",
@@ -21,23 +27,12 @@ _AUTO = {
 
 def load(name: str, dtype: Any, device: Any, **options: Any) -> tuple[Any, Any]:
     """A model and its tokenizer. `options` go to transformers' `from_pretrained`."""
-    if isinstance(dtype, str) and dtype != "auto":
-        dtype = getattr(
-            torch, {"fp32": "float32", "fp16": "half", "bf16": "bfloat16"}.get(dtype, dtype), dtype
-        )
-    if dtype not in (None, "auto", torch.float32, torch.bfloat16, torch.float16):
+    dtype = _DTYPES.get(dtype, dtype)
+    if dtype not in (None, "auto", *_DTYPES.values()):
         raise SoftpromptError(f"dtype must be float32, bfloat16 or float16, but is {brief(dtype)}.")
     # Said outright, or transformers would offer to run a stranger's code.
     options.setdefault("trust_remote_code", False)
-    shared = (
-        "trust_remote_code",
-        "revision",
-        "token",
-        "cache_dir",
-        "local_files_only",
-        "subfolder",
-    )
-    source = {key: options[key] for key in shared if key in options}
+    source = {key: options[key] for key in _SOURCE if key in options}
     device = _default_device() if device is None else _usable(device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
@@ -84,11 +79,8 @@ def wrap(model: Any) -> Backbone:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        reason = (
-            error
-            if isinstance(error, Unfit)
-            else f"it fails on a packed batch ({first_line(error)})"
-        )
+        failure = f"it fails on a packed batch ({first_line(error)})"
+        reason = error if isinstance(error, Unfit) else failure
         raise SoftpromptError(
             f"{name} can't be run exactly: {reason}. Choose a backbone from a supported family, "
             "such as Llama, Qwen, GPT-2, T5, BART, BERT or RoBERTa."

@@ -47,6 +47,7 @@ def position_limit(config: Any) -> int | None:
     Past its original context, LongRoPE picks its frequencies by the batch's longest row.
     Dynamic RoPE does the same past `max_position_embeddings`.
     """
+    config = getattr(config, "text_config", config)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]

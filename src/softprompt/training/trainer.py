@@ -1,8 +1,8 @@
 """`Trainer`: check a run's options and data, choose what was left open, and keep the result."""
 
-import hashlib
 import math
 import os
+import statistics
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -74,9 +74,8 @@ class Trainer:
     accelerator: Accelerator | None = None
 
     def __post_init__(self) -> None:
-        self._names = (
-            [self.tasks] if isinstance(self.tasks, str) else list(dict.fromkeys(self.tasks))
-        )
+        names = [self.tasks] if isinstance(self.tasks, str) else self.tasks
+        self._names = list(dict.fromkeys(names))
         if not isinstance(self.model, PromptModel) or not self._names:
             raise SoftpromptError(
                 "Expected Trainer(model, tasks), with a PromptModel and a task's name."
@@ -97,9 +96,8 @@ class Trainer:
         """Train, leaving each task's best step in the model. Several tasks take `{name: data}`."""
         accelerator = self.accelerator or start_accelerator(self.log_with, self.log_dir)
         check_joined(accelerator)
-        if accelerator.num_processes > 1 and not getattr(
-            self.model.backbone, "hf_device_map", None
-        ):
+        placed = getattr(self.model.backbone, "hf_device_map", None)
+        if accelerator.num_processes > 1 and not placed:
             self.model.to(accelerator.device)
         outputs, checkpoint = self._outputs()
         on_main(accelerator, lambda: list(map(check_writable, outputs.values())))
@@ -150,10 +148,8 @@ class Trainer:
             raise SoftpromptError(
                 f"mixed_precision must be 'no', 'bf16' or 'fp16', but is {precision!r}."
             )
-        train, validation = (
-            self._by_task(train, "training"),
-            self._by_task(validation, "validation"),
-        )
+        train = self._by_task(train, "training")
+        validation = self._by_task(validation, "validation")
         if missing := [name for name in self._names if train.get(name) is None]:
             raise SoftpromptError(f"There is no training data for {listing(missing)}.")
         if self.metrics is not None and all(data is None for data in validation.values()):
@@ -165,6 +161,7 @@ class Trainer:
         if accelerator.is_main_process:
             notes.warn()
         settings: dict[str, Any] = {"tasks": self._names, "seed": self.seed, "precision": precision}
+        settings["the backbone"] = self.model.identity.fingerprint
         for learner in learners:
             broadcast([parameter.data for parameter in learner.parameters])
             settings |= {f"{k} of {learner.name!r}": v for k, v in self._settings(learner).items()}
@@ -200,11 +197,9 @@ class Trainer:
             wanted = self.metrics.get(name) if isinstance(self.metrics, Mapping) else self.metrics
             validation = Validation(self.model, name, held_out, wanted, notes)
             # A token costs half as much to validate as to train on.
-            sample = feed.sample
-            step_tokens = self.batch_size * sum(map(self.model.engine.cost, sample)) / len(sample)
-            every = self.validate_every or math.ceil(
-                max(steps / 10, 2 * validation.tokens / step_tokens)
-            )
+            row_tokens = statistics.fmean(map(self.model.engine.cost, feed.sample))
+            cost_in_steps = validation.tokens / 2 / (row_tokens * self.batch_size)
+            every = self.validate_every or math.ceil(max(steps / 10, 4 * cost_in_steps))
         encoder = self.model.encoder(name)
         encoder.float().unfreeze()
         rate = float(self.learning_rate or encoder.learning_rate)
@@ -214,18 +209,11 @@ class Trainer:
 
     def _settings(self, learner: Learner) -> dict[str, Any]:
         """What a checkpoint has to match."""
-        start = learner.encoder.state_dict()
-        validation = learner.validation
+        encoder, validation = learner.encoder, learner.validation
+        shapes = [list(tensor.shape) for tensor in encoder.state_dict().values()]
         return {
-            "the backbone": hashlib.sha256(self.model.identity.fingerprint.encode()).hexdigest()[
-                :16
-            ],
             "the task": self.model.tasks[learner.name].to_dict(),
-            "the method": [
-                learner.encoder.method,
-                learner.encoder.seed,
-                [list(t.shape) for t in start.values()],
-            ],
+            "the method": [encoder.method, encoder.seed, shapes],
             "the training data": learner.feed.digest,
             "the validation data": validation and validation.digest,
             "the metrics": validation and [getattr(m, "__name__", "") for m in validation.metrics],
@@ -255,7 +243,7 @@ class Trainer:
 
     def _warn_if_stuck(self, learner: Learner, accelerator: Accelerator) -> None:
         label = learner.progress.only_label
-        checked = "validation data" if learner.validation else f"{len(learner.feed.sample)} checked"
+        checked = "validation data" if learner.validation else "training data's sample"
         if learner.validation is None and self.model.tasks[learner.name].labels:
             sample = Validation(self.model, learner.name, learner.feed.sample_rows, None, Notes())
             label = sample.run(accelerator).only_label
