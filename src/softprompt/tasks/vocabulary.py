@@ -65,9 +65,14 @@ class Vocabulary:
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """Ids without the tokens that the tokenizer adds around them, `head` and `tail`."""
-        encodings = self._private.encode_batch_fast(texts, add_special_tokens=False)
-        real = self._ids.get
-        return [tuple(map(real, ids, ids)) for ids in (encoding.ids for encoding in encodings)]
+        real, encoded = self._ids.get, []
+        # An `Encoding` takes many times the memory of its ids, so hold few at once.
+        for start in range(0, len(texts), 1024):
+            some = texts[start : start + 1024]
+            for encoding in self._private.encode_batch_fast(some, add_special_tokens=False):
+                ids = encoding.ids
+                encoded.append(tuple(map(real, ids, ids)))
+        return encoded
 
     def encode_answers(self, texts: Sequence[str], after_newline: bool = False) -> list[Ids]:
         """Ids of answers as they read in running text: after a space, or at a line's start."""
