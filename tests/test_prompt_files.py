@@ -49,6 +49,14 @@ def test_a_reloaded_prompt_equals_the_trained_one(family, encoder, tmp_path):
         fresh.load_task(path)
 
 
+def test_label_vectors_are_never_matched_to_other_labels(tmp_path):
+    model = tiny.model("gpt2")
+    model.add_task("t", sp.Task("{text}", ["yes", "no"]), sp.PrefixTuning(2, label_vectors=True))
+    model.save_task("t", tmp_path / "t")
+    with pytest.raises(sp.SoftpromptError, match="in that order"):
+        model.load_task(tmp_path / "t", "swapped", sp.Task("{text}", ["no", "yes"]))
+
+
 def test_the_first_format_version_still_opens():
     model = tiny.model("gpt2")
     # Random weights may differ between releases of torch, so the fixture's are a formula.

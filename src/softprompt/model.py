@@ -169,6 +169,11 @@ class PromptModel(nn.Module):
                     f"it starts its tokens at position {brief(file.position_offset)}, but this "
                     f"release would start them at {offset}. Upgrade softprompt."
                 )
+            if file.prompt.label_vectors is not None and task and task.labels != file.task.labels:
+                raise SoftpromptError(
+                    f"it learned a vector for each of {listing(file.task.labels)}. "
+                    "Give task= those labels, in that order."
+                )
             encoder = SavedPrompt(file.prompt, file.method) if file.method is not None else None
             self.add_task(name, task or file.task, encoder, replace=replace)
         except SoftpromptError as error:

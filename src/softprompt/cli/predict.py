@@ -60,9 +60,8 @@ def run(arguments: Namespace) -> None:
             if len(names) > 1:
                 tasks = each(lambda row: _task(row, spellings), window, places(window, bar.n + 1))
             for row, answer in zip(window, _answers(model, window, tasks, arguments), strict=True):
-                out.write(
-                    json_line({**({"input": row} if isinstance(row, str) else row), **answer})
-                )
+                given = {"input": row} if isinstance(row, str) else row
+                out.write(json_line({**given, **answer}))
             out.flush()
             bar.update(len(window))
             window = list(islice(rows, WINDOW))

@@ -235,8 +235,7 @@ class Masked(Backbone):
             for length in map(len, example.answers):
                 if length not in masks:
                     filled = tokens[:at] + (tokens[at],) * length + tokens[at + 1 :]
-                    masks[length] = packing.grow(packing.root(prompt), prompt, filled)[
-                        at : at + length
-                    ]
+                    nodes = packing.grow(packing.root(prompt), prompt, filled)
+                    masks[length] = nodes[at : at + length]
                 readers += masks[length]
         return self._run(packing, readers)
