@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from softprompt.errors import SoftpromptError
 from softprompt.files.atomic import check_writable
@@ -34,7 +35,7 @@ def open_prompts(
     return model
 
 
-def decoding(arguments: Namespace) -> dict[str, int]:
+def decoding(arguments: Namespace) -> dict[str, Any]:
     options = {"num_beams": arguments.num_beams, "max_new_tokens": arguments.max_new_tokens}
     return {name: value for name, value in options.items() if value is not None}
 

@@ -13,4 +13,4 @@ def run(arguments: Namespace) -> None:
     rows = read_rows(arguments.data, [*file.task.columns, file.task.target])
     model = open_prompts([arguments.prompt], [file.name], [file], arguments)
     say(f"Evaluating {file.name} on {len(rows):,} rows.")
-    report(model.evaluate(rows, None, None, **decoding(arguments)))
+    report(model.evaluate(rows, **decoding(arguments)))

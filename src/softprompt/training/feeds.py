@@ -24,15 +24,13 @@ class Feed:
 
     def __init__(self, data: Any, renderer: Renderer, seed: int, notes: Notes) -> None:
         self._data, self._renderer, self._seed, self._notes = data, renderer, seed, notes
-        self._streams = isinstance(data, IterableDataset) or hasattr(data, "n_shards")
+        streams = isinstance(data, IterableDataset) or hasattr(data, "n_shards")
         columns = [*renderer.task.columns, renderer.task.target]
-        rows = (
-            list(islice(stream_rows(data), WINDOW)) if self._streams else read_rows(data, columns)
-        )
+        rows = list(islice(stream_rows(data), WINDOW)) if streams else read_rows(data, columns)
         if not rows:
             raise SoftpromptError("The training data has no rows.")
         self._first = self._render(rows, 0)
-        self.size = None if self._streams and len(rows) == WINDOW else len(rows)
+        self.size = None if streams and len(rows) == WINDOW else len(rows)
         self.digest = digest(self._first)
         # Spread evenly, since the data may be sorted.
         spread = slice(None, None, math.ceil(len(rows) / SAMPLE))
