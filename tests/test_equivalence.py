@@ -12,7 +12,7 @@ from plain import Plain
 
 import softprompt as sp
 from softprompt import engine
-from softprompt.engine import kernels
+from softprompt.engine import folding, products
 from softprompt.tasks import Example, Generation, Notes
 
 INLINE = "{soft:2} review: {text} {soft} it {soft:1} was"
@@ -211,12 +211,53 @@ def test_label_vectors_start_as_the_words_and_are_scored_like_them(family):
     assert model.encoder("vectors").labels.seeds.grad.abs().sum(1).min() > 0
 
 
-@pytest.mark.parametrize("rows", [64, torch.inf])
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_widened_product_rounds_once(dtype, monkeypatch):
+    monkeypatch.setattr(products, "WIDENED_AT_ONCE", 100)
+    generator = torch.Generator().manual_seed(0)
+    parts = [torch.randn(shape, generator=generator).to(dtype) for shape in [(5, 32), (13, 32), 13]]
+    exact = torch.nn.functional.linear(*(part.double() for part in parts))
+    torch.testing.assert_close(products.widened(*parts), exact.to(dtype))
+
+
+@pytest.mark.parametrize("folds", [False, True])
+@pytest.mark.parametrize("family", tiny.ENCODER_DECODERS)
+def test_cross_attention_folded_and_not(family, folds, monkeypatch):
+    model = loaded(family)
+    assert model.engine.stacks[1].folds
+    monkeypatch.setattr(folding, "pays", lambda *_: folds)
+    monkeypatch.setattr(model.engine, "checkpointing", True)
+    names = list(model.tasks)
+    batch = model.collate([rows_for(family)[n % 5] for n in range(len(names))], names)
+    pairs = zip(names, batch.examples, strict=True)
+    expected = torch.stack([Plain(model, name).loss([example]) for name, example in pairs])
+    output = model(batch)
+    close(output.losses, expected)
+    assert_same_gradients(output.loss, expected.mean(), list(model.prompts.parameters()))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "t5", "bart", "roberta"])
+def test_a_step_reads_nothing_back_from_the_device(family):
+    model, called = loaded(family), set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    names = list(model.tasks)
+    batch = model.collate([rows_for(family)[n % 5] for n in range(len(names))], names)
+    with Watch():
+        model(batch)
+    assert "scaled_dot_product_attention" in called
+    assert not called & {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "__bool__", "__int__"}
+
+
+@pytest.mark.parametrize("product", [products.onednn, products.sliced])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bart"])
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn_products(family, rows, monkeypatch):
-    monkeypatch.setattr(kernels, "_onednn_rows", lambda: rows)
-    monkeypatch.setattr(kernels, "SMALLEST_WEIGHT", 0)
+def test_other_matrix_routines(family, product, monkeypatch):
+    monkeypatch.setattr(products, "choose", lambda *_: product)
     model, name = loaded(family), "echo/prompt"
     batch = model.collate(rows_for(family), name)
     loss, expected = model(batch).loss, Plain(model, name).loss(batch.examples)

@@ -19,21 +19,29 @@ class Prompt:
         prefixes: `[layers, 2, length, heads, head_size]` keys and values for any of the
             backbone's attention sites: `"encoder"`, `"decoder"` and `"cross"`.
         label_vectors: `[labels, features]` output embeddings that take the label words' place.
+        before_bos: Leading embeddings stand before BOS or CLS, as in PEFT, and not after it.
+        shifts: An encoder-decoder's decoder prefix takes the first positions, as in PEFT.
     """
 
     embeddings: Tensor | None = None
     prefixes: Mapping[str, Tensor] = field(default_factory=dict)
     label_vectors: Tensor | None = None
+    before_bos: bool = False
+    shifts: bool = False
 
     def tensors(self) -> dict[str, Tensor]:
         named = {"embeddings": self.embeddings, "label_vectors": self.label_vectors}
         named |= {f"prefix.{site}": prefix for site, prefix in self.prefixes.items()}
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
+    @property
+    def placement(self) -> dict[str, bool]:
+        return {"before_bos": self.before_bos, "shifts": self.shifts}
+
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Prompt":
+    def from_tensors(cls, tensors: Mapping[str, Tensor], **placement: bool) -> "Prompt":
         prefixes = {n.removeprefix("prefix."): t for n, t in tensors.items() if "prefix." in n}
-        return cls(tensors.get("embeddings"), prefixes, tensors.get("label_vectors"))
+        return cls(tensors.get("embeddings"), prefixes, tensors.get("label_vectors"), **placement)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class SavedPrompt(PromptEncoder):
         )
         self.method = method
         self.names = list(tensors)
+        self.placement = prompt.placement
         self.anchors = nn.ModuleList()
         for index, tensor in enumerate(tensors.values()):
             self.register_buffer(f"saved_{index}", tensor)
@@ -35,4 +36,4 @@ class SavedPrompt(PromptEncoder):
 
     def forward(self) -> Prompt:
         tensors = [anchor() for anchor in self.anchors] or self.buffers(recurse=False)
-        return Prompt.from_tensors(dict(zip(self.names, tensors, strict=True)))
+        return Prompt.from_tensors(dict(zip(self.names, tensors, strict=True)), **self.placement)

@@ -1,6 +1,6 @@
 """The attention function that transformers calls in place of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from softprompt.engine.products import emulated
 
 NAME = "softprompt"
 PositionRule = Callable[[Tensor, Tensor], Tensor]
@@ -23,18 +25,24 @@ class Group(Protocol):
     def query_positions(self) -> Tensor: ...
     @property
     def key_positions(self) -> Tensor: ...
+
+
+class Arrangement(Protocol):
+    """From a packed row's `[tokens, heads, size]` to each group's `[n, heads, tokens, size]`."""
+
+    @property
+    def groups(self) -> Sequence[Group]: ...
     def gather(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor
-    ) -> tuple[Tensor, ...]: ...
+    ) -> Iterable[tuple[Tensor, ...]]: ...
+    def join(self, outputs: Sequence[Tensor]) -> Tensor: ...
 
 
 @dataclass
 class Plan:
     """How every layer of one attention site attends in one pass."""
 
-    groups: Sequence[Group]
-    places: Tensor | None = None
-    """Where each token is among the groups' outputs, unless they are already in order."""
+    arrangement: Arrangement
     given: Sequence[Sequence[Tensor]] = ()
     """Keys and values that aren't computed: per block and layer, `[2, length, heads, size]`."""
     record: list[tuple[Tensor, Tensor]] | None = None
@@ -53,7 +61,7 @@ class Plan:
         """A group's additive mask. Layers with the same window and bias share it."""
         key = (index, like.dtype, like.device, window, bias)
         if key not in self._masks:
-            group = self.groups[index]
+            group = self.arrangement.groups[index]
             visible = group.visible
             asking, seen = group.query_positions[:, :, None], group.key_positions[:, None, :]
             if window is not None:
@@ -61,19 +69,6 @@ class Plan:
             scores = like.new_zeros(()) if bias is None else bias(asking, seen).to(like)
             self._masks[key] = torch.where(visible[:, None].to(like.device), scores, -torch.inf)
         return self._masks[key]
-
-
-@dataclass
-class Pass:
-    """The state of one forward pass.
-
-    It travels as a keyword argument, so threads never share it and checkpointing replays it.
-    """
-
-    plans: dict[str, Plan]
-    read: Tensor | None = None
-    """The tokens whose output is wanted, if not all."""
-    checkpoint: bool = False
 
     def attend(
         self,
@@ -88,13 +83,12 @@ class Pass:
         s_aux: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        site, layer = module.softprompt_site
-        plan = self.plans[site]
-        key, value = plan.keys_and_values(layer, key, value)
-        outputs = []
-        for index, group in enumerate(plan.groups):
-            q, k, v = group.gather(layer, query, key, value)
-            mask = plan.mask(index, q, window, position_bias)
+        layer, outputs = module.softprompt_site[1], []
+        key, value = self.keys_and_values(layer, key, value)
+        for index, (q, k, v) in enumerate(self.arrangement.gather(layer, query, key, value)):
+            if q.is_cpu and emulated(q.dtype) and not torch.is_autocast_enabled("cpu"):
+                q, k, v = q.float(), k.float(), v.float()
+            mask = self.mask(index, q, window, position_bias)
             if softcap is None and s_aux is None:
                 grouped = q.shape[1] != k.shape[1]
                 out = F.scaled_dot_product_attention(
@@ -102,11 +96,30 @@ class Pass:
                 )
             else:
                 out = _spelled_out(q, k, v, mask, scaling, softcap, s_aux)
-            outputs.append(out.transpose(1, 2).flatten(0, 1))
-        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        return (
-            output if plan.places is None else output.index_select(0, plan.places.to(output.device))
-        )
+            outputs.append(out.to(value.dtype))
+        return self.arrangement.join(outputs)
+
+
+@dataclass
+class Pass:
+    """The state of one forward pass.
+
+    It travels as a keyword argument, so threads never share it and checkpointing replays it.
+    """
+
+    plans: dict[str, Plan]
+    read: Tensor | None = None
+    """The tokens whose output is wanted, if not all."""
+    checkpoint: bool = False
+
+    def attend(self, module: Any, *args: Any, **options: Any) -> Tensor:
+        return self.plans[module.softprompt_site[0]].attend(module, *args, **options)
+
+
+def end_to_end(outputs: Sequence[Tensor]) -> Tensor:
+    """From groups' `[n, heads, tokens, size]` to one `[tokens, heads, size]`."""
+    flat = [output.transpose(1, 2).flatten(0, 1) for output in outputs]
+    return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
 def _spelled_out(

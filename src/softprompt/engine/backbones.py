@@ -85,7 +85,7 @@ class Backbone(ABC):
     def offset(self, prompt: Prompt) -> int:
         """The position of the first token after the prompt's prefix."""
         prefix = prompt.prefixes.get("decoder")
-        return prefix.shape[2] if self.shifts and prefix is not None else 0
+        return prefix.shape[2] if (self.shifts or prompt.shifts) and prefix is not None else 0
 
     def cost(self, example: Example) -> int:
         """About how many tokens a row adds to a pass."""
@@ -157,7 +157,7 @@ class Decoder(Backbone):
                 stamp = (lead, self._arithmetic())
                 block = self.leads.get(prompt, stamp) if caching else None
                 if block is not None:
-                    roots[prompt, lead] = packing.give((prompt, lead), {"decoder": block})
+                    roots[prompt, lead] = packing.give((prompt, lead), {"decoder": block}, True)
                 else:
                     root = packing.root(prompt)
                     roots[prompt, lead] = [root, *packing.grow(root, prompt, lead)][-1]

@@ -1,13 +1,18 @@
 """The keys and values of rows that are being decoded."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from softprompt.engine.attention import end_to_end
 from softprompt.engine.forest import Array
 from softprompt.engine.packing import Keys
-from softprompt.engine.tiles import ragged, take
+from softprompt.engine.tiles import ragged
+from softprompt.engine.transfer import send
 
 
 class Cache:
@@ -24,13 +29,14 @@ class Cache:
         slots, real = ragged(np.cumsum(lengths) - lengths, lengths)
         index = np.concatenate(seen)[slots]
         self.grows = grows
-        self.visible = torch.as_tensor(real, device=device)[:, None].repeat(1, beams, 1)
-        self.key_positions = torch.as_tensor(keys.spans.positions[index], device=device)
+        self.visible = send(real, device)[:, None].repeat(1, beams, 1)
+        self.key_positions = send(keys.spans.positions[index], device)
         self.query_positions = self.key_positions[:, -1:].repeat(1, beams)
         self.tokens = slice(0)
         """Where these rows are in the pass."""
+        picked = send(index, device)
         self._stores = [
-            take(states, torch.as_tensor(index)).contiguous()
+            states[picked.to(states.device)].transpose(1, 2).contiguous()
             for pair in keys.layers
             for states in pair
         ]
@@ -76,3 +82,18 @@ class Cache:
         self.key_positions = shrunk(self.key_positions)
         self.query_positions = shrunk(self.query_positions)
         self._stores = [shrunk(store) for store in self._stores]
+
+
+@dataclass(frozen=True)
+class Caches:
+    """One site's caches in a pass, whose tokens are already in their order."""
+
+    groups: Sequence[Cache]
+
+    def gather(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor
+    ) -> Iterator[tuple[Tensor, ...]]:
+        return (cache.gather(layer, query, key, value) for cache in self.groups)
+
+    def join(self, outputs: Sequence[Tensor]) -> Tensor:
+        return end_to_end(outputs)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from softprompt.engine.attention import Pass, Plan
 from softprompt.engine.backbones import Backbone
-from softprompt.engine.cache import Cache
+from softprompt.engine.cache import Cache, Caches
 from softprompt.engine.scoring import batches
 from softprompt.engine.search import Decode, Request, Search, advance
 from softprompt.errors import SoftpromptError
@@ -111,7 +111,7 @@ def _step(backbone: Backbone, cohorts: list[Cohort]) -> None:
         for cache in cohort.caches.values():
             cache.step(slice(start, len(tokens)))
     positions = torch.cat([c.caches["decoder"].query_positions.flatten() for c in cohorts])
-    plans = {site: Plan([cohort.caches[site] for cohort in cohorts]) for site in stack.sites}
+    plans = {site: Plan(Caches([c.caches[site] for c in cohorts])) for site in stack.sites}
     embeddings = stack.embed(tokens)
     # The encoder's keys are cached, but the layers still want something to project.
     memory = embeddings.new_zeros(1, backbone.stacks[0].hidden) if "cross" in plans else None

@@ -70,6 +70,10 @@ class Forest:
             nodes.append(parent)
         return nodes
 
+    def position(self, node: int) -> int:
+        """The position of the tokens just below a node."""
+        return self._depths[node]
+
     def _child(self, parent: int, key: Hashable, token: int | None, width: int) -> int:
         node = self._children.setdefault((parent, key), len(self._parents))
         if node == len(self._parents):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from softprompt.engine.kernels import is_plain_linear
+from softprompt.engine.products import is_plain_linear
 from softprompt.engine.twin import clone, override
 from softprompt.errors import SoftpromptError
 

@@ -1,32 +1,26 @@
 """Faster forms of the same arithmetic, for weights that never need a gradient."""
 
+import inspect
 import math
-from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
+from softprompt.engine import products
 from softprompt.engine.twin import override
-
-SMALLEST_WEIGHT = 2**19
-"""Below this, oneDNN's cost per call outweighs its gain."""
 
 
 def speed_up(twin: nn.Module) -> None:
     for module in twin.modules():
-        if is_plain_linear(module):
-            override(module, _linear)
+        if products.is_plain_linear(module):
+            override(module, products.linear)
         elif type(module) in (NewGELUActivation, FastGELUActivation):
             override(module, _gelu)
-
-
-def is_plain_linear(module: nn.Module) -> bool:
-    """Quantised layers are left to their own libraries."""
-    return type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
+        elif _is_plain_rms_norm(module):
+            override(module, _rms_norm)
 
 
 def _gelu(module: nn.Module, x: Tensor) -> Tensor:
@@ -45,10 +39,11 @@ class _SigmoidGELU(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor) -> Tensor:
         a, b = _SigmoidGELU.A, _SigmoidGELU.B
         gate = torch.addcmul(a, x, x, value=b).mul_(x).sigmoid_()
+        if not ctx.needs_input_grad[0]:
+            return gate.mul_(x)
         y = x * gate
-        if ctx.needs_input_grad[0]:
-            slope = torch.addcmul(a, x, x, value=3 * b).mul_(y).lerp_(x.new_ones(()), gate)
-            ctx.save_for_backward(slope)
+        slope = torch.addcmul(a, x, x, value=3 * b).mul_(y).lerp_(x.new_ones(()), gate)
+        ctx.save_for_backward(slope)
         return y
 
     @staticmethod
@@ -56,51 +51,42 @@ class _SigmoidGELU(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0]
 
 
-def _linear(module: Any, x: Tensor) -> Tensor:
-    weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-    if _suits_onednn(x, weight):
-        return _OneDNNLinear.apply(x, weight, module.bias)
-    return F.linear(x, weight, module.bias)
+@torch.no_grad()
+def _is_plain_rms_norm(module: Any) -> bool:
+    """Every family has a class of its own, and some do more than it seems, so try it."""
+    weight = module._parameters.get("weight")
+    if not hasattr(module, "variance_epsilon") or weight is None or weight.is_meta:
+        return False
+    if weight.ndim != 1 or len(inspect.signature(type(module).forward).parameters) != 2:
+        return False
+    x = torch.linspace(-1, 3, len(weight)).to(weight)[None]
+    ours = F.rms_norm(x, weight.shape, weight, module.variance_epsilon)
+    return torch.allclose(ours, module(x).to(ours), 8 * torch.finfo(x.dtype).eps, 1e-6)
 
 
-@cache
-def _onednn_rows() -> float:
-    """Up to how many rows oneDNN beats MKL, which torch uses for fp32 by default.
-
-    MKL doesn't use AVX-512 on AMD's processors, and its kernels for few rows are slow there.
-    The choice goes by the processor and not by a timing, so that a run repeats bit for bit.
-    """
-    name = torch.cpu.get_capabilities().get("cpu_name", "")
-    if not (
-        "AMD" in name and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    ):
-        return 0
-    return torch.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+def _rms_norm(module: Any, x: Tensor) -> Tensor:
+    weight, epsilon = module.weight, module.variance_epsilon
+    if x.dtype != weight.dtype or torch.is_autocast_enabled(x.device.type):
+        return type(module).forward(module, x)
+    if x.is_cpu and x.dtype == torch.float32 and x.requires_grad:
+        return _RMSNorm.apply(x, weight, epsilon)
+    return F.rms_norm(x, weight.shape, weight, epsilon)
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return (
-        x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and 0 < x.numel() <= _onednn_rows() * x.shape[-1]
-        and weight.numel() >= SMALLEST_WEIGHT
-        and (weight.is_contiguous() or _onednn_rows() == torch.inf)
-        and not torch.is_autocast_enabled("cpu")
-    )
+class _RMSNorm(torch.autograd.Function):
+    """On a CPU, torch's own is a chain of operations, each with a tensor to fill."""
 
-
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-
-
-class _OneDNNLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = norm.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, scale)
         ctx.weight = weight
-        return _onednn(x, weight, bias)
+        return (x * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight = ctx.weight.T
-        product = _onednn if _suits_onednn(gradient, weight) else F.linear
-        return product(gradient, weight), None, None
+        x, scale = ctx.saved_tensors
+        gradient = gradient * ctx.weight
+        along = (gradient * x).mean(-1, keepdim=True).mul_(scale.square())
+        return gradient.addcmul_(x, along, value=-1).mul_(scale), None, None

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from softprompt.encoders import Prompt
+from softprompt.engine import folding
 from softprompt.engine.attention import Pass, Plan
 from softprompt.engine.forest import GROUND, Array, Forest, Order, Spans
 from softprompt.engine.stack import Stack
 from softprompt.engine.tiles import tile
+from softprompt.engine.transfer import send
 from softprompt.errors import SoftpromptError
 
 
@@ -26,7 +28,9 @@ class Keys:
         """Recorded keys and values as `[layers, 2, keys, heads, size]`."""
         assert self.layers is not None
         device = self.layers[0][0].device
-        return torch.stack([torch.stack([k[index], v[index]]).to(device) for k, v in self.layers])
+        at = send(index, device)
+        picked = [part[at.to(part.device)].to(device) for pair in self.layers for part in pair]
+        return torch.stack(picked).unflatten(0, (-1, 2))
 
 
 @dataclass
@@ -43,7 +47,7 @@ class Packing:
     stack: Stack
     forest: Forest
     shifts: bool
-    """Whether given keys take the first positions, or stand before position 0."""
+    """Whether every prefix takes the first positions, or may stand before position 0."""
     _given: dict[str, dict[int, Tensor]] = field(default_factory=dict)
     _soft: dict[Prompt, int] = field(default_factory=dict)
     _embeddings: list[Tensor] = field(default_factory=list)
@@ -54,14 +58,12 @@ class Packing:
         sites = {
             site: prompt.prefixes[site] for site in self.stack.sites if site in prompt.prefixes
         }
-        return self.give(prompt, sites) if sites else GROUND
+        return self.give(prompt, sites, self.shifts or prompt.shifts) if sites else GROUND
 
-    def give(self, key: Hashable, sites: dict[str, Tensor]) -> int:
+    def give(self, key: Hashable, sites: dict[str, Tensor], shifts: bool) -> int:
         """A root whose keys and values are given instead of computed."""
         own = sites.get(self.stack.site)
-        node = self.forest.branch(
-            GROUND, key, own.shape[2] if self.shifts and own is not None else 0
-        )
+        node = self.forest.branch(GROUND, key, own.shape[2] if shifts and own is not None else 0)
         for site, block in sites.items():
             self._given.setdefault(site, {})[node] = block
         return node
@@ -94,23 +96,42 @@ class Packing:
             computed["cross"] = Spans(
                 order.start[owners], order.stop[owners], np.zeros_like(owners)
             )
-        plans, keys = {}, {}
-        for site, spans in computed.items():
+        plans: dict[str, Plan] = {}
+        keys, positions = {}, order.spans.positions
+        attended = None if memory is None else memory[0]
+        for site, own in computed.items():
             given = self._given.get(site, {})
-            spans = _given_spans(given, order, self.shifts) + spans
-            groups, places = tile(spans, order.spans.positions, device)
+            spans = self._given_spans(given, order) + own
             blocks = [block.unbind() for block in given.values()]
-            plans[site] = Plan(groups, places, blocks, [] if record else None)
+            if site == "cross" and attended is not None and self._folds(attended, own, record):
+                rows = np.union1d(own.first, [len(positions)])
+                tiling = tile(spans, positions, device, rows)
+                plans[site] = folding.FoldedPlan(arrangement=tiling, given=blocks, memory=attended)
+                attended = attended.new_zeros(1, attended.shape[1])
+            else:
+                plans[site] = Plan(tile(spans, positions, device), blocks, [] if record else None)
             keys[site] = Keys(spans, plans[site].record)
-        wanted = None if read is None else torch.as_tensor(order.start[read], device=device)
+        wanted = None if read is None else send(order.start[read], device)
         few = wanted is not None and len(wanted) < 0.8 * len(order.tokens)
         states = self.stack(
             self._embed(order.tokens),
-            torch.as_tensor(order.spans.positions, device=device),
+            send(positions, device),
             Pass(plans, wanted if few else None, checkpoint and not record),
-            None if memory is None else memory[0],
+            attended,
         ).to(device)
         return Encoded(states if wanted is None else states.index_select(0, wanted), order, keys)
+
+    def _folds(self, memory: Tensor, spans: Spans, record: bool) -> bool:
+        size, queries = self.stack.sites["cross"][2], spans.last.max()
+        return self.stack.folds and not record and folding.pays(memory, spans, queries, size)
+
+    def _given_spans(self, given: dict[int, Tensor], order: Order) -> Spans:
+        lengths = np.array([block.shape[2] for block in given.values()], np.int64)
+        nodes = np.repeat(np.array(list(given), np.int64), lengths)
+        # Given keys stand just before their root's first token.
+        ends = np.cumsum(lengths) - np.array([*map(self.forest.position, given)], np.int64)
+        positions = np.arange(len(nodes)) - np.repeat(ends, lengths)
+        return Spans(order.start[nodes], order.stop[nodes], positions)
 
     def _embed(self, tokens: Array) -> Tensor:
         if tokens.max() >= (size := len(self.stack.embedding.weight)):
@@ -122,13 +143,6 @@ class Packing:
         if not self._embeddings:
             return embeddings
         soft = np.flatnonzero(tokens < 0)
-        at, rows = (torch.as_tensor(a, device=embeddings.device) for a in (soft, -1 - tokens[soft]))
+        at, rows = send(np.stack([soft, -1 - tokens[soft]]), embeddings.device)
         table = torch.cat([learned.to(embeddings) for learned in self._embeddings])
         return embeddings.index_copy(0, at, table.index_select(0, rows))
-
-
-def _given_spans(given: dict[int, Tensor], order: Order, shifts: bool) -> Spans:
-    lengths = np.array([block.shape[2] for block in given.values()], np.int64)
-    nodes = np.repeat(np.array(list(given), np.int64), lengths)
-    positions = np.arange(len(nodes)) - np.repeat(np.cumsum(lengths) - lengths * shifts, lengths)
-    return Spans(order.start[nodes], order.stop[nodes], positions)

@@ -12,6 +12,7 @@ from torch import Tensor
 from softprompt.encoders import Prompt
 from softprompt.engine.backbones import Backbone, Row
 from softprompt.engine.forest import Array
+from softprompt.engine.transfer import send
 
 
 def batches(backbone: Backbone, rows: Sequence[Row]) -> Iterator[list[int]]:
@@ -70,7 +71,7 @@ def scores(backbone: Backbone, rows: Sequence[Row]) -> Tensor:
     device, token = reading.states.device, np.array(tokens)
     total = np.full(len(rows) * width, -np.inf, np.float32)
     total[cell] = 0
-    result = torch.as_tensor(total, device=device)
+    result = send(total, device)
     learned = token < 0
     for chosen, read in (
         (learned, partial(_learned_logits, vectors)),
@@ -81,39 +82,42 @@ def scores(backbone: Backbone, rows: Sequence[Row]) -> Tensor:
         at = at[np.argsort(reading.places[at], kind="stable")]
         if len(at):
             values = read(backbone, reading.states, reading.places[at], token[at])
-            share = torch.as_tensor(weight[at], dtype=torch.float32, device=device)
-            result = result.index_add(0, torch.as_tensor(cell[at], device=device), values * share)
+            share = send(weight[at], device, torch.float32)
+            result = result.index_add(0, send(cell[at], device), values * share)
     return result.view(len(rows), width)
 
 
 def losses(rows: Sequence[Row], table: Tensor) -> Tensor:
     """Each row's loss, from its `scores`."""
-    facts = torch.tensor([(row.example.gold, bool(row.example.labels)) for row in rows])
-    gold, classifies = facts.to(table.device).unbind(1)
+    facts = [(row.example.gold, bool(row.example.labels)) for row in rows]
+    gold, classifies = send(facts, table.device).unbind(1)
     return table.logsumexp(1) * classifies - table.gather(1, gold[:, None]).squeeze(1)
 
 
 def _logits(backbone: Backbone, states: Tensor, places: Array, tokens: Array) -> Tensor:
     needed, rows = np.unique(places, return_inverse=True)
     wanted, columns = np.unique(tokens, return_inverse=True)
-    return backbone.head(states[needed], torch.as_tensor(wanted, device=states.device))[
-        rows, columns
-    ]
+    logits = backbone.head(_pick(states, needed), send(wanted, states.device))
+    return _pick(logits, rows, columns)
 
 
 def _learned_logits(
     vectors: list[Tensor], backbone: Backbone, states: Tensor, places: Array, tokens: Array
 ) -> Tensor:
     needed, rows = np.unique(places, return_inverse=True)
-    return backbone.head.against(states[needed], torch.cat(vectors))[rows, -1 - tokens]
+    return _pick(backbone.head.against(_pick(states, needed), torch.cat(vectors)), rows, -1 - tokens)
 
 
 def _log_probabilities(backbone: Backbone, states: Tensor, places: Array, tokens: Array) -> Tensor:
     """`places` is sorted. A few are taken at a time, as each has a vocabulary of logits."""
     needed, rows = np.unique(places, return_inverse=True)
-    step, parts = backbone.pass_tokens // 16, []
+    step, parts = backbone.pass_tokens // 8, []
     for start in range(0, len(needed), step):
         low, high = np.searchsorted(rows, [start, start + step])
-        logits = backbone.head(states[needed[start : start + step]])
-        parts.append(logits.log_softmax(1)[rows[low:high] - start, tokens[low:high]])
+        logits = backbone.head(_pick(states, needed[start : start + step]))
+        parts.append(_pick(logits.log_softmax(1), rows[low:high] - start, tokens[low:high]))
     return torch.cat(parts)
+
+
+def _pick(tensor: Tensor, *indices: Array) -> Tensor:
+    return tensor[tuple(send(np.stack(indices), tensor.device))]

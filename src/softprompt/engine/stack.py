@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from softprompt.engine import quirks
 from softprompt.engine.attention import NAME, Pass
+from softprompt.engine.products import is_plain_linear
+from softprompt.engine.transfer import send
 from softprompt.engine.twin import clone, current_forward, override
 
 
@@ -40,7 +42,7 @@ class Stack:
         return torch.device(getattr(hook, "execution_device", None) or self.embedding.weight.device)
 
     def embed(self, ids: Sequence[int] | Any) -> Tensor:
-        return self.embedding(torch.as_tensor(ids, device=self.device)).detach()
+        return self.embedding(send(ids, self.device)).detach()
 
     def __call__(
         self, embeddings: Tensor, positions: Tensor, state: Any, memory: Tensor | None = None
@@ -66,10 +68,11 @@ class Stack:
         """Run once to learn the attention sites and their shapes; configs don't always tell."""
         survey = _Survey(self.site)
         linears = [m for m in self.twin.modules() if isinstance(m, nn.Linear | Conv1D)]
-        hooks = [linear.register_forward_pre_hook(survey.note_linear) for linear in linears]
+        hooks = [linear.register_forward_hook(survey.note_linear) for linear in linears]
         try:
             embeddings = self.embed([0, 0])
             memory = None if memory_width is None else embeddings.new_zeros(3, memory_width)
+            survey.memory = memory
             output = self(embeddings, torch.arange(2, device=self.device), survey, memory)
         finally:
             for hook in hooks:
@@ -81,6 +84,8 @@ class Stack:
             if len(set(shapes)) > 1:
                 raise Unfit("its keys and values don't have one shape in every layer")
             self.sites[site] = (len(shapes) // 2, *shapes[0])
+        self.folds = survey.folds and not any(p.is_meta for p in self.twin.parameters())
+        """Whether cross-attention's keys and values are plain projections of the memory."""
 
         blocks = [_block_of(self.twin, module) for module in survey.modules]
         for block in blocks:
@@ -102,12 +107,18 @@ class _Survey:
         self.shapes: dict[str, list[tuple[int, int]]] = {}
         self.late: set[nn.Module] = set()
         """The linear layers that ran after the last attention."""
+        self.memory: Tensor | None = None
+        self.folds = True
+        self._projections: dict[int, tuple[nn.Module, Tensor]] = {}
 
-    def note_linear(self, module: nn.Module, inputs: Any) -> None:
+    def note_linear(self, module: Any, inputs: Any, output: Tensor) -> None:
         self.late.add(module)
+        plain = isinstance(module, nn.Linear) and is_plain_linear(module)
+        if plain and self.memory is not None and inputs[0].data_ptr() == self.memory.data_ptr():
+            self._projections[output.data_ptr()] = module, output  # Held, so its address is too.
 
     def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
     ) -> Tensor:
         if module in self.modules:
             raise Unfit("it runs one attention layer several times")
@@ -115,6 +126,11 @@ class _Survey:
         shapes = self.shapes.setdefault(site, [])
         module.softprompt_site = (site, len(shapes) // 2)
         shapes += [(key.shape[1], key.shape[2]), (value.shape[1], value.shape[2])]
+        if site == "cross":
+            found = [self._projections.get(x.data_ptr()) for x in (key, value)]
+            module.softprompt_projections = tuple(entry[0] for entry in found if entry)
+            simple = all(found) and query.shape[1:] == key.shape[1:] and not options.get("softcap")
+            self.folds &= simple
         self.modules.append(module)
         self.late.clear()
         return query.new_zeros(*query.shape[:2], value.shape[2])

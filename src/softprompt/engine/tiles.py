@@ -4,59 +4,97 @@ A tile is a run of neighbouring queries with every key that any of them sees. Sh
 tile, and so share one copy of their common root. Tiles of like shape run as one batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from softprompt.engine.attention import end_to_end
 from softprompt.engine.forest import Array, Spans
+from softprompt.engine.transfer import send
 
 FEWEST_QUERIES = 24
 MOST_QUERIES = 1024
-CALL_COST = 4096
+CALL_COST = {"cpu": 4096, "cuda": 2**18}
 """What one more call of attention costs, in pairs of a query and a key."""
 
 
 @dataclass(frozen=True)
 class Tiles:
-    queries: Tensor  # [tiles, queries]
-    keys: Tensor  # [tiles, keys]
     visible: Tensor  # [tiles, queries, keys]
     query_positions: Tensor
     key_positions: Tensor
 
-    def gather(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        return take(query, self.queries), take(key, self.keys), take(value, self.keys)
+
+@dataclass(frozen=True)
+class Tiling:
+    """Each index covers all the groups, so that a layer takes one gather and one scatter."""
+
+    groups: list[Tiles]
+    queries: Tensor | None
+    keys: Tensor | None
+    places: Tensor | None
+    """Where each token is among the groups' outputs. An index is None if it would move nothing."""
+
+    def of_queries(self, states: Tensor) -> list[Tensor]:
+        return _spread(states, self.queries, [g.query_positions.shape for g in self.groups])
+
+    def of_keys(self, states: Tensor) -> list[Tensor]:
+        return _spread(states, self.keys, [g.key_positions.shape for g in self.groups])
+
+    def gather(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor
+    ) -> Iterator[tuple[Tensor, ...]]:
+        return zip(self.of_queries(query), self.of_keys(key), self.of_keys(value), strict=True)
+
+    def join(self, outputs: Sequence[Tensor]) -> Tensor:
+        return _select(end_to_end(outputs), self.places)
 
 
-def take(states: Tensor, index: Tensor) -> Tensor:
-    """From `[tokens, heads, size]` and a `[tiles, n]` index to `[tiles, heads, n, size]`."""
-    picked = states.index_select(0, index.flatten().to(states.device))
-    return picked.unflatten(0, index.shape).transpose(1, 2)
+def _select(states: Tensor, index: Tensor | None) -> Tensor:
+    return states if index is None else states.index_select(0, index.to(states.device))
 
 
-def tile(spans: Spans, positions: Array, device: torch.device) -> tuple[list[Tiles], Tensor]:
-    """Batches of tiles, and the place of each query among their flattened outputs."""
-    cuts = _cuts(spans, len(positions))
+def _spread(states: Tensor, index: Tensor | None, shapes: list[torch.Size]) -> list[Tensor]:
+    states = _select(states, index)
+    parts = states.split([shape.numel() for shape in shapes]) if shapes[1:] else [states]
+    return [p.unflatten(0, shape).transpose(1, 2) for p, shape in zip(parts, shapes, strict=True)]
+
+
+def tile(spans: Spans, positions: Array, device: torch.device, cuts: Array | None = None) -> Tiling:
+    """`cuts` are the queries at which tiles begin, and then the number of queries."""
+    cuts = _cuts(spans, len(positions)) if cuts is None else cuts
     keys, key_starts = _keys_of_tiles(spans, cuts)
     heights, widths = np.diff(cuts), np.diff(key_starts)
-    batches, places, filled = [], np.empty(len(positions), np.int64), 0
-    for members in _alike(heights, widths):
+    groups, all_queries, all_keys = [], [], []
+    places, filled = np.empty(len(positions), np.int64), 0
+    for members in _alike(heights, widths, CALL_COST.get(device.type, CALL_COST["cuda"])):
         queries, real_queries = ragged(cuts[members], heights[members])
         slots, real_keys = ragged(key_starts[members], widths[members])
         seen = keys[slots]
         places[queries[real_queries]] = filled + np.flatnonzero(real_queries)
         filled += queries.size
-        arrays = (queries, seen, spans.first[seen], spans.last[seen] * real_keys)
-        asking, index, first, last = (torch.as_tensor(a, device=device) for a in arrays)
-        visible = (first[:, None] <= asking[..., None]) & (asking[..., None] < last[:, None])
-        at = (
-            torch.as_tensor(a, device=device) for a in (positions[queries], spans.positions[seen])
+        all_queries.append(queries.ravel())
+        all_keys.append(seen.ravel())
+        asking, asking_at = send(np.stack([queries, positions[queries]]), device)
+        first, last, seen_at = send(
+            np.stack([spans.first[seen], spans.last[seen] * real_keys, spans.positions[seen]]),
+            device,
         )
-        batches.append(Tiles(asking, index, visible, *at))
-    return batches, torch.as_tensor(places, device=device)
+        visible = (first[:, None] <= asking[..., None]) & (asking[..., None] < last[:, None])
+        groups.append(Tiles(visible, asking_at, seen_at))
+
+    def index(array: Array, among: int) -> Tensor | None:
+        return None if np.array_equal(array, np.arange(among)) else send(array, device)
+
+    return Tiling(
+        groups,
+        index(np.concatenate(all_queries), len(positions)),
+        index(np.concatenate(all_keys), len(spans.first)),
+        index(places, filled),
+    )
 
 
 def ragged(starts: Array, lengths: Array) -> tuple[Array, np.ndarray]:
@@ -90,14 +128,14 @@ def _keys_of_tiles(spans: Spans, cuts: Array) -> tuple[Array, Array]:
     return keys[np.argsort(tiles, kind="stable")], np.concatenate([[0], np.cumsum(sizes)])
 
 
-def _alike(heights: Array, widths: Array) -> Iterator[list[int]]:
+def _alike(heights: Array, widths: Array, call_cost: int) -> Iterator[list[int]]:
     """Group tiles, widest first, until padding would waste more than another call costs."""
     members: list[int] = []
     height = needed = 0
     for index in np.argsort(-widths, kind="stable").tolist():
         height = max(height, heights[index])
         needed += heights[index] * widths[index]
-        if members and (len(members) + 1) * height * widths[members[0]] > 1.3 * needed + CALL_COST:
+        if members and (len(members) + 1) * height * widths[members[0]] > 1.3 * needed + call_cost:
             yield members
             members, height, needed = [], heights[index], heights[index] * widths[index]
         members.append(index)
