@@ -250,7 +250,16 @@ def test_a_step_reads_nothing_back_from_the_device(family):
     with Watch():
         model(batch)
     assert "scaled_dot_product_attention" in called
-    assert not called & {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "__bool__", "__int__"}
+    assert not called & {
+        "item",
+        "tolist",
+        "numpy",
+        "cpu",
+        "nonzero",
+        "equal",
+        "__bool__",
+        "__int__",
+    }
 
 
 @pytest.mark.parametrize("product", [products.onednn, products.sliced])

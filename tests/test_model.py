@@ -126,7 +126,10 @@ def test_attention_grows_linearly_with_the_rows():
         for row in range(rows):
             forest.grow(GROUND, [0] * 100 + [row + 1] * (5 + row % 30))
         spans = forest.order().spans
-        return sum(group.visible.numel() for group in tiles.tile(spans, spans.positions, "cpu")[0])
+        return sum(
+            group.visible.numel()
+            for group in tiles.tile(spans, spans.positions, torch.device("cpu")).groups
+        )
 
     assert pairs(2400) < 11 * pairs(240)
 

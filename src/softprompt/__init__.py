@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from softprompt.errors import SoftpromptError, SoftpromptWarning
 
 if TYPE_CHECKING:
+    from softprompt import recipes
     from softprompt.encoders import (
         PrefixTuning,
         Prompt,
@@ -33,6 +34,7 @@ __all__ = [
     "Task",
     "Trainer",
     "init",
+    "recipes",
 ]
 
 
@@ -40,6 +42,8 @@ def __getattr__(name: str) -> Any:
     # torch takes seconds to import, and `softprompt --help` has no use for it.
     if name not in __all__:
         raise AttributeError(f"module 'softprompt' has no attribute {name!r}")
+    if name == "recipes":
+        return import_module("softprompt.recipes")
     home = {"PromptModel": "model", "Task": "tasks", "Trainer": "training"}.get(name, "encoders")
     return getattr(import_module(f"softprompt.{home}"), name)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,10 +12,22 @@ from softprompt import engine
 from softprompt.binding import Binding
 from softprompt.errors import SoftpromptError
 from softprompt.files.records import places
-from softprompt.tasks import Generation, Label, Notes
+from softprompt.tasks import Generation, Ids, Label, Notes, Task
 from softprompt.tasks.task import Row
 
 T = TypeVar("T")
+Chances = dict[Label, float]
+
+
+@dataclass(frozen=True)
+class Question:
+    """A row to classify."""
+
+    row: engine.Row
+    task: Task
+
+
+Job = Question | engine.Request
 
 
 def per_task(
@@ -35,30 +47,43 @@ def per_task(
     return [results[index] for index in range(len(rows))]
 
 
-def predict(
-    backbone: engine.Backbone,
-    rows: Sequence[Row],
-    bindings: Sequence[Binding],
-    notes: Notes,
-    options: Mapping[str, Any],
-) -> list[Any]:
-    def render(binding: Binding, own: list[Row], where: list[str]) -> Sequence[Any]:
+def prepare(
+    rows: Sequence[Row], bindings: Sequence[Binding], notes: Notes, options: Mapping[str, Any]
+) -> list[Job]:
+    """Each row as what its task asks of the engine. Whatever is wrong with a row shows here."""
+
+    def render(binding: Binding, own: list[Row], where: list[str]) -> Sequence[Job]:
         if binding.task.labels:
             return _questions(binding, own, where, notes)
         return _requests(binding, own, where, notes, options)
 
     Generation.parse(options)
-    jobs = list(zip(per_task(rows, bindings, render), bindings, strict=True))
-    chances = iter(_probabilities(backbone, [job for job in jobs if job[1].task.labels]))
-    texts = iter(_texts(backbone, [job for job in jobs if not job[1].task.labels]))
-    return [likeliest(next(chances)) if b.task.labels else next(texts) for b in bindings]
+    return per_task(rows, bindings, render)
+
+
+def answer(
+    backbone: engine.Backbone,
+    rows: Sequence[Row],
+    bindings: Sequence[Binding],
+    notes: Notes,
+    options: Mapping[str, Any],
+) -> list[tuple[Any, Chances | None]]:
+    """Each row's prediction and, if it was chosen among labels, their probabilities."""
+    jobs = prepare(rows, bindings, notes, options)
+    chances = iter(probabilities(backbone, [job for job in jobs if isinstance(job, Question)]))
+    texts = iter(_texts(backbone, [job for job in jobs if not isinstance(job, Question)], bindings))
+    return [
+        (job.task.decide(row := next(chances)), row)
+        if isinstance(job, Question)
+        else (next(texts), None)
+        for job in jobs
+    ]
 
 
 def classify(
     backbone: engine.Backbone, rows: Sequence[Row], bindings: Sequence[Binding], notes: Notes
-) -> list[dict[Label, float]]:
-    jobs = per_task(rows, bindings, partial(_questions, notes=notes))
-    return _probabilities(backbone, list(zip(jobs, bindings, strict=True)))
+) -> list[Chances]:
+    return probabilities(backbone, per_task(rows, bindings, partial(_questions, notes=notes)))
 
 
 def generate(
@@ -69,23 +94,36 @@ def generate(
     options: Mapping[str, Any],
 ) -> list[str]:
     Generation.parse(options)
-    jobs = per_task(rows, bindings, partial(_requests, notes=notes, options=options))
-    return _texts(backbone, list(zip(jobs, bindings, strict=True)))
+    requests = per_task(rows, bindings, partial(_requests, notes=notes, options=options))
+    return _texts(backbone, requests, bindings)
 
 
-def likeliest(probabilities: Mapping[Label, float]) -> Label:
-    return max(probabilities, key=probabilities.__getitem__)
+def probabilities(backbone: engine.Backbone, questions: Sequence[Question]) -> list[Chances]:
+    rows, results = [question.row for question in questions], {}
+    for batch in engine.batches(backbone, rows):
+        table = engine.scores(backbone, [rows[index] for index in batch]).cpu().double().softmax(1)
+        if table.isnan().any():
+            raise SoftpromptError("The model's scores are NaN. Load it with dtype='float32'.")
+        for index, chances in zip(batch, table.tolist(), strict=True):
+            results[index] = dict(zip(questions[index].task.labels, chances, strict=False))
+    return [results[index] for index in range(len(questions))]
 
 
-def _questions(
-    binding: Binding, rows: list[Row], where: list[str], notes: Notes
-) -> list[engine.Row]:
+def written(request: engine.Request, tokens: Ids, decode: engine.Decode) -> tuple[str, bool]:
+    """The text of generated tokens, and whether an end token or a stop string closed it."""
+    ended = bool(tokens) and tokens[-1] in request.ends
+    text = decode(tokens[:-1] if ended else tokens)
+    stops = [text.find(stop) for stop in request.options.stop_strings if stop in text]
+    return text[: min(stops, default=None)].strip(), ended or bool(stops)
+
+
+def _questions(binding: Binding, rows: list[Row], where: list[str], notes: Notes) -> list[Question]:
     if not binding.task.labels:
         raise SoftpromptError(
             f"{where[0]}: its task has no labels to give probabilities for. Use predict."
         )
-    prompt = binding.prompt()
-    return [engine.Row(prompt, e) for e in binding.renderer.questions(rows, where, notes)]
+    prompt, examples = binding.prompt(), binding.renderer.questions(rows, where, notes)
+    return [Question(engine.Row(prompt, example), binding.task) for example in examples]
 
 
 def _requests(
@@ -110,26 +148,11 @@ def _requests(
     return requests
 
 
-def _probabilities(
-    backbone: engine.Backbone, jobs: Sequence[tuple[engine.Row, Binding]]
-) -> list[dict[Label, float]]:
-    rows, results = [row for row, _ in jobs], {}
-    for batch in engine.batches(backbone, rows):
-        table = engine.scores(backbone, [rows[index] for index in batch]).cpu().double().softmax(1)
-        if table.isnan().any():
-            raise SoftpromptError("The model's scores are NaN. Load it with dtype='float32'.")
-        for index, chances in zip(batch, table.tolist(), strict=True):
-            results[index] = dict(zip(jobs[index][1].task.labels, chances, strict=False))
-    return [results[index] for index in range(len(jobs))]
-
-
-def _texts(backbone: engine.Backbone, jobs: Sequence[tuple[engine.Request, Binding]]) -> list[str]:
-    if not jobs:
+def _texts(
+    backbone: engine.Backbone, requests: Sequence[engine.Request], bindings: Sequence[Binding]
+) -> list[str]:
+    if not requests:
         return []
-    decode = jobs[0][1].renderer.vocabulary.decode
-    requests, texts = [request for request, _ in jobs], []
-    for request, tokens in zip(requests, engine.generate(backbone, requests, decode), strict=True):
-        text = decode(tokens[:-1] if tokens[-1] in request.ends else tokens)
-        stops = (text.find(stop) for stop in request.options.stop_strings if stop in text)
-        texts.append(text[: min(stops, default=None)].strip())
-    return texts
+    decode = bindings[0].renderer.vocabulary.decode
+    outputs = zip(requests, engine.generate(backbone, requests, decode), strict=True)
+    return [written(request, tokens, decode)[0] for request, tokens in outputs]

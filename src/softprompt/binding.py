@@ -1,7 +1,9 @@
 """A task joined to a backbone and, if it learns, to its encoder."""
 
+import hashlib
 import re
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +13,9 @@ from softprompt.encoders import Prompt, PromptEncoder, Setting
 from softprompt.engine import Backbone
 from softprompt.errors import SoftpromptError, brief
 from softprompt.tasks import Renderer, Task, Vocabulary
+from softprompt.tasks.template import Soft
 
+Figures = Mapping[str, float]
 COMMON_TOKENS = 5000
 # Guards what threads would otherwise race for: an encoder's mode, and torch's global seed.
 _LOCK = threading.RLock()
@@ -24,6 +28,7 @@ class Binding:
         self.task = task
         self.encoder = encoder
         self._frozen: tuple[object, Prompt] = (None, Prompt())
+        self._results: tuple[str, Figures, Figures] = ("", {}, {})
         if encoder is not None:
             if not encoder.built:
                 with _LOCK, torch.random.fork_rng([]):
@@ -37,7 +42,13 @@ class Binding:
         soft = 0 if prompt.embeddings is None else len(prompt.embeddings)
         vectors = prompt.label_vectors is not None
         self.renderer = Renderer(
-            task, vocabulary, backbone.frame, soft, backbone.offset(prompt), vectors
+            task,
+            vocabulary,
+            backbone.frame,
+            soft,
+            backbone.offset(prompt),
+            vectors,
+            prompt.before_bos,
         )
         if encoder is not None:
             encoder.built = True
@@ -55,6 +66,22 @@ class Binding:
         if self._frozen[0] != stamp:
             self._frozen = (stamp, self._produce(encoder, learning=False))
         return self._frozen[1]
+
+    def record(self, run: Figures, scores: Figures) -> None:
+        """Note how the prompt, as it is now, was trained and what it scored."""
+        self._results = (self._digest(), run, scores)
+
+    def results(self) -> tuple[Figures, Figures]:
+        """What was recorded, unless the prompt has changed since."""
+        digest, run, scores = self._results
+        return (run, scores) if digest and digest == self._digest() else ({}, {})
+
+    @torch.no_grad()
+    def _digest(self) -> str:
+        state = hashlib.sha256()
+        for tensor in self.prompt().tensors().values():
+            state.update(tensor.detach().float().cpu().contiguous().numpy().data)
+        return state.hexdigest()
 
     @staticmethod
     def _produce(encoder: PromptEncoder, learning: bool) -> Prompt:
@@ -86,8 +113,14 @@ def _setting(task: Task, backbone: Backbone, vocabulary: Vocabulary) -> Setting:
             )
         return backbone.activations(embeddings, vocabulary.head, vocabulary.tail)
 
+    counts = [piece.count for piece in task.pieces if isinstance(piece, Soft)]
+    room = min(task.max_length or 512, backbone.frame.positions or 512)
     return Setting(
         width=stack.width,
+        # Tokens that the template places may follow a row's text, and then nothing is shared.
+        shared=backbone.kind == "decoder" and not counts,
+        spare=max(room // 8, 1),
+        placed=sum(filter(None, counts)) if counts and all(counts) else None,
         sites=dict(backbone.sites),
         label_words=[words[0] for words in task.verbalizer.values()],
         template_text=" ".join(" ".join(p for p in task.pieces if isinstance(p, str)).split()),

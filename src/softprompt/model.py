@@ -3,17 +3,17 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from softprompt import answering, engine
+from softprompt import answering, engine, sharing
 from softprompt.binding import Binding
-from softprompt.encoders import PromptEncoder, SavedPrompt
+from softprompt.encoders import PromptEncoder
 from softprompt.errors import SoftpromptError, brief, listing
+from softprompt.files import hub
 from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
@@ -55,7 +55,7 @@ class PromptModel(nn.Module):
     def __init__(self, backbone: Any, tokenizer: Any) -> None:
         super().__init__()
         self.engine = engine.wrap(backbone)
-        self._vocabulary = Vocabulary(tokenizer)
+        self.vocabulary = Vocabulary(tokenizer)
         self.backbone = backbone
         self.tokenizer = tokenizer
         self.prompts = nn.ModuleDict()
@@ -79,10 +79,6 @@ class PromptModel(nn.Module):
     @property
     def tasks(self) -> dict[str, Task]:
         return {name: binding.task for name, binding in list(self._bindings.items())}
-
-    @cached_property
-    def identity(self) -> engine.Identity:
-        return engine.Identity.of(self.backbone)
 
     def train(self, mode: bool = True) -> Self:
         """Set the prompts' mode. The backbone's dropout stays off."""
@@ -110,7 +106,7 @@ class PromptModel(nn.Module):
             raise SoftpromptError(
                 f"That encoder belongs to {owners[0]!r}. Make a new one for {name!r}."
             )
-        binding = Binding(task, encoder, self.engine, self._vocabulary)
+        binding = Binding(task, encoder, self.engine, self.vocabulary)
         self.prompts[_key(name)] = encoder.train(self.training) if encoder else nn.Module()
         self._bindings[name] = binding
 
@@ -137,12 +133,20 @@ class PromptModel(nn.Module):
 
     def save_task(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write a task and its finished prompt to one file, whole or not at all."""
-        binding = self.binding(name)
-        with torch.no_grad():
-            prompt = binding.prompt()
-        method = binding.encoder.method if binding.encoder else None
-        offset = self.engine.offset(prompt)
-        PromptFile(name, binding.task, method, self.identity, prompt, offset).write(Path(path))
+        self._file(name).write(Path(path))
+
+    def export_task(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Write a prompt as a PEFT folder or, to a path that ends in `.npy`, as an array."""
+        sharing.export(self._file(name), self.binding(name), self.engine, Path(path))
+
+    def push_task(
+        self, name: str, repository: str, *, private: bool = True, backbone: str | None = None
+    ) -> str:
+        """Put a task and its card on the Hugging Face Hub, and return the new revision.
+
+        `backbone` is the Hub name of a model that was loaded from a folder.
+        """
+        return hub.push(self._file(name), repository, private, backbone)
 
     def load_task(
         self,
@@ -151,38 +155,47 @@ class PromptModel(nn.Module):
         task: Task | None = None,
         *,
         replace: bool = False,
+        revision: str | None = None,
+        same_backbone: bool = False,
     ) -> str:
-        """Add the task in a prompt file, frozen, and return its name.
+        """Add a frozen task, and return its name.
 
-        `name` and `task` take the place of those that the file was saved with.
+        Args:
+            source: A prompt file, a Hub id, a PEFT folder or a `.npy` array.
+            name: Takes the place of the name that it was saved with.
+            task: Takes the place of the saved task. A PEFT folder or an array needs one.
+            revision: A branch, tag or commit on the Hub.
+            same_backbone: Vouch that the model that a PEFT folder names is this one.
         """
-        file = PromptFile.read(Path(source))
-        if not self.identity.matches(file.backbone):
-            raise SoftpromptError(
-                f"{source} was made for {file.backbone}, but this backbone, {self.identity}, has "
-                "other weights. Load the model that it was made for, or train the prompt again."
-            )
-        name = file.name if name is None else name
+        path = hub.locate(source, revision)
+        file = None if sharing.is_foreign(path) else PromptFile.read(path)
         try:
-            if file.position_offset != (offset := self.engine.offset(file.prompt)):
-                raise SoftpromptError(
-                    f"it starts its tokens at position {brief(file.position_offset)}, but this "
-                    f"release would start them at {offset}. Upgrade softprompt."
-                )
-            if file.prompt.label_vectors is not None and task and task.labels != file.task.labels:
-                raise SoftpromptError(
-                    f"it learned a vector for each of {listing(file.task.labels)}. "
-                    "Give task= those labels, in that order."
-                )
-            encoder = SavedPrompt(file.prompt, file.method) if file.method is not None else None
-            self.add_task(name, task or file.task, encoder, replace=replace)
+            file = file or sharing.read_foreign(
+                path, Path(source).stem, task, self.engine, same_backbone
+            )
+            name, task = file.name if name is None else name, task or file.task
+            self.add_task(name, task, sharing.to_encoder(file, task, self.engine), replace=replace)
         except SoftpromptError as error:
             raise SoftpromptError(f"Can't use {source}: {error}") from None
+        if task == file.task and file.run:
+            self.binding(name).record(file.run, file.scores)
         return name
 
     def predict(self, rows: Any, task: Names = None, **options: Any) -> list[Any]:
         """Each row's answer, in order: a label's name, or text generated with the `options`."""
-        return self._answer(answering.predict, rows, task, options)
+        return [answer for answer, _ in self._answer(answering.answer, rows, task, options)]
+
+    def answer(self, rows: Any, task: Names = None, **options: Any) -> list[dict[str, Any]]:
+        """Each row's `"prediction"` and, where its task has labels, their `"probabilities"`."""
+        return [
+            {"prediction": answer} | ({} if chances is None else {"probabilities": chances})
+            for answer, chances in self._answer(answering.answer, rows, task, options)
+        ]
+
+    def inputs(self, rows: Any, task: Names = None, **options: Any) -> list[engine.Row]:
+        """What the backbone is given for each row: its task's `prompt`, and its `example`'s ids."""
+        jobs = self._answer(lambda _, *args: answering.prepare(*args), rows, task, options)
+        return [job.row for job in jobs]
 
     def predict_proba(self, rows: Any, task: Names = None) -> list[dict[Label, float]]:
         """Each row's probability for each of its task's labels."""
@@ -227,6 +240,9 @@ class PromptModel(nn.Module):
         ]
         losses = engine.losses(rows, engine.scores(self.engine, rows))
         return Output(losses.mean(), losses)
+
+    def _file(self, name: str) -> PromptFile:
+        return sharing.to_file(name, self.binding(name), self.engine)
 
     def _answer(
         self, work: Callable[..., list[Any]], rows: Any, task: Names, *args: Any

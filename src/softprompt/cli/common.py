@@ -12,7 +12,10 @@ from softprompt.model import PromptModel
 
 
 def open_prompts(
-    paths: Sequence[Path], names: Sequence[str], files: Sequence[PromptFile], arguments: Namespace
+    paths: Sequence[Path | str],
+    names: Sequence[str],
+    files: Sequence[PromptFile],
+    arguments: Namespace,
 ) -> PromptModel:
     """The prompts' backbone, with each loaded under its name."""
     backbone = files[0].backbone
@@ -22,17 +25,20 @@ def open_prompts(
                 f"{paths[0]} was made for {backbone}, but {path} for {file.backbone}. "
                 "Prompts that run together need one backbone; run these apart."
             )
-    if not (arguments.model or backbone.name):
-        raise SoftpromptError(f"{paths[0]} doesn't name its backbone. Name it with --model.")
-    try:
-        model = PromptModel.from_pretrained(
-            arguments.model or backbone.name, arguments.dtype, arguments.device
-        )
-    except SoftpromptError as error:
-        raise SoftpromptError(f"{error} Use --model to say where it is.") from None
+    model = open_backbone(backbone.name, paths[0], arguments)
     for path, name in zip(paths, names, strict=True):
         model.load_task(path, name)
     return model
+
+
+def open_backbone(name: str, source: Path | str, arguments: Namespace) -> PromptModel:
+    """The model that `source` names, unless `--model` names another."""
+    if not (name := arguments.model or name):
+        raise SoftpromptError(f"{source} doesn't name its backbone. Name it with --model.")
+    try:
+        return PromptModel.from_pretrained(name, arguments.dtype, arguments.device)
+    except SoftpromptError as error:
+        raise SoftpromptError(f"{error} Use --model to say where it is.") from None
 
 
 def decoding(arguments: Namespace) -> dict[str, Any]:

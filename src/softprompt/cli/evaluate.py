@@ -4,13 +4,15 @@ from argparse import Namespace
 
 from softprompt.cli.common import decoding, open_prompts
 from softprompt.cli.console import report, say
+from softprompt.files import hub
 from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
 
 
 def run(arguments: Namespace) -> None:
-    file = PromptFile.read(arguments.prompt)
+    path = hub.locate(arguments.prompt)
+    file = PromptFile.read(path)
     rows = read_rows(arguments.data, [*file.task.columns, file.task.target])
-    model = open_prompts([arguments.prompt], [file.name], [file], arguments)
+    model = open_prompts([path], [file.name], [file], arguments)
     say(f"Evaluating {file.name} on {len(rows):,} rows.")
     report(model.evaluate(rows, **decoding(arguments)))

@@ -53,6 +53,15 @@ def labels(rows: Sequence[Row], target: str) -> dict[Label, str] | None:
     return {names[key]: words(names[key]) for key in sorted(names)}
 
 
+def given_labels(given: Sequence[str]) -> dict[str, list[str]]:
+    """From `NAME[=WORD]` arguments. A name that is repeated gains a synonym."""
+    labels: dict[str, list[str]] = {}
+    for label in given if len(given) > 1 else given[0].split(","):
+        name, _, word = label.partition("=")
+        labels.setdefault(name, []).append(word or words(name))
+    return labels
+
+
 def template(rows: Sequence[Row], target: str, classifies: bool) -> str:
     """A line for each column that can be input, and a line for the answer."""
     columns = [

@@ -4,20 +4,23 @@ import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from softprompt.answering import likeliest
 from softprompt.cli.common import check_output, decoding, open_prompts
 from softprompt.cli.console import is_main, json_line
 from softprompt.errors import SoftpromptError, brief, listing
+from softprompt.files import hub
 from softprompt.files.atomic import replacing
 from softprompt.files.data import stream_rows
 from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
 from softprompt.model import PromptModel
+from softprompt.processes import join_processes, on_main, share_out
 from softprompt.tasks.renderer import each
 from softprompt.tasks.task import Row, cell, find_column, fold
 
@@ -25,18 +28,18 @@ WINDOW = 1024
 
 
 def run(arguments: Namespace) -> None:
-    if not is_main():
-        return
-    paths, output = list(dict.fromkeys(arguments.prompt)), arguments.output
+    sources = list(dict.fromkeys(arguments.prompt))
+    paths, output = [*map(hub.locate, sources)], arguments.output
+    processes = join_processes()
     if output:
         if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".safetensors"):
             raise SoftpromptError(
                 f"predict writes JSON Lines, not {output.suffix}. Name a .jsonl file."
             )
-        check_output(output, [arguments.data, *paths])
+        on_main(processes, partial(check_output, output, [arguments.data, *paths]))
     files = [PromptFile.read(path) for path in paths]
     names = [file.name for file in files]
-    stems = [path.stem for path in paths]
+    stems = [Path(source).stem for source in sources]
     if len(set(names)) < len(names):
         names = stems
     if len(set(names)) < len(names):
@@ -47,24 +50,27 @@ def run(arguments: Namespace) -> None:
     spellings = dict(zip([*map(fold, stems + names), *names], names * 3, strict=True))
 
     rows = stream_rows(arguments.data, [column for file in files for column in file.task.columns])
-    window = list(islice(rows, WINDOW))
+    size = WINDOW * processes.num_processes
+    window = list(islice(rows, size))
     if not window:
         raise SoftpromptError(f"{arguments.data} has no rows.")
     model = open_prompts(paths, names, files, arguments)
     with (
-        replacing(output) if output else nullcontext(sys.stdout.buffer) as out,
-        tqdm(unit=" rows", delay=2) as bar,
+        replacing(output) if output and is_main() else nullcontext(sys.stdout.buffer) as out,
+        tqdm(unit=" rows", delay=2, disable=not is_main()) as bar,
     ):
         while window:
             tasks = names * len(window)
             if len(names) > 1:
-                tasks = each(lambda row: _task(row, spellings), window, places(window, bar.n + 1))
-            for row, answer in zip(window, _answers(model, window, tasks, arguments), strict=True):
+                tasks = each(lambda row: _task(row, spellings), window, places(window))
+            pairs = list(zip(window, tasks, strict=True))
+            answers = share_out(processes, pairs, partial(_answers, model, arguments=arguments))
+            for row, answer in zip(window, answers, strict=True) if is_main() else ():
                 given = {"input": row} if isinstance(row, str) else row
                 out.write(json_line({**given, **answer}))
             out.flush()
             bar.update(len(window))
-            window = list(islice(rows, WINDOW))
+            window = list(islice(rows, size))
 
 
 def _task(row: Row, spellings: Mapping[str, str]) -> str:
@@ -78,19 +84,9 @@ def _task(row: Row, spellings: Mapping[str, str]) -> str:
 
 
 def _answers(
-    model: PromptModel, rows: list[Row], tasks: list[str], arguments: Namespace
+    model: PromptModel, pairs: list[tuple[Row, str]], arguments: Namespace
 ) -> list[dict[str, Any]]:
-    answers: dict[int, dict[str, Any]] = {}
-    labelled = {
-        name for name, task in model.tasks.items() if task.labels and arguments.probabilities
-    }
-    own = [index for index, task in enumerate(tasks) if task in labelled]
-    chances = model.predict_proba([rows[i] for i in own], [tasks[i] for i in own])
-    for index, row in zip(own, chances, strict=True):
-        answers[index] = {"prediction": likeliest(row), "probabilities": row}
-    rest = [index for index in range(len(rows)) if index not in answers]
-    predictions = model.predict(
-        [rows[i] for i in rest], [tasks[i] for i in rest], **decoding(arguments)
+    answers = model.answer([row for row, _ in pairs], [t for _, t in pairs], **decoding(arguments))
+    return (
+        answers if arguments.probabilities else [{"prediction": a["prediction"]} for a in answers]
     )
-    answers |= {i: {"prediction": p} for i, p in zip(rest, predictions, strict=True)}
-    return [answers[index] for index in range(len(rows))]

@@ -1,5 +1,6 @@
 """`softprompt train`"""
 
+import inspect
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +8,18 @@ from typing import Any
 from softprompt.cli import guess
 from softprompt.cli.common import check_output
 from softprompt.cli.console import report, say
-from softprompt.encoders import PrefixTuning, PromptTuning, PTuning
+from softprompt.encoders import PrefixTuning, PromptEncoder, PromptTuning, PTuning
 from softprompt.errors import SoftpromptError, listing
+from softprompt.files import hub
 from softprompt.files.data import read_rows
+from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
 from softprompt.metrics import reference
 from softprompt.model import PromptModel
 from softprompt.tasks import Generation, Task
 from softprompt.tasks.renderer import each
 from softprompt.tasks.task import Row
-from softprompt.tasks.template import Field, Soft, parse
+from softprompt.tasks.template import Field, parse
 from softprompt.training import Trainer
 
 METHODS: dict[str, Any] = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tuning": PTuning}
@@ -24,29 +27,29 @@ METHODS: dict[str, Any] = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tu
 
 def run(arguments: Namespace) -> None:
     check_output(arguments.output, [arguments.data, arguments.validation])
-    template = arguments.template and arguments.template.replace(r"\n", "\n")
-    pieces = parse(template or "")
-    shown = [piece.column for piece in pieces if isinstance(piece, Field)]
-    rows = read_rows(arguments.data, [*(shown or ["text"]), arguments.target or "label"])
+    start = arguments.start and _start(arguments)
+    template = start.task.template if start else (arguments.template or "").replace(r"\n", "\n")
+    shown = [piece.column for piece in parse(template) if isinstance(piece, Field)]
+    target = start.task.target if start else arguments.target
+    rows = read_rows(arguments.data, [*(shown or ["text"]), target or "label"])
     if not rows:
         raise SoftpromptError(f"{arguments.data} has no rows.")
-    task = _task(arguments, rows, template, shown)
+    task = start.task if start else _task(arguments, rows, template, shown)
     validation = arguments.validation and read_rows(
         arguments.validation, [*task.columns, task.target]
     )
     for data in filter(None, [rows, validation]):
         each(lambda row: (task.fields(row), reference(task, row)), data, places(data))
 
-    counts = [piece.count for piece in pieces if isinstance(piece, Soft)]
-    length = sum(filter(None, counts)) if counts and all(counts) else None
-    length = length if arguments.length is None else arguments.length
-    encoder = METHODS[arguments.method](*([] if length is None else [length]), seed=arguments.seed)
-    say(f"Method:   {encoder.method}, {encoder.length} tokens")
-
+    encoder = None if start else _encoder(arguments)
     model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
     name = arguments.output.stem
-    model.add_task(name, task, encoder)
-    _allow_long_answers(model, name, rows)
+    if start:
+        model.load_task(arguments.start, name)
+    else:
+        model.add_task(name, task, encoder)
+        _allow_long_answers(model, name, rows)
+    say(f"Method:   {model.encoder(name).method}, {model.encoder(name).length} tokens")
     history = Trainer(
         model,
         name,
@@ -68,15 +71,30 @@ def run(arguments: Namespace) -> None:
     report(result)
 
 
+def _start(arguments: Namespace) -> PromptFile:
+    fixed = ["template", "target", "labels", "generate", "chat", "system"]
+    fixed += ["method", "length", "before_bos"]
+    if given := ["--" + name.replace("_", "-") for name in fixed if getattr(arguments, name)]:
+        raise SoftpromptError(f"--start brings its own task and method. Leave out {given[0]}.")
+    return PromptFile.read(hub.locate(arguments.start))
+
+
+def _encoder(arguments: Namespace) -> PromptEncoder:
+    method = METHODS[arguments.method or "prefix"]
+    options = {"length": arguments.length, "seed": arguments.seed}
+    if arguments.before_bos:
+        if "before_bos" not in inspect.signature(method).parameters:
+            raise SoftpromptError("--before-bos goes with --method prompt or p-tuning.")
+        options["before_bos"] = True
+    return method(**options)
+
+
 def _task(
     arguments: Namespace, rows: Sequence[Row], template: str | None, shown: list[str]
 ) -> Task:
     target = arguments.target or guess.target(rows, shown)
     if arguments.labels:
-        labels: Any = {}
-        given = arguments.labels if len(arguments.labels) > 1 else arguments.labels[0].split(",")
-        for name, _, word in (label.partition("=") for label in given):
-            labels.setdefault(name, []).append(word or guess.words(name))
+        labels: Any = guess.given_labels(arguments.labels)
     else:
         labels = None if arguments.generate else guess.labels(rows, target)
     chat = arguments.chat or arguments.system is not None

@@ -50,6 +50,9 @@ class Setting:
 
     Attributes:
         width: The size of an input embedding.
+        shared: Whether learned embeddings are computed once for all rows, as on a decoder.
+        spare: The most learned tokens that a method should take unasked.
+        placed: How many learned tokens the template asks for, if it gives every `{soft}` a count.
         sites: `(layers, heads, head_size)` of the keys at each attention site.
         label_words: One word or phrase per label.
         template_text: The template's literal text.
@@ -61,6 +64,9 @@ class Setting:
     """
 
     width: int
+    shared: bool
+    spare: int
+    placed: int | None
     sites: Mapping[str, tuple[int, int, int]]
     label_words: Sequence[str]
     template_text: str
@@ -75,16 +81,16 @@ class PromptEncoder(nn.Module, ABC):
     """The base of every method: create parameters in `build`, and return a `Prompt` in `forward`.
 
     Args:
-        length: The number of learned tokens.
+        length: The number of learned tokens. With None, `build` sets it through `choose_length`.
         seed: Seeds whatever `build` draws at random.
     """
 
     learning_rate: float = 0.05
     """The trainer's rate for this method, unless it is given another."""
 
-    def __init__(self, length: int = 20, *, seed: int = 0) -> None:
+    def __init__(self, length: int | None = 20, *, seed: int = 0) -> None:
         super().__init__()
-        self.length = require_count("length", length, most=MAX_SOFT_TOKENS)
+        self.length = 0 if length is None else require_count("length", length, most=MAX_SOFT_TOKENS)
         self.seed = require_count("seed", seed, 0, 2**63)
         self.method = type(self).__name__
         self.built = False
@@ -95,6 +101,16 @@ class PromptEncoder(nn.Module, ABC):
 
     @abstractmethod
     def forward(self) -> Prompt: ...
+
+    def choose_length(self, setting: Setting, usual: int) -> None:
+        self.length = self.length or setting.placed or min(usual, setting.spare)
+
+    def token_parameters(self) -> list[nn.Parameter]:
+        """Those that hold a vector per token, shaped as embeddings or as a prefix.
+
+        The trainer has a faster optimiser for these, and uses Adam for the rest.
+        """
+        return []
 
     def unfreeze(self) -> None:
         """Make a frozen prompt trainable again."""

@@ -14,11 +14,11 @@ Initialiser = Callable[[Setting, int], Tensor]
 
 
 def task(setting: Setting, length: int) -> Tensor:
-    """The label words or, with none, a plain instruction and the template's words."""
+    """The label words, or a plain instruction and the template's words; then sampled vocabulary."""
     words = " ".join(setting.label_words)
-    return _repeat(
-        words or f"Write the answer to the following. {setting.template_text}", setting, length
-    )
+    ids = setting.tokenize(words or f"Write the answer to the following. {setting.template_text}")
+    # Repeating the words instead would start tokens alike, and set the model to copying.
+    return torch.cat([setting.embed(ids[:length]), vocabulary(setting, length)[len(ids) :]])
 
 
 def text(words: str) -> Initialiser:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from softprompt.encoders import init as initialisers
 from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
+from softprompt.encoders.prompt_tuning import usual_length
 from softprompt.errors import SoftpromptError, brief, require_count
 
 
@@ -19,17 +20,19 @@ class PTuning(PromptEncoder):
         network: `"lstm"` for a two-layer bidirectional LSTM and then an MLP, or `"mlp"`.
             All tokens pass through as one sequence, wherever the template puts them.
         hidden: The network's width.
+        before_bos: Put leading tokens before the model's BOS, which is where PEFT has them.
     """
 
-    learning_rate = 0.004
+    learning_rate = 0.0005
 
     def __init__(
         self,
-        length: int = 20,
+        length: int | None = None,
         *,
         network: Literal["lstm", "mlp"] = "lstm",
         hidden: int = 256,
         init: initialisers.Initialiser = initialisers.task,
+        before_bos: bool = False,
         seed: int = 0,
     ) -> None:
         super().__init__(length, seed=seed)
@@ -38,20 +41,25 @@ class PTuning(PromptEncoder):
         require_count("hidden", hidden, 2, 2**16)
         self.network = network
         self.hidden = hidden - hidden % 2
+        self.before_bos = bool(before_bos)
         self.init = initialisers.checked(init)
 
     def build(self, setting: Setting) -> None:
+        self.choose_length(setting, usual_length(setting))
         hidden = self.hidden
         network = nn.Sequential(
-            nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, setting.width)
+            nn.Linear(hidden, hidden), nn.ReLU(), _Output(self.length, hidden, setting.width)
         )
         if self.network == "lstm":
             network.insert(0, _BidirectionalLSTM(hidden))
         seeds = torch.randn(self.length, hidden)
         self.embeddings = Anchored(self.init(setting, self.length), seeds, network)
 
+    def token_parameters(self) -> list[nn.Parameter]:
+        return [p for m in self.modules() if isinstance(m, _Output) for p in m.parameters()]
+
     def forward(self) -> Prompt:
-        return Prompt(embeddings=self.embeddings())
+        return Prompt(embeddings=self.embeddings(), before_bos=self.before_bos)
 
 
 class _BidirectionalLSTM(nn.Module):
@@ -64,3 +72,18 @@ class _BidirectionalLSTM(nn.Module):
         self.lstm.train()
         # Its outputs start small and alike, and left so, all the tokens learn the same thing.
         return F.layer_norm(self.lstm(seeds)[0], seeds.shape[-1:])
+
+
+class _Output(nn.Module):
+    """A linear layer that holds an embedding for each hidden unit."""
+
+    def __init__(self, length: int, hidden: int, width: int) -> None:
+        super().__init__()
+        # The layers before need a low rate. This makes up for it, whatever the sizes.
+        self.gain = 1280 * min(length, hidden) ** 0.5 / hidden
+        self.vectors = nn.Parameter(torch.randn(hidden, width) / (3 * hidden) ** 0.5 / self.gain)
+
+    def forward(self, features: Tensor) -> Tensor:
+        # ReLU's outputs share a large mean, which would move all the tokens as one.
+        mean = features.mean(0) * (1 - len(features) ** -0.5)
+        return self.gain * (features - mean) @ self.vectors

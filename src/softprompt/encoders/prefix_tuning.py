@@ -22,9 +22,11 @@ class PrefixTuning(PromptEncoder):
             position scores every label. By default this is done for more than 20 labels.
     """
 
+    learning_rate = 0.06
+
     def __init__(
         self,
-        length: int = 10,
+        length: int | None = None,
         *,
         mlp: bool = False,
         hidden: int = 128,
@@ -42,6 +44,7 @@ class PrefixTuning(PromptEncoder):
             self.learning_rate = 0.002
 
     def build(self, setting: Setting) -> None:
+        self.choose_length(setting, 32)
         self.sites = nn.ModuleDict()
         for site, start in setting.activations(self.init(setting, self.length)).items():
             if self.mlp:
@@ -53,6 +56,9 @@ class PrefixTuning(PromptEncoder):
         wanted = len(words) > MANY_LABELS if self.label_vectors is None else self.label_vectors
         means = [setting.embed_output(setting.tokenize(word)).mean(0) for word in words if wanted]
         self.labels = Anchored(torch.stack(means)) if means else None
+
+    def token_parameters(self) -> list[nn.Parameter]:
+        return [] if self.mlp else list(self.sites.parameters())
 
     def forward(self) -> Prompt:
         prefixes = {site: prefix() for site, prefix in self.sites.items()}

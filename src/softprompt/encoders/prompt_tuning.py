@@ -1,27 +1,44 @@
 """Prompt tuning (Lester, Al-Rfou and Constant, 2021)."""
 
+from torch import nn
+
 from softprompt.encoders import init as initialisers
 from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
 
 
-class PromptTuning(PromptEncoder):
-    """Learn `length` input embeddings directly, starting from `init`."""
+def usual_length(setting: Setting) -> int:
+    """More embeddings learn faster, and cost next to nothing where rows share them."""
+    return 64 if setting.shared else 20
 
-    learning_rate = 0.3
+
+class PromptTuning(PromptEncoder):
+    """Learn `length` input embeddings directly, starting from `init`.
+
+    Args:
+        before_bos: Put leading tokens before the model's BOS, which is where PEFT has them.
+    """
+
+    learning_rate = 0.15
 
     def __init__(
         self,
-        length: int = 20,
+        length: int | None = None,
         *,
         init: initialisers.Initialiser = initialisers.task,
+        before_bos: bool = False,
         seed: int = 0,
     ) -> None:
         super().__init__(length, seed=seed)
+        self.before_bos = bool(before_bos)
         self.init = initialisers.checked(init)
 
     def build(self, setting: Setting) -> None:
+        self.choose_length(setting, usual_length(setting))
         self.embeddings = Anchored(self.init(setting, self.length))
 
+    def token_parameters(self) -> list[nn.Parameter]:
+        return [self.embeddings.seeds]
+
     def forward(self) -> Prompt:
-        return Prompt(embeddings=self.embeddings())
+        return Prompt(embeddings=self.embeddings(), before_bos=self.before_bos)

@@ -4,6 +4,7 @@ from torch import nn
 
 from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
+from softprompt.encoders.prefix_tuning import PrefixTuning
 from softprompt.encoders.prompt_tuning import PromptTuning
 
 
@@ -22,8 +23,7 @@ class SavedPrompt(PromptEncoder):
         self.anchors = nn.ModuleList()
         for index, tensor in enumerate(tensors.values()):
             self.register_buffer(f"saved_{index}", tensor)
-        if not prompt.prefixes:
-            self.learning_rate = PromptTuning.learning_rate
+        self.learning_rate = (PrefixTuning if prompt.prefixes else PromptTuning).learning_rate
 
     def build(self, setting: Setting) -> None:
         """There is nothing to create."""
@@ -33,6 +33,10 @@ class SavedPrompt(PromptEncoder):
             self.anchors.append(Anchored(tensor))
             delattr(self, name)
         super().unfreeze()
+
+    def token_parameters(self) -> list[nn.Parameter]:
+        named = zip(self.names, self.anchors.parameters(), strict=False)
+        return [parameter for name, parameter in named if name != "label_vectors"]
 
     def forward(self) -> Prompt:
         tensors = [anchor() for anchor in self.anchors] or self.buffers(recurse=False)

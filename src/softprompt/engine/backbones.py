@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from softprompt.encoders import Prompt
 from softprompt.engine import attention, kernels, quirks
@@ -17,6 +18,7 @@ from softprompt.engine.leads import Leads
 from softprompt.engine.packing import Encoded, Packing
 from softprompt.engine.stack import Stack
 from softprompt.engine.twin import with_attention
+from softprompt.identity import Identity
 from softprompt.tasks import Example, Frame, Ids
 from softprompt.tasks.example import Kind
 
@@ -72,6 +74,16 @@ class Backbone(ABC):
     @property
     def device(self) -> torch.device:
         return self.stacks[0].device
+
+    @cached_property
+    def identity(self) -> Identity:
+        weights = (
+            (name, weight)
+            for name, weight in self.model.named_parameters(remove_duplicate=False)
+            # Quantised and offloaded weights have no values to compare.
+            if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
+        )
+        return Identity.of(self.model.name_or_path, self.model.config.model_type, weights)
 
     @property
     def pass_tokens(self) -> int:

@@ -25,46 +25,77 @@ class Cohort:
     logits: Tensor  # [rows, beams, vocabulary]
 
     def advance(self) -> None:
-        """Choose the next tokens, and drop the rows that this ends."""
         if self.logits[..., 0].isnan().any():
             raise SoftpromptError("The model's logits are NaN. Load it with dtype='float32'.")
-        parents = advance(self.searches, self.logits)
+        if (parents := advance(self.searches, self.logits)) is not None:
+            for cache in self.caches.values():
+                cache.reorder(parents)
+
+    def keep_unanswered(self) -> bool:
+        """Drop the rows that have ended or were cancelled, and say whether any are left."""
         live = [search.answer is None for search in self.searches]
         rows = sum(live)
         holes = [index for index in range(rows) if not live[index]]
         fillers = [index for index in range(rows, len(live)) if live[index]]
-        for cache in self.caches.values():
-            if parents is not None:
-                cache.reorder(parents)
-            if rows < len(live):
-                cache.shrink(rows, holes, fillers)
+        for cache in self.caches.values() if rows < len(live) else ():
+            cache.shrink(rows, holes, fillers)
         for hole, filler in zip(holes, fillers, strict=True):
             self.searches[hole] = self.searches[filler]
         del self.searches[rows:]
+        return rows > 0
+
+
+class Decoding:
+    """A running batch, which rows may join between any two steps."""
+
+    def __init__(self, backbone: Backbone, decode: Decode) -> None:
+        self._backbone, self._decode = backbone, decode
+        self._waiting: deque[Search] = deque()
+        self._cohorts: list[Cohort] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._cohorts)
+
+    def add(self, requests: Sequence[Request]) -> list[Search]:
+        forced = len(self._backbone.frame.opening[1:])
+        searches = [Search(request, self._decode, forced) for request in requests]
+        self._waiting += sorted(searches, key=_footprint)
+        return searches
+
+    def step(self) -> None:
+        """Give every running row its next token, after admitting those that there is room for."""
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.keep_unanswered()]
+        if self._cohorts:
+            _step(self._backbone, self._cohorts)
+        self._cohorts += _start(self._backbone, self._admit())
+        for cohort in self._cohorts:
+            cohort.advance()
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.keep_unanswered()]
+
+    def _admit(self) -> list[Search]:
+        most_beams, most_keys = self._backbone.pass_tokens // 16, self._backbone.pass_tokens * 12
+        live = [search for cohort in self._cohorts for search in cohort.searches]
+        beams, keys = sum(len(search.beams) for search in live), sum(map(_footprint, live))
+        joining: list[Search] = []
+        # Joining costs a pass of its own, so wait until there is room for many, or for all.
+        if (beams > most_beams // 2 and beams + len(self._waiting) > most_beams) or (
+            keys > most_keys // 2 and len(self._waiting) > 8
+        ):
+            return joining
+        while self._waiting and beams < most_beams and keys < most_keys:
+            if (search := self._waiting.popleft()).answer is None:
+                joining.append(search)
+                beams, keys = beams + len(search.beams), keys + _footprint(search)
+        return joining
 
 
 def generate(backbone: Backbone, requests: Sequence[Request], decode: Decode) -> list[Ids]:
     """Each request's new tokens, with its end token if it reached one."""
-    forced = len(backbone.frame.opening[1:])
-    searches = [Search(request, decode, forced) for request in requests]
-    waiting = deque(sorted(searches, key=_footprint))
-    cohorts: list[Cohort] = []
-    most_beams, most_keys = backbone.pass_tokens // 16, backbone.pass_tokens * 12
-    while waiting or cohorts:
-        live = [search for cohort in cohorts for search in cohort.searches]
-        beams, keys = sum(len(search.beams) for search in live), sum(map(_footprint, live))
-        # Joining costs a pass of its own, so wait until there is room for many.
-        if waiting and beams <= most_beams // 2 and keys <= most_keys // 2:
-            joining = []
-            while waiting and beams < most_beams and keys < most_keys:
-                joining.append(waiting.popleft())
-                beams, keys = beams + len(joining[-1].beams), keys + _footprint(joining[-1])
-            cohorts += _start(backbone, joining)
-        for cohort in cohorts:
-            cohort.advance()
-        cohorts = [cohort for cohort in cohorts if cohort.searches]
-        if cohorts:
-            _step(backbone, cohorts)
+    decoding = Decoding(backbone, decode)
+    searches = decoding.add(requests)
+    while decoding.busy:
+        decoding.step()
     return [search.answer or () for search in searches]
 
 

@@ -51,6 +51,8 @@ class FoldedPlan(Plan):
             memory = self._memories[index]
             scores = (w.flatten(1, 2) @ memory.mT).unflatten(1, w.shape[1:3]) + q @ k.mT
             shares = (scores + self.mask(index, q, None, None)).softmax(-1)
-            outputs.append(torch.cat([shares @ v, (shares.flatten(1, 2) @ memory).view(w.shape)], 3))
+            outputs.append(
+                torch.cat([shares @ v, (shares.flatten(1, 2) @ memory).view(w.shape)], 3)
+            )
         direct, mixed = tiling.join(outputs).tensor_split([size], -1)
         return direct + torch.einsum("qhw,hsw->qhs", mixed, to_values)

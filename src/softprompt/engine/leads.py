@@ -30,6 +30,8 @@ class Leads:
         return block if found == stamp else None
 
     def put(self, prompt: Prompt, stamp: Hashable, block: Tensor) -> None:
+        if not block.isfinite().all():
+            return  # Another task's NaN spreads through a shared tile, and must not outlast it.
         with self._lock:
             if block.nbytes + sum(held.nbytes for _, held in self._entries.values()) <= MOST_BYTES:
                 self._entries[prompt] = stamp, block

@@ -105,7 +105,9 @@ def _learned_logits(
     vectors: list[Tensor], backbone: Backbone, states: Tensor, places: Array, tokens: Array
 ) -> Tensor:
     needed, rows = np.unique(places, return_inverse=True)
-    return _pick(backbone.head.against(_pick(states, needed), torch.cat(vectors)), rows, -1 - tokens)
+    return _pick(
+        backbone.head.against(_pick(states, needed), torch.cat(vectors)), rows, -1 - tokens
+    )
 
 
 def _log_probabilities(backbone: Backbone, states: Tensor, places: Array, tokens: Array) -> Tensor:

@@ -61,6 +61,9 @@ class Search:
             stop in self.decode(tokens[-1 - len(stop.encode()) :]) for stop in options.stop_strings
         )
 
+    def cancel(self) -> None:
+        self.answer = ()
+
     def extend(self, token: int) -> None:
         self.beams = [(*self.beams[0], token)]
         if self.ended(self.beams[0]):

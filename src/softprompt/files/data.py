@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from softprompt.errors import SoftpromptError, brief, first_line, listing
-from softprompt.files.records import record
+from softprompt.files.records import located, record
 from softprompt.files.tables import read_table
 from softprompt.tasks.task import Row
 
@@ -113,7 +113,7 @@ def _parse(text: str, place: str) -> Any:
 
 def _located(row: Any, place: str) -> Row:
     _check_row(row, place)
-    return row if isinstance(row, str) else record(row, place)
+    return located(row, place)
 
 
 def _parquet(path: Path) -> Iterator[Row]:

@@ -1,28 +1,28 @@
-"""The prompt file: a task's tensors, and all that is needed to use them, in safetensors."""
+"""The prompt file: a task's tensors, and all that is needed to use them, in safetensors.
+
+Nothing here imports torch, so that looking at a file is instant.
+"""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.numpy import save
 
-from softprompt.encoders import Prompt
-from softprompt.engine.identity import Identity
-from softprompt.errors import SoftpromptError, brief, first_line, listing
+from softprompt.errors import SoftpromptError, brief, first_line, listing, require_count
 from softprompt.files.atomic import replacing
+from softprompt.identity import Identity
 from softprompt.tasks import Task
 
 VERSION = 1
 MOST_BYTES = 4 * 2**30
 _KEY = "softprompt"
-_PLACEMENT = {
-    "leading_tokens": "after_bos",
-    "prefix_keys": "already_rotated",
-    "prefix_bias": "relative_position",
-}
+_LEADS = ("after_bos", "before_bos")
+_PREFIXES = {"prefix_keys": "already_rotated", "prefix_bias": "relative_position"}
 _RANKS = {
     "embeddings": 2,
     "label_vectors": 2,
@@ -38,50 +38,65 @@ class PromptFile:
     task: Task
     method: str | None
     backbone: Identity
-    prompt: Prompt
-    position_offset: int
+    tensors: Mapping[str, np.ndarray]
+    position_offset: int = 0
+    before_bos: bool = False
+    run: Mapping[str, float] = field(default_factory=dict)
+    """The settings of the run that trained these tensors."""
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """That run's figures on its validation data."""
+
+    @property
+    def length(self) -> int:
+        if "embeddings" in self.tensors:
+            return len(self.tensors["embeddings"])
+        return max((t.shape[2] for t in self.tensors.values() if t.ndim == 5), default=0)
 
     def write(self, path: Path) -> None:
-        tensors = {
-            n: t.detach().float().cpu().contiguous().clone()
-            for n, t in self.prompt.tensors().items()
-        }
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        content = self.to_bytes()
+        with replacing(path) as file:
+            file.write(content)
+
+    def check_finite(self) -> None:
+        if not all(np.isfinite(tensor).all() for tensor in self.tensors.values()):
             raise SoftpromptError(
                 f"The prompt of {self.name!r} holds NaN or infinity, so it was not saved. "
                 "Train it again with a lower learning rate."
             )
+
+    def to_bytes(self) -> bytes:
+        self.check_finite()
+        placement = {"position_offset": self.position_offset}
         header = {
             "version": VERSION,
             "name": self.name,
             "method": self.method,
             "task": self.task.to_dict(),
             "backbone": asdict(self.backbone),
-            "placement": {"position_offset": self.position_offset, **_PLACEMENT},
+            "placement": {**placement, "leading_tokens": _LEADS[self.before_bos], **_PREFIXES},
+            "run": self.run,
+            "scores": self.scores,
         }
-        with replacing(path) as file:
-            file.write(save(tensors, {_KEY: json.dumps(header, separators=(",", ":"))}))
+        tensors = {name: np.ascontiguousarray(tensor) for name, tensor in self.tensors.items()}
+        return save(tensors, {_KEY: json.dumps(header, separators=(",", ":"))})
 
     @classmethod
     def read(cls, path: Path) -> "PromptFile":
+        if (path / "adapter_config.json").is_file() or path.suffix.lower() == ".npy":
+            raise SoftpromptError(
+                f"{path} is a PEFT folder or an array, which holds no template. "
+                "Make a prompt file of it with `softprompt import`."
+            )
         if not path.is_file():
             raise SoftpromptError(f"Expected a prompt file at {path}, but there is no such file.")
         try:
             if path.stat().st_size > MOST_BYTES:
                 raise SoftpromptError("it is over 4 GiB, the limit for a prompt.")
-            with safe_open(path, "pt") as file:
+            with safe_open(path, "numpy") as file:
                 header = _header(file.metadata())
                 if unknown := set(file.keys()) - _RANKS.keys():
                     raise SoftpromptError(f"it has tensors that no prompt has: {listing(unknown)}.")
-                tensors = {name: _checked(name, file.get_tensor(name)) for name in file.keys()}
-            prompt = Prompt.from_tensors(tensors)
-            placement = dict(header["placement"])
-            offset = placement.pop("position_offset", None)
-            if placement != _PLACEMENT:
-                raise SoftpromptError(
-                    f"it asks for the placement {brief(header['placement'], 200)}, but this "
-                    f"release has only {_PLACEMENT}. Upgrade softprompt."
-                )
+                tensors = {name: _tensor(file, name) for name in file.keys()}
             name, method = header["name"], header["method"]
             if not isinstance(name, str) or not isinstance(method, str if tensors else type(None)):
                 raise ValueError("its name or method doesn't fit its tensors")
@@ -90,8 +105,9 @@ class PromptFile:
                 Task.from_dict(header["task"]),
                 method,
                 Identity(**header["backbone"]),
-                prompt,
-                offset,
+                tensors,
+                *_placement(header["placement"]),
+                *(_figures(header.get(key, {})) for key in ("run", "scores")),
             )
         except SoftpromptError as error:
             raise SoftpromptError(f"Can't use {path}: {error}") from None
@@ -100,6 +116,12 @@ class PromptFile:
                 f"{path} is damaged or is not a prompt file ({type(error).__name__}: "
                 f"{first_line(error)[:200]}). Expected a file that save_task wrote."
             ) from error
+
+
+def finite(name: str, tensor: np.ndarray) -> np.ndarray:
+    if not np.isfinite(tensor).all():
+        raise SoftpromptError(f"{name} holds NaN or infinity. Get a fresh copy, or train it again.")
+    return tensor
 
 
 def _header(metadata: dict[str, str] | None) -> dict[str, Any]:
@@ -114,12 +136,29 @@ def _header(metadata: dict[str, str] | None) -> dict[str, Any]:
     return header
 
 
-def _checked(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype != torch.float32 or tensor.ndim != _RANKS[name] or not tensor.numel():
+def _placement(given: Any) -> tuple[int, bool]:
+    rest = dict(given)
+    offset, lead = rest.pop("position_offset", None), rest.pop("leading_tokens", None)
+    if rest != _PREFIXES or lead not in _LEADS:
         raise SoftpromptError(
-            f"expected {name} to be float32 with {_RANKS[name]} dimensions, none empty, but found "
-            f"{tensor.dtype} {list(tensor.shape)}."
+            f"it asks for the placement {brief(given, 200)}, which this release doesn't have. "
+            "Upgrade softprompt."
         )
-    if not tensor.isfinite().all():
-        raise SoftpromptError(f"{name} holds NaN or infinity. Get a fresh copy, or train it again.")
-    return tensor.clone()  # Or it would stay mapped to a file that others can change.
+    return require_count("position_offset", offset, 0), lead == "before_bos"
+
+
+def _figures(given: Any) -> dict[str, float]:
+    figures = dict(given)
+    if not all(isinstance(k, str) and type(v) in (int, float) for k, v in figures.items()):
+        raise ValueError("its run and scores must hold only numbers")
+    return figures
+
+
+def _tensor(file: Any, name: str) -> np.ndarray:
+    dtype, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
+    if dtype != "F32" or len(shape) != _RANKS[name] or 0 in shape:
+        raise SoftpromptError(
+            f"expected {name} to be F32 with {_RANKS[name]} dimensions, none empty, but found "
+            f"{dtype} {shape}."
+        )
+    return finite(name, file.get_tensor(name).copy())  # Not left mapped to a file that can change.

@@ -9,13 +9,26 @@ class Record(dict[str, Any]):
     """How an error names this row, such as `train.csv, line 7`."""
 
 
+class Text(str):
+    """A row that is a single string."""
+
+    place: str
+
+
 def record(values: Any, place: str) -> Record:
     row = Record(values)
     row.place = place
     return row
 
 
+def located(row: Any, place: str) -> Record | Text:
+    located = Text(row) if isinstance(row, str) else Record(row)
+    located.place = place
+    return located
+
+
 def places(rows: Sequence[Any], first: int = 1) -> list[str]:
     return [
-        row.place if isinstance(row, Record) else f"Row {n}" for n, row in enumerate(rows, first)
+        row.place if isinstance(row, Record | Text) else f"Row {n}"
+        for n, row in enumerate(rows, first)
     ]

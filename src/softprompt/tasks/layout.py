@@ -12,7 +12,9 @@ from softprompt.tasks.vocabulary import SOFT, Vocabulary
 
 
 class Layout:
-    def __init__(self, task: Task, vocabulary: Vocabulary, frame: Frame, soft: int) -> None:
+    def __init__(
+        self, task: Task, vocabulary: Vocabulary, frame: Frame, soft: int, before_bos: bool = False
+    ) -> None:
         self.vocabulary = vocabulary
         self.frame = frame
         if task.chat and frame.kind != "decoder":
@@ -20,6 +22,7 @@ class Layout:
         self.chat = read_chat(vocabulary, task.system) if task.chat else Chat()
         self.head = vocabulary.head
         self.tail = () if frame.kind == "decoder" else vocabulary.tail
+        self._before_bos = before_bos
         self._adds_head = not task.chat  # A chat template writes its own.
 
         pieces = self._place_mask(task.pieces)
@@ -79,8 +82,8 @@ class Layout:
         if self.vocabulary.sentinels:
             return (*opening, self.vocabulary.sentinels[0])
         # BART fills a mask by writing its whole input again.
-        before = tokens[len(self.head) : tokens.index(self.vocabulary.mask_id)]
-        return (*opening, *(token for token in before if token >= 0))
+        before = [token for token in tokens[: tokens.index(self.vocabulary.mask_id)] if token >= 0]
+        return (*opening, *before[len(self.head) :])
 
     def _frame(self, ids: Ids) -> Ids:
         if self._inline:
@@ -88,7 +91,7 @@ class Layout:
             ids = tuple(next(numbers) if token == SOFT else token for token in ids)
         if self._adds_head:
             ids = self.head + ids
-        at = len(self.head) if ids[: len(self.head)] == self.head else 0
+        at = len(self.head) if ids[: len(self.head)] == self.head and not self._before_bos else 0
         return ids[:at] + self._leading + ids[at:] + self.tail
 
     def _place_mask(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:

@@ -65,11 +65,12 @@ class Renderer:
         soft: int = 0,
         prefix: int = 0,
         label_vectors: bool = False,
+        before_bos: bool = False,
     ) -> None:
         self.task = task
         self.vocabulary = vocabulary
         self.kind = frame.kind
-        self.layout = Layout(task, vocabulary, frame, soft)
+        self.layout = Layout(task, vocabulary, frame, soft, before_bos)
         usual = vocabulary.tokenizer.model_max_length
         usual = frame.positions or (usual if usual < 10**6 else 512)
         self.limit = min(task.max_length or usual, frame.positions or 10**9) - prefix

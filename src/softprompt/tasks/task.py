@@ -107,6 +107,13 @@ class Task:
             )
         return {self.columns[0]: _text(row, self.columns[0])}
 
+    def sample_row(self, text: str = "a") -> dict[str, Any]:
+        """A row that the task can answer."""
+        return dict.fromkeys(self.columns, text)
+
+    def decide(self, probabilities: Mapping[Label, float]) -> Label:
+        return max(probabilities, key=probabilities.__getitem__)
+
     def label_index(self, row: Row) -> int:
         value = cell(row, self.target)
         # A class from `datasets` has both a name and a number, and the task may use either.

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from softprompt.errors import SoftpromptError
+from softprompt.files import charts
 
 
 @dataclass
@@ -20,25 +20,21 @@ class History:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the losses and the validation metrics; return the matplotlib figure."""
-        try:
-            from matplotlib.figure import Figure
-        except ImportError as error:
-            raise SoftpromptError("Plotting needs matplotlib: pip install matplotlib.") from error
-
         panels = [("training loss", self.steps, "loss")]
         for name in dict.fromkeys(key for record in self.validations for key in record):
             if name not in ("task", "step", "seconds"):
                 panels.append((f"validation {name}", self.validations, name))
-        figure = Figure(figsize=(4 * len(panels), 3), layout="constrained")
+        figure = charts.figure(4 * len(panels), 3)
         for axes, (title, records, name) in zip(
             figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
         ):
             for task in dict.fromkeys(record["task"] for record in self.steps):
                 own = [r for r in records if r["task"] == task and name in r]
                 style = "-" if records is self.steps else "o-"
-                axes.plot([r["step"] for r in own], [r[name] for r in own], style, label=task)
+                points = [r["step"] for r in own], [r[name] for r in own]
+                axes.plot(*points, style, label=charts.label(task))
             axes.set(title=title, xlabel="step")
         figure.axes[0].legend()
         if path is not None:
-            figure.savefig(path)
+            charts.save(figure, path)
         return figure

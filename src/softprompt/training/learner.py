@@ -14,6 +14,7 @@ from softprompt.encoders.anchored import Anchored
 from softprompt.tasks import Example
 from softprompt.training.feeds import Feed
 from softprompt.training.validation import Validation, Verdict
+from softprompt.training.whitened import Whitened
 
 WARM_UP_STEPS = 10
 BETAS = (0.8, 0.95)
@@ -51,10 +52,14 @@ class Learner:
 
     def __post_init__(self) -> None:
         self.parameters = [p for p in self.encoder.parameters() if p.requires_grad]
-        # The usual epsilon would blow a gradient's rounding error up into a step.
-        self.optimizer = torch.optim.Adam(
-            self.parameters, self.learning_rate, BETAS, eps=1e-6, fused=True
-        )
+        tokens = [p for p in self.encoder.token_parameters() if p.requires_grad]
+        others = [p for p in self.parameters if all(p is not token for token in tokens)]
+        self.optimizers: dict[str, torch.optim.Optimizer] = {}
+        if tokens:
+            self.optimizers["whitened"] = Whitened(tokens, self.learning_rate)
+        if others:
+            # The usual epsilon would blow a gradient's rounding error up into a step.
+            self.optimizers["adam"] = torch.optim.Adam(others, betas=BETAS, eps=1e-6, fused=True)
         self.sound = self.snapshot()
 
     @property
@@ -84,9 +89,10 @@ class Learner:
         step = self.progress.step
         warm_up = min(WARM_UP_STEPS, math.ceil(self.steps / 10))
         factor = min((step + 1) / warm_up, 1, 2 * (self.steps - step) / self.steps)
-        self.optimizer.param_groups[0]["lr"] = self.learning_rate * factor
         torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
-        self.optimizer.step()
+        for optimizer in self.optimizers.values():
+            optimizer.param_groups[0]["lr"] = self.learning_rate * factor
+            optimizer.step()
         self.progress.step += 1
 
     def _gradients(self) -> list[Tensor]:
@@ -110,9 +116,8 @@ class Learner:
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a checkpoint needs beside `progress`."""
         parts = {"now": self.snapshot(), "best": self.best}
-        parts |= {
-            str(index): state for index, state in self.optimizer.state_dict()["state"].items()
-        }
+        for kind, optimizer in self.optimizers.items():
+            parts |= {f"{kind}.{n}": state for n, state in optimizer.state_dict()["state"].items()}
         return {f"{part}/{name}": t for part, named in parts.items() for name, t in named.items()}
 
     def began_like(self, tensors: Mapping[str, Tensor]) -> bool:
@@ -132,5 +137,6 @@ class Learner:
         self.progress = progress
         self.sound, self.best = parts.pop("now"), parts.pop("best", {})
         self.encoder.load_state_dict(self.sound)
-        moments = {int(index): state for index, state in parts.items()}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        for kind, optimizer in self.optimizers.items():
+            own = {int(k.split(".")[1]): state for k, state in parts.items() if k.startswith(kind)}
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": own})

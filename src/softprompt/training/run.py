@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 from softprompt import engine
 from softprompt.errors import SoftpromptError
 from softprompt.model import Batch, PromptModel
+from softprompt.processes import add_up, deferring_signals, on_main
 from softprompt.training.checkpoint import Checkpoint, other_run
 from softprompt.training.history import History
 from softprompt.training.learner import Learner, Progress
-from softprompt.training.processes import add_up, deferring_signals, on_main
 
 
 class Diverged(SoftpromptError):

@@ -18,11 +18,11 @@ from softprompt.errors import SoftpromptError, SoftpromptWarning, brief, listing
 from softprompt.files.atomic import check_writable
 from softprompt.metrics import Metric
 from softprompt.model import PromptModel
+from softprompt.processes import check_joined, on_main, start_accelerator
 from softprompt.tasks import Notes
 from softprompt.training.feeds import Feed
 from softprompt.training.history import History
 from softprompt.training.learner import Learner
-from softprompt.training.processes import check_joined, on_main, start_accelerator
 from softprompt.training.run import Diverged, Run
 from softprompt.training.validation import Validation
 
@@ -122,6 +122,7 @@ class Trainer:
         for learner in run.learners:
             if learner.best:
                 learner.encoder.load_state_dict(learner.best)
+            self._record(learner, run.history)
         on_main(accelerator, lambda: self._save(outputs, checkpoint))
         for learner in run.learners:
             self._warn_if_stuck(learner, accelerator)
@@ -161,7 +162,7 @@ class Trainer:
         if accelerator.is_main_process:
             notes.warn()
         settings: dict[str, Any] = {"tasks": self._names, "seed": self.seed, "precision": precision}
-        settings["the backbone"] = self.model.identity.fingerprint
+        settings["the backbone"] = self.model.engine.identity.fingerprint
         for learner in learners:
             broadcast([parameter.data for parameter in learner.parameters])
             settings |= {f"{k} of {learner.name!r}": v for k, v in self._settings(learner).items()}
@@ -222,6 +223,21 @@ class Trainer:
             "the learning rate": learner.learning_rate,
             "the validation schedule": validation and [learner.validate_every, learner.patience],
         }
+
+    def _record(self, learner: Learner, history: History) -> None:
+        scores = dict(history.best.get(learner.name, {}))
+        facts = {
+            "steps": scores.get("step", learner.progress.step),
+            "batch_size": learner.batch_size,
+            "learning_rate": learner.learning_rate,
+            "seed": self.seed,
+            "training_rows": learner.feed.size,
+            "validation_rows": learner.validation and learner.validation.size,
+        }
+        self.model.binding(learner.name).record(
+            {name: value for name, value in facts.items() if value is not None},
+            {k: v for k, v in scores.items() if k not in ("task", "step", "seconds")},
+        )
 
     def _rescue(self, run: Run, outputs: dict[str, Path]) -> str:
         """Put the last good prompts back, and save them where they replace no finished run's."""

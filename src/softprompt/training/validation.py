@@ -38,6 +38,7 @@ class Validation:
         self._rows = read_rows(data, [*task.columns, task.target])
         if not self._rows:
             raise SoftpromptError("The validation data has no rows.")
+        self.size = len(self._rows)
         where = places(self._rows)
         self._references = each(lambda row: metrics.reference(task, row), self._rows, where)
         self._examples = renderer.lessons(self._rows, where, notes, exact=True)
@@ -57,7 +58,7 @@ class Validation:
             answers += [labels[index] if labels else None for index in table.argmax(1).tolist()]
         if self.metrics and not labels:
             texts = [self._rows[index] for index in own]
-            answers = answering.predict(
+            answers = answering.generate(
                 self._backbone, texts, [self._binding] * len(own), Notes(), {}
             )
 

@@ -2,12 +2,12 @@
 
 import base64
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 SAMPLES = 4
 _ENTRY = np.dtype([("name", "<u4"), ("values", "<f2", SAMPLES)])
@@ -21,26 +21,24 @@ class Identity:
     """A few values of every weight tensor. A hash could not allow for rounding."""
 
     @classmethod
-    def of(cls, model: Any) -> "Identity":
+    def of(cls, name: str, architecture: str, weights: Iterable[tuple[str, Any]]) -> "Identity":
         entries = []
-        for name, weight in model.named_parameters(remove_duplicate=False):
-            # Quantised and offloaded weights have no values to compare.
-            if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta:
-                code = zlib.crc32(name.encode())
-                index = [
-                    zlib.crc32(bytes([n]), code) * (n + 1) % weight.numel() for n in range(SAMPLES)
-                ]
-                values = weight.detach().flatten()[index].float().clamp(-6e4, 6e4)
-                entries.append((code, values.tolist()))
-        name = model.name_or_path
+        for key, weight in weights:
+            code = zlib.crc32(key.encode())
+            index = [
+                zlib.crc32(bytes([n]), code) * (n + 1) % weight.numel() for n in range(SAMPLES)
+            ]
+            entries.append(
+                (code, weight.detach().flatten()[index].float().clamp(-6e4, 6e4).tolist())
+            )
         return cls(
             str(Path(name).resolve()) if name and Path(name).is_dir() else name,
-            model.config.model_type,
+            architecture,
             base64.b64encode(np.array(entries, _ENTRY).tobytes()).decode(),
         )
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str):
+        if not isinstance(self.name, str) or not isinstance(self.architecture, str):
             raise TypeError("a backbone's name is text")
         self._entries()
 

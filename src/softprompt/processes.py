@@ -3,13 +3,14 @@
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
+from accelerate import Accelerator, PartialState
+from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
 
 from softprompt.errors import SoftpromptError
@@ -27,7 +28,14 @@ def start_accelerator(log_with: Any, folder: str | None) -> Accelerator:
         raise SoftpromptError(f"Can't set up accelerate: {error}") from error
 
 
-def check_joined(accelerator: Accelerator) -> None:
+def join_processes() -> PartialState:
+    """The processes that were launched together, for work that needs no `Accelerator`."""
+    processes = PartialState(cpu=not torch.accelerator.is_available())
+    check_joined(processes)
+    return processes
+
+
+def check_joined(accelerator: Accelerator | PartialState) -> None:
     if (launched := int(os.environ.get("WORLD_SIZE", 1))) > accelerator.num_processes:
         raise SoftpromptError(
             f"{launched} processes were launched, but accelerate has not joined them. On a CPU, "
@@ -35,7 +43,7 @@ def check_joined(accelerator: Accelerator) -> None:
         )
 
 
-def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
+def on_main(accelerator: Accelerator | PartialState, work: Callable[[], T]) -> T:
     """Do file work once, and give every process its result or its error."""
     outcome: list[Any] = [None]
     if accelerator.is_main_process:
@@ -47,6 +55,26 @@ def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
     if isinstance(result, SoftpromptError):
         raise result
     return result
+
+
+def share_out(
+    processes: PartialState, items: list[Any], work: Callable[[list[Any]], list[T]]
+) -> list[T]:
+    """Each process does its share, and gets every result in order, or the first error."""
+    count = processes.num_processes
+    outcome: list[T] | SoftpromptError
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            outcome = work(items[processes.process_index :: count])
+        except SoftpromptError as error:
+            outcome = error
+    shares = gather_object([(outcome, [warning.message for warning in caught])])
+    for share, messages in shares:
+        if isinstance(share, SoftpromptError):
+            raise share
+        for message in messages:
+            warnings.warn(message, stacklevel=2)
+    return [shares[index % count][0][index // count] for index in range(len(items))]
 
 
 def add_up(accelerator: Accelerator, parameters: Sequence[nn.Parameter], figures: Tensor) -> Tensor:

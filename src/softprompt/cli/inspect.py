@@ -1,0 +1,49 @@
+"""`softprompt inspect`. Only `--words` needs the model, or torch."""
+
+from argparse import Namespace
+from typing import Any
+
+from softprompt.cli.console import report, say
+from softprompt.errors import SoftpromptError, require_count
+from softprompt.files import hub
+from softprompt.files.card import as_text, describe
+from softprompt.files.prompt_file import PromptFile
+from softprompt.recipes import likeness
+
+
+def run(arguments: Namespace) -> None:
+    paths = [hub.locate(source) for source in arguments.files]
+    files = [PromptFile.read(path) for path in paths]
+    facts = [
+        {"file": source, **describe(file), "bytes": path.stat().st_size}
+        for source, path, file in zip(arguments.files, paths, files, strict=True)
+    ]
+    if arguments.similarity:
+        table = likeness.similarities(files)
+        likeness.draw(table, [file.name for file in files], arguments.similarity)
+        say(f"Drew {arguments.similarity}.")
+        for own, row in zip(facts, table.round(3).tolist(), strict=True):
+            own["similarity"] = row
+    if arguments.words is not None:
+        _add_words(facts, files, arguments)
+    if arguments.json:
+        for own in facts:
+            report(own)
+    else:
+        print("\n\n".join(map(as_text, facts)))
+
+
+def _add_words(facts: list[dict[str, Any]], files: list[PromptFile], arguments: Namespace) -> None:
+    count = require_count("--words", arguments.words, most=1000)
+    if bare := [file.name for file in files if "embeddings" not in file.tensors]:
+        raise SoftpromptError(
+            f"{bare[0]!r} has no learned embeddings, and only those have nearest words. "
+            "Use --words with prompt tuning or P-tuning."
+        )
+    from softprompt.cli.common import open_prompts
+    from softprompt.recipes.words import nearest_words
+
+    names = [str(number) for number in range(len(files))]
+    model = open_prompts(arguments.files, names, files, arguments)
+    for own, name in zip(facts, names, strict=True):
+        own |= {f"token {n}": row for n, row in enumerate(nearest_words(model, name, count), 1)}

@@ -1,0 +1,6 @@
+"""Serve a model's tasks over HTTP. This needs the `serve` extra."""
+
+from softprompt.serve.app import create_app
+from softprompt.serve.limits import Limits
+
+__all__ = ["Limits", "create_app"]

@@ -1,0 +1,81 @@
+"""The web application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict
+from starlette.exceptions import HTTPException
+
+from softprompt.errors import SoftpromptError, brief
+from softprompt.model import PromptModel
+from softprompt.serve import completions
+from softprompt.serve.desk import Desk
+from softprompt.serve.guard import Guard
+from softprompt.serve.limits import Limits, Refusal
+
+
+class Prediction(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    task: str | list[str]
+    rows: list[str | dict[str, Any]]
+    options: dict[str, Any] = {}
+
+
+def create_app(
+    model: PromptModel, api_key: str | None = None, limits: Limits | None = None, skipped: int = 0
+) -> FastAPI:
+    """An ASGI application for the model's tasks. `skipped` counts files that couldn't be loaded."""
+    desk = Desk(model, limits or Limits())
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        desk.worker.thread.start()
+        yield
+        await run_in_threadpool(desk.worker.close)
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.add_middleware(Guard, api_key=api_key, body_bytes=desk.limits.body_bytes)
+    app.include_router(completions.router(desk))
+    for kind in (Refusal, SoftpromptError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _explain)
+
+    @app.get("/health")
+    async def health() -> Response:
+        alive = desk.worker.thread.is_alive()
+        counts = {"tasks": len(model.tasks), "skipped_files": skipped, "pending_rows": desk.pending}
+        return JSONResponse({"status": "ok" if alive else "down", **counts}, 200 if alive else 503)
+
+    @app.post("/predict")
+    async def predict(body: Prediction, request: Request) -> Response:
+        tasks = [body.task] * len(body.rows) if isinstance(body.task, str) else body.task
+        if len(tasks) != len(body.rows):
+            raise Refusal(
+                400, f"Expected one task per row, but found {len(tasks)} for {len(body.rows)} rows."
+            )
+        results: list[dict[str, Any]] = [{} for _ in tasks]
+        async with desk.running(request, body.rows, tasks, body.options) as updates:
+            async for update in updates:
+                results[update.index]["prediction"] = update.prediction
+                if update.chances is not None:
+                    results[update.index]["probabilities"] = update.chances
+        return JSONResponse({"results": results})
+
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        where = brief(first["loc"][1]) if first["loc"][1:] else "the body"
+        message = f"Expected a JSON object, sent as application/json. At {where}: {first['msg']}."
+        error = Refusal(400, message)
+    elif isinstance(error, HTTPException):
+        known = "POST /predict, POST /v1/completions, GET /v1/models and GET /health"
+        error = Refusal(error.status_code, f"{error.detail}. The endpoints are {known}.")
+    return (error if isinstance(error, Refusal) else Refusal(400, str(error))).response()

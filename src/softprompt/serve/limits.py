@@ -1,0 +1,42 @@
+"""What a request may ask for, and the form of a refusal."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+from softprompt.errors import require_count
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 2**20
+    rows: int = 256
+    """In one request."""
+    new_tokens: int = 512
+    beams: int = 8
+    queue: int = 1024
+    """Rows that have been accepted and not yet answered."""
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            require_count(f"The limit on {name}", value)
+
+
+class Refusal(Exception):
+    """An error in the form that OpenAI's clients read."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+        kind = kinds.get(self.status, "invalid_request_error")
+        message = str(self).encode(errors="backslashreplace").decode()
+        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+        return JSONResponse(self.body, self.status, headers.get(self.status))

@@ -1,0 +1,118 @@
+"""Between a bound task and the files that people pass around: ours, PEFT's and arrays."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from softprompt.binding import Binding
+from softprompt.encoders import Prompt, SavedPrompt
+from softprompt.engine import Backbone
+from softprompt.errors import SoftpromptError, brief, listing
+from softprompt.files import arrays, peft
+from softprompt.files.prompt_file import PromptFile
+from softprompt.tasks import Task
+from softprompt.tasks.template import Soft
+
+
+def to_file(name: str, binding: Binding, backbone: Backbone) -> PromptFile:
+    with torch.no_grad():
+        prompt = binding.prompt()
+    tensors = {n: t.detach().float().cpu().numpy().copy() for n, t in prompt.tensors().items()}
+    method = binding.encoder.method if binding.encoder else None
+    placement = backbone.offset(prompt), prompt.before_bos
+    return PromptFile(
+        name, binding.task, method, backbone.identity, tensors, *placement, *binding.results()
+    )
+
+
+def is_foreign(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() == ".npy"
+
+
+def read_foreign(
+    path: Path, name: str, task: Task | None, backbone: Backbone, vouched: bool
+) -> PromptFile:
+    """A PEFT folder or an array, as the prompt file that does the same on this backbone."""
+    if path.is_dir():
+        layers = backbone.sites.get("decoder", (0,))[0]
+        adapter = peft.read(path, backbone.kind, layers)
+    else:
+        adapter = peft.Adapter("PromptTuning", "", {"embeddings": arrays.read(path)})
+    if not vouched and not adapter.names(backbone.identity.name):
+        raise SoftpromptError(
+            f"it was made for {brief(adapter.backbone)}, but this backbone is {backbone.identity}. "
+            "If they are one model, pass same_backbone=True or --same-backbone."
+        )
+    if not isinstance(task, Task):
+        raise SoftpromptError(
+            "it holds no template. Give the one that it was trained with, as in "
+            "task=sp.Task('{text}'), or make a prompt file of it with `softprompt import`."
+        )
+    file = PromptFile(name, task, adapter.method, backbone.identity, adapter.tensors)
+    if "embeddings" in file.tensors:
+        return replace(file, before_bos=True)
+    return replace(file, position_offset=file.length)
+
+
+def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> SavedPrompt | None:
+    """A file's tensors, once it is sure that they mean the same for this task and backbone."""
+    if not backbone.identity.matches(file.backbone):
+        raise SoftpromptError(
+            f"it was made for {file.backbone}, but this backbone, {backbone.identity}, has other "
+            "weights. Load the model that it was made for, or train the prompt again."
+        )
+    tensors = {name: torch.tensor(tensor) for name, tensor in file.tensors.items()}
+    prompt = Prompt.from_tensors(
+        tensors, before_bos=file.before_bos, shifts=file.position_offset > 0
+    )
+    if file.position_offset != (offset := backbone.offset(prompt)):
+        raise SoftpromptError(
+            f"it starts its tokens at position {file.position_offset}, but this release would "
+            f"start them at {offset}. Upgrade softprompt."
+        )
+    if prompt.label_vectors is not None and task.labels != file.task.labels:
+        raise SoftpromptError(
+            f"it learned a vector for each of {listing(file.task.labels)}. "
+            "Give task= those labels, in that order."
+        )
+    return None if file.method is None else SavedPrompt(prompt, file.method)
+
+
+def export(file: PromptFile, binding: Binding, backbone: Backbone, path: Path) -> None:
+    file.check_finite()
+    as_array = path.suffix.lower() == ".npy"
+    if reason := _inexpressible(file, binding, backbone, as_array):
+        target = "An array" if as_array else "PEFT"
+        raise SoftpromptError(f"{target} can't express {file.name!r}: {reason}")
+    if as_array:
+        arrays.write(path, file.tensors["embeddings"])
+    else:
+        peft.write(path, file, backbone.kind)
+
+
+def _inexpressible(file: PromptFile, binding: Binding, backbone: Backbone, as_array: bool) -> str:
+    names, layout = set(file.tensors), binding.renderer.layout
+    if not names:
+        return "it is a hard prompt, with nothing learned. Share its template."
+    if "label_vectors" in names:
+        return "it has label vectors. Train it with label_vectors=False."
+    if backbone.kind == "masked" and not as_array:
+        return "PEFT gives a masked LM a new head, and this prompt is for the model's own."
+    if names != {"embeddings"} and as_array:
+        return "an array holds only input embeddings. Train it with PromptTuning."
+    if names not in ({"embeddings"}, {"prefix.decoder"}):
+        return (
+            f"it has {listing(sorted(names))}, but PEFT has either input embeddings or a prefix "
+            "in the decoder's self-attention. Train it with PromptTuning."
+        )
+    if names == {"prefix.decoder"}:
+        return "" if file.position_offset else "PEFT's prefixes move the decoder's positions."
+    if layout.lead[: file.length] == tuple(range(-1, -1 - file.length, -1)):
+        return ""
+    if any(isinstance(piece, Soft) for piece in file.task.pieces):
+        return "its learned tokens lie inside the input, not before it. Train it without {soft}."
+    return (
+        "its learned tokens follow the model's first token (BOS), but would have to precede it. "
+        "Train it with before_bos=True or --before-bos."
+    )
