@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GRID ?= full
 BIN := .venv/bin
 READY := .venv/installed
 OLDEST := .venv/oldest
@@ -33,4 +34,4 @@ lint: $(READY)
 	$(BIN)/mypy
 
 benchmark: $(READY)
-	$(BIN)/python benchmarks/speed.py --data $(DATA)
+	$(BIN)/python benchmarks/speed.py --data $(DATA) --grid $(GRID)

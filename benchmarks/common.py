@@ -1,10 +1,11 @@
-"""The data sets, backbones and PEFT's side, shared by the benchmarks."""
+"""The data sets and backbones that the benchmarks share."""
 
 import json
 import warnings
+from functools import lru_cache
 from pathlib import Path
 
-import peft
+import tokenizers
 import torch
 import transformers
 
@@ -14,21 +15,44 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 warnings.simplefilter("ignore")
 
-# name: (Hub name, PEFT's task type)
 BACKBONES = {
-    "gpt2": ("openai-community/gpt2", "CAUSAL_LM"),
-    "smollm2": ("HuggingFaceTB/SmolLM2-135M", "CAUSAL_LM"),
-    "flan-t5-small": ("google/flan-t5-small", "SEQ_2_SEQ_LM"),
-    "roberta-base": ("FacebookAI/roberta-base", "SEQ_CLS"),
+    "gpt2": "openai-community/gpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M",
+    "flan-t5-small": "google/flan-t5-small",
+    "flan-t5-base": "google/flan-t5-base",
+    "bart-base": "facebook/bart-base",
+    "roberta-base": "FacebookAI/roberta-base",
+}
+# Built with random weights, and so with no download. name: (model type, config)
+_LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+_T5 = {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 1}
+SHAPES = {
+    "tiny": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 16000}),
+    "gpt2-shape": ("gpt2", {}),
+    "llama-1b-shape": (
+        "llama",
+        {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+    ),
+    "llama-8b-shape": (
+        "llama",
+        {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    ),
+    "t5-small-shape": ("t5", {**_T5, "d_ff": 1024, "num_layers": 8, "num_heads": 6}),
+    "t5-xl-shape": (
+        "t5",
+        {**_T5, "d_model": 2048, "d_ff": 5120, "num_layers": 24, "num_heads": 32},
+    ),
 }
 TEMPLATES = {
     "sst2": "{text} It was",
     "trec": "Question: {text}\nType:",
     "banking77": "Message: {text}\nIntent:",
+    "rte": "{premise}\nQuestion: {hypothesis} True or false?\nAnswer:",
     "e2e": "Facts: {source}\nText:",
 }
-# LM-BFF's label words, where they differ from the labels' names.
+# LM-BFF's label words, where they differ from the labels' names, and RTE's.
 WORDS = {"negative": "terrible", "positive": "great", "abbreviation": "expression"}
+WORDS |= {"entailment": "true", "not_entailment": "false"}
 
 
 def read(folder, name, split):
@@ -42,74 +66,34 @@ def task_for(name, rows):
     return sp.Task(TEMPLATES[name], words or None)
 
 
-class Peer:
-    """PEFT as its docs use it: padded batches, and the model's own loss and `generate`."""
+@lru_cache(1)
+def load(name, folder, dtype="float32", device="cpu"):
+    """A backbone and its tokenizer. Both libraries are given these same objects."""
+    if name in BACKBONES:
+        model = sp.PromptModel.from_pretrained(BACKBONES[name], dtype, device)
+        model.tokenizer.pad_token = model.tokenizer.pad_token or model.tokenizer.eos_token
+        return model.backbone, model.tokenizer
+    kind, shape = SHAPES[name]
+    config = transformers.AutoConfig.for_model(kind, eos_token_id=0, pad_token_id=1, **shape)
+    auto = f"AutoModelFor{'Seq2SeqLM' if config.is_encoder_decoder else 'CausalLM'}"
+    with torch.device(device):
+        backbone = getattr(transformers, auto).from_config(config, dtype=getattr(torch, dtype))
+    return backbone.eval(), _tokenizer_from(folder)
 
-    def __init__(self, backbone, task, configure):
-        name, self.kind = BACKBONES[backbone]
-        auto = {
-            "CAUSAL_LM": transformers.AutoModelForCausalLM,
-            "SEQ_2_SEQ_LM": transformers.AutoModelForSeq2SeqLM,
-            "SEQ_CLS": transformers.AutoModelForSequenceClassification,
-        }[self.kind]
-        head = {"num_labels": len(task.labels)} if self.kind == "SEQ_CLS" else {}
-        model = auto.from_pretrained(name, dtype=torch.float32, **head)
-        self.task = task
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        self.config = configure(task_type=self.kind)
-        if self.config.peft_type == "PREFIX_TUNING" and hasattr(model.config, "d_kv"):
-            # Left to itself, PEFT takes Flan-T5's head size to be its width over its heads.
-            self.config.token_dim = model.config.d_kv * model.config.num_heads
-        self.model = peft.get_peft_model(model, self.config).eval()  # No dropout, as in ours.
 
-    def texts(self, rows):
-        return [self.task.template.format(**row) for row in rows]
+def save_tiny_model(data, folder):
+    """With next to no arithmetic, it shows what everything else costs."""
+    for part in load("tiny", data):
+        part.save_pretrained(folder / "tiny")
+    return folder / "tiny"
 
-    def loss(self, rows):
-        task, tokenizer, texts = self.task, self.tokenizer, self.texts(rows)
-        if self.kind == "SEQ_CLS":
-            labels = torch.tensor([task.labels.index(row["label"]) for row in rows])
-            return self.model(
-                **tokenizer(texts, padding=True, return_tensors="pt"), labels=labels
-            ).loss
-        end = [] if task.labels else [tokenizer.eos_token_id]
-        answers = [
-            self._ids(task.verbalizer[row["label"]][0] if task.labels else row["target"]) + end
-            for row in rows
-        ]
-        inputs = tokenizer(texts).input_ids
-        if self.kind == "CAUSAL_LM":
-            pairs = list(zip(inputs, answers, strict=True))
-            inputs = [text + answer for text, answer in pairs]
-            answers = [[-100] * len(text) + answer for text, answer in pairs]
-        batch = tokenizer.pad({"input_ids": inputs}, return_tensors="pt")
-        labels = [torch.tensor(answer) for answer in answers]
-        labels = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=-100)
-        return self.model(**batch, labels=labels).loss
 
-    @torch.no_grad()
-    def classify(self, rows):
-        """One forward pass, reading the first token of each label's word."""
-        batch = self.tokenizer(self.texts(rows), padding=True, return_tensors="pt")
-        words = [self._ids(words[0])[0] for words in self.task.verbalizer.values()]
-        if self.kind == "SEQ_CLS":
-            scores = self.model(**batch).logits
-        elif self.kind == "SEQ_2_SEQ_LM":
-            start = torch.full((len(rows), 1), self.model.config.decoder_start_token_id)
-            scores = self.model(**batch, decoder_input_ids=start).logits[:, -1, words]
-        else:
-            last = batch.attention_mask.sum(1) - 1 - batch.input_ids.shape[1]
-            scores = self.model(**batch).logits[torch.arange(len(rows)), last][:, words]
-        return [self.task.labels[index] for index in scores.argmax(1)]
-
-    def generate(self, rows, **options):
-        side = "left" if self.kind == "CAUSAL_LM" else "right"
-        batch = self.tokenizer(
-            self.texts(rows), padding=True, padding_side=side, return_tensors="pt"
-        )
-        output = self.model.generate(**batch, pad_token_id=self.tokenizer.pad_token_id, **options)
-        return self.tokenizer.batch_decode(output, skip_special_tokens=True)
-
-    def _ids(self, words):
-        return self.tokenizer.encode(" " + words, add_special_tokens=False)
+def _tokenizer_from(folder):
+    """Trained on the spot, so that rows are about as long as real tokenizers make them."""
+    rows = read(folder, "sst2", "train") + read(folder, "e2e", "train")
+    core = tokenizers.ByteLevelBPETokenizer()
+    texts = (" ".join(map(str, row.values())) for row in rows)
+    core.train_from_iterator(texts, 16000, show_progress=False, special_tokens=["</s>", "<pad>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core._tokenizer, eos_token="</s>", pad_token="<pad>"
+    )

@@ -1,7 +1,7 @@
 """Score the default settings on held-out data, beside PEFT, and draw accuracy against seconds.
 
 Each finished run is appended to the results file and never repeated, so the table can be
-filled over several sittings.
+filled over several sittings, or by several processes that take different cells.
 """
 
 import argparse
@@ -17,17 +17,29 @@ from typing import NamedTuple
 import peft
 import torch
 import transformers
-from common import BACKBONES, Peer, read, task_for
+from common import load, read, task_for
 from matplotlib.figure import Figure
+from peer import Peer
 
 import softprompt as sp
 
 OURS = {"prefix": sp.PrefixTuning, "prompt": sp.PromptTuning, "p-tuning": sp.PTuning}
-# method: (configuration, learning rate)
+_LORA = partial(peft.LoraConfig, r=8, lora_alpha=16)
+_PREFIX = partial(peft.PrefixTuningConfig, num_virtual_tokens=32)
+# method: {setting: (configuration, learning rate)}. Validation accuracy picks among the settings.
 PEERS = {
-    "peft-lora": (partial(peft.LoraConfig, r=8, lora_alpha=16), 2e-3),
-    "peft-prefix": (partial(peft.PrefixTuningConfig, num_virtual_tokens=10), 3e-2),
+    "peft-lora": {"rate 0.002": (_LORA, 2e-3), "rate 0.0007": (_LORA, 7e-4)},
+    "peft-prefix": {
+        "rate 0.03": (_PREFIX, 3e-2),
+        "MLP, rate 0.001": (
+            partial(_PREFIX, prefix_projection=True, encoder_hidden_size=256),
+            1e-3,
+        ),
+    },
 }
+START = "Say whether the question asks for a description, entity, human, location or number. " * 2
+# On one thread, the processor's time is a clock that other programs don't disturb.
+clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 class Cell(NamedTuple):
@@ -48,74 +60,92 @@ CELLS = [
     *(Cell("trec", name, method, 150) for name in THREE for method in PEERS),
     *(Cell("trec", name, method, minutes=5) for name in THREE for method in ("prompt", "p-tuning")),
     Cell("sst2", "roberta-base", "prefix", minutes=5),
-    Cell("banking77", "roberta-base", "prefix", minutes=15),
+    *(Cell("banking77", "roberta-base", "prefix", minutes=minutes) for minutes in (5, 15)),
     Cell("e2e", "gpt2", "prefix", minutes=30),
 ]
 
 
-def ours(cell, task, train, test, seed):
+def ours(cell, parts, task, splits, seed):
     """No validation data: the last step is scored."""
-    model = sp.PromptModel.from_pretrained(BACKBONES[cell.backbone][0], "float32")
+    model = sp.PromptModel(*parts)
 
     def fit(steps):
         model.add_task("task", task, OURS[cell.method](seed=seed), replace=True)
-        return sp.Trainer(model, "task", steps, seed=seed, progress=False).fit(train)
+        began = clock()
+        history = sp.Trainer(model, "task", steps, seed=seed, progress=False).fit(splits["train"])
+        return clock() - began, history
 
     steps = cell.steps
     if not steps:
-        ends = [record["seconds"] for record in fit(12).steps]
-        steps = int(0.95 * 60 * cell.minutes * 10 / (ends[-1] - ends[1]))
-    began = time.perf_counter()
-    fit(steps)
-    seconds = time.perf_counter() - began
+        wall = time.perf_counter()
+        seconds, history = fit(11)
+        stepping = history.steps[-1]["seconds"] - history.steps[0]["seconds"]
+        per_step = stepping / 10 * seconds / (time.perf_counter() - wall)
+        steps = int(0.95 * 60 * cell.minutes / per_step)
+    result = {"steps": steps, "seconds": fit(steps)[0]}
     if task.labels:
-        return steps, seconds, 100 * model.evaluate(test, metrics="accuracy")["accuracy"]
-    task.generation["num_beams"] = 5
-    return steps, seconds, model.evaluate(test, metrics="bleu")["bleu"]
+        return result | {"score": 100 * model.evaluate(splits["test"])["accuracy"]}
+    return result | {"score": model.evaluate(splits["test"], metrics="bleu", num_beams=5)["bleu"]}
 
 
-def theirs(cell, task, train, test, seed):
+def theirs(cell, parts, task, splits, seed, setting):
     torch.manual_seed(seed)
-    configure, rate = PEERS[cell.method]
-    peer = Peer(cell.backbone, task, configure)
+    configure, rate = PEERS[cell.method][setting]
+    peer = Peer(*parts, task, configure)
+    peer.best = True
+    if configure is _PREFIX and peer.kind == "CAUSAL_LM":  # PEFT can do this only for a decoder.
+        peft.initialize_kv_prefix_from_text(
+            peer.model, parts[1], text=START, use_chat_template=False
+        )
     parameters = [p for p in peer.model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(parameters, rate)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 10, cell.steps)
-    rows = random.Random(seed).sample(train, 16 * cell.steps)
-    began = time.perf_counter()
+    rows = random.Random(seed).sample(splits["train"], 16 * cell.steps)
+    began = clock()
     for start in range(0, len(rows), 16):
-        peer.loss(rows[start : start + 16]).backward()
+        peer.backward(rows[start : start + 16])
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    seconds = time.perf_counter() - began
-    answers = [
-        a for start in range(0, len(test), 32) for a in peer.classify(test[start : start + 32])
-    ]
-    right = [answer == row["label"] for answer, row in zip(answers, test, strict=True)]
-    return cell.steps, seconds, 100 * statistics.fmean(right)
+    result = {"steps": cell.steps, "seconds": clock() - began}
+    for name, held_out in (("validation", splits["validation"]), ("score", splits["test"])):
+        pairs = zip(peer.classify(held_out), held_out, strict=True)
+        result[name] = 100 * statistics.fmean(answer == row["label"] for answer, row in pairs)
+    return result
 
 
-def run(cell, folder, seed):
-    train = read(folder, cell.data, "train")
+def run(cell, folder, seed, setting):
     # SST-2 is reported on its validation split, as in GLUE.
-    test = read(folder, cell.data, "validation" if cell.data == "sst2" else "test")
-    work = ours if cell.method in OURS else theirs
-    steps, seconds, score = work(cell, task_for(cell.data, train), train, test, seed)
-    return {"cell": str(cell), "seed": seed, "steps": steps, "seconds": seconds, "score": score}
+    names = {"train": "train", "validation": "validation"}
+    names["test"] = "validation" if cell.data == "sst2" else "test"
+    splits = {role: read(folder, cell.data, name) for role, name in names.items()}
+    parts = load.__wrapped__(cell.backbone, folder)  # Uncached, since LoRA changes the model.
+    work = ours if cell.method in OURS else partial(theirs, setting=setting)
+    return work(cell, parts, task_for(cell.data, splits["train"]), splits, seed)
 
 
-def report(results, chart):
+def results_of(cell, path):
+    """A cell's runs; for PEFT, those of the setting that was best on validation with seed 0."""
+    own = [r for r in map(json.loads, path.read_text().splitlines()) if r["cell"] == str(cell)]
+    best = max(
+        (r for r in own if not r["seed"]), key=lambda r: r.get("validation", 0), default=None
+    )
+    return own, best and best["setting"]
+
+
+def report(path):
     print("| Run | Steps | Seconds | Score | Each seed |\n|---|--:|--:|--:|---|")
     curves = {}
     for cell in CELLS:
-        if own := [result for result in results if result["cell"] == str(cell)]:
+        results, setting = results_of(cell, path)
+        if own := [result for result in results if result["setting"] == setting]:
             steps, seconds, score = (
                 statistics.fmean(r[k] for r in own) for k in ("steps", "seconds", "score")
             )
             each = ", ".join(f"{result['score']:.1f}" for result in own)
-            print(f"| {cell} | {steps:.0f} | {seconds:.0f} | {score:.1f} | {each} |")
+            name = f"{cell} ({setting})" if setting else cell
+            print(f"| {name} | {steps:.0f} | {seconds:.0f} | {score:.1f} | {each} |")
             if cell.data == "trec":
                 curves.setdefault((cell.backbone, cell.method), []).append((seconds, score))
     figure = Figure(figsize=(10, 3.2), layout="constrained")
@@ -125,29 +155,33 @@ def report(results, chart):
         panels[backbone].plot(*zip(*points, strict=True), style, label=method)
     for backbone, axes in panels.items():
         axes.set(title=backbone, xlabel="seconds of training", xlim=(0, None))
-        axes.legend(frameon=False)
     figure.axes[0].set_ylabel("TREC test accuracy")
-    figure.savefig(chart)
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(path.with_suffix(".png"))
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", required=True, help="a folder with trec/, sst2/, banking77/, e2e/"
-    )
-    parser.add_argument("--cells", nargs="+", default=["*"], help="patterns, such as 'trec/gpt2/*'")
+    parser.add_argument("--data", required=True, help="a folder of data sets")
+    parser.add_argument("--cells", nargs="*", default=["*"], help="patterns, such as 'trec/gpt2/*'")
     parser.add_argument("--seeds", type=int, default=3, help="E2E always takes one")
     parser.add_argument("--results", type=Path, default=Path("build/learning.jsonl"))
     arguments = parser.parse_args()
-    arguments.results.parent.mkdir(parents=True, exist_ok=True)
-    arguments.results.touch()
-    results = [json.loads(line) for line in arguments.results.read_text().splitlines()]
+    path = arguments.results
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    cells = [c for c in CELLS if any(fnmatch.fnmatch(str(c), p) for p in arguments.cells)]
     for seed in range(arguments.seeds):
-        for cell in CELLS:
-            wanted = any(fnmatch.fnmatch(str(cell), pattern) for pattern in arguments.cells)
-            done = any((r["cell"], r["seed"]) == (str(cell), seed) for r in results)
-            if wanted and not done and not (seed and cell.data == "e2e"):
-                results.append(run(cell, arguments.data, seed))
-                with arguments.results.open("a") as file:
-                    print(json.dumps(results[-1]), file=file)
-    report(results, arguments.results.with_suffix(".png"))
+        for cell in (cell for cell in cells if not (seed and cell.data == "e2e")):
+            done, best = results_of(cell, path)
+            for setting in [best] if seed else PEERS.get(cell.method, [None]):
+                if not any((r["seed"], r["setting"]) == (seed, setting) for r in done):
+                    result = {"cell": str(cell), "seed": seed, "setting": setting}
+                    result |= run(cell, arguments.data, seed, setting)
+                    with path.open("a") as file:
+                        print(json.dumps(result), file=file)
+    report(path)
+
+
+if __name__ == "__main__":
+    main()

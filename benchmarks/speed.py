@@ -1,130 +1,282 @@
-"""Time softprompt and PEFT in turn, on the same rows, in fp32, with tokenising included."""
+"""Time softprompt and PEFT in turn, on the same rows and weights, with tokenising included."""
 
 import argparse
 import copy
+import fnmatch
+import json
 import random
 import statistics
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
+import gauges
 import peft
 import torch
-from common import BACKBONES, Peer, read, task_for
+from common import load, read, task_for
+from matplotlib.figure import Figure
+from peer import Peer
 
 import softprompt as sp
+from softprompt.engine import products
 
 METHODS = {
     "prompt": (sp.PromptTuning, peft.PromptTuningConfig),
+    "p-tuning": (sp.PTuning, partial(peft.PromptEncoderConfig, encoder_hidden_size=256)),
     "prefix": (sp.PrefixTuning, peft.PrefixTuningConfig),
 }
+# Both sides write exactly as many tokens, whatever their untrained prompts would say.
+FIXED = {"min_new_tokens": 20, "max_new_tokens": 20}
 
 
-def both(backbone, task, method, length):
-    model = sp.PromptModel.from_pretrained(BACKBONES[backbone][0], "float32", "cpu")
-    return model, Peer(backbone, task, partial(METHODS[method][1], num_virtual_tokens=length))
+class Cell(NamedTuple):
+    work: str
+    backbone: str
+    data: str = "sst2"
+    method: str = "prompt"
+    length: int = 20
+    rows: int = 16
+    tasks: int = 1
+    beams: int = 1
+    dtype: str = "float32"
+
+    def __str__(self):
+        """Only what differs from the defaults."""
+        units = {"length": " tokens", "rows": " rows", "tasks": " tasks", "beams": " beams"}
+        own = {k: v for k, v in self._asdict().items() if v != self._field_defaults.get(k)}
+        text = ", ".join(f"{value}{units.get(name, '')}" for name, value in own.items())
+        return text.replace(" 1 rows", " 1 row")
 
 
-def training(backbone, task, method, length):
-    """Forward, backward and an optimiser's step."""
-    model, peer = both(backbone, task, method, length)
-    model.add_task("task", task, METHODS[method][0](length))
+train, classify = partial(Cell, "train"), partial(Cell, "classify")
+generate = partial(Cell, "generate", data="e2e")
+T5, ROBERTA = "flan-t5-small", "roberta-base"
+HEADLINE = [
+    train("gpt2"),
+    train("gpt2", length=100),
+    train("gpt2", "e2e"),
+    train("gpt2", method="prefix"),
+    classify("gpt2", rows=128, tasks=16),
+    classify("gpt2", rows=128, tasks=16, length=100),
+    classify("gpt2", "banking77", rows=1),
+    generate("gpt2", rows=64, tasks=16),
+    generate("gpt2"),
+    generate("gpt2", beams=4),
+    train("smollm2"),
+    train("smollm2", method="prefix"),
+    train(T5),
+    train(T5, method="prefix"),
+    classify(T5, rows=128, tasks=16),
+    train(ROBERTA),
+    train(ROBERTA, method="prefix"),
+    classify(ROBERTA, rows=128, tasks=16),
+    train("gpt2", dtype="bfloat16"),
+    train(T5, dtype="bfloat16"),
+]
+AROUND = [
+    train("gpt2", method="p-tuning", length=10, rows=4),
+    train("gpt2", rows=1),
+    train("gpt2", method="prefix", rows=1),
+    train("gpt2", "rte", rows=4),
+    classify("gpt2", rows=1),
+    generate("gpt2", rows=1),
+    train(T5, rows=1),
+    train(T5, method="prefix", rows=1),
+    train(T5, method="p-tuning", length=10, rows=64),
+    train(T5, "rte", length=100, rows=4),
+    classify(T5, rows=1),
+    generate(T5, rows=1),
+    generate(T5, method="prefix"),
+    train(ROBERTA, "rte", method="prefix", length=10, rows=4),
+    classify(ROBERTA, rows=1),
+    train(T5, rows=1, dtype="bfloat16"),
+    train("flan-t5-base", rows=8),
+    train("bart-base", rows=8),
+    train("bart-base", "e2e", method="prefix", length=10, rows=4),
+]
+QUICK = [
+    train("gpt2"),
+    generate("gpt2"),
+    train(T5),
+    classify(T5, rows=128, tasks=16),
+    train(ROBERTA),
+]
+GPU = [
+    cell(f"{shape}-shape", dtype="bfloat16")
+    for shapes, cells in (
+        (
+            ("gpt2", "llama-1b", "llama-8b"),
+            (train, partial(train, length=100), partial(generate, rows=64, tasks=16)),
+        ),
+        (("t5-small", "t5-xl"), (train, partial(generate, rows=64, tasks=16))),
+    )
+    for shape in shapes
+    for cell in cells
+]
+GRIDS = {"full": HEADLINE + AROUND, "quick": QUICK, "gpu": GPU}
 
-    def stepper(module, loss):
+
+def training(cell, model, peer):
+    """Forward, backward and a step of AdamW."""
+
+    def stepper(module, backward):
         optimizer = torch.optim.AdamW([p for p in module.parameters() if p.requires_grad])
 
         def step(rows):
-            loss(rows).backward()
+            backward(rows)
             optimizer.step()
             optimizer.zero_grad()
 
         return step
 
-    return stepper(model, lambda rows: model(model.collate(rows)).loss), stepper(
-        peer.model, peer.loss
-    )
+    ours = stepper(model, lambda rows: model(model.collate(rows)).loss.backward())
+    return ours, stepper(peer.model, peer.backward)
 
 
-def answering(backbone, task, method, length, tasks, **options):
+def answering(cell, model, peer):
     """Rows take the tasks in turn. PEFT can't mix prompts, so it runs one batch per task."""
-    model, peer = both(backbone, task, method, length)
-    names = [f"task{number}" for number in range(tasks)]
-    with tempfile.TemporaryDirectory() as folder:
-        for seed, name in enumerate(names):
-            model.add_task(
-                name, task, METHODS[method][0](length, init=sp.init.vocabulary, seed=seed)
-            )
-            model.save_task(name, Path(folder) / name)
-            model.load_task(Path(folder) / name, replace=True)
-            peer.model.add_adapter(name, copy.copy(peer.config))
+    names, options = list(model.requires_grad_(False).tasks), {**FIXED, "num_beams": cell.beams}
+    for name in names:
+        peer.model.add_adapter(name, copy.copy(peer.config))
+    peer.model.to(peer.device)
 
     def ours(rows):
-        own = [names[index % tasks] for index in range(len(rows))]
-        return model.predict(rows, own) if task.labels else model.generate(rows, own, **options)
+        model.predict(rows, [names[index % len(names)] for index in range(len(rows))], **options)
 
     def theirs(rows):
-        for index, name in enumerate(names):
+        for index, name in enumerate(names[: len(rows)]):
             peer.model.set_adapter(name)
-            own = rows[index::tasks]
-            peer.classify(own) if task.labels else peer.generate(own, **options)
+            own = rows[index :: len(names)]
+            peer.classify(own) if peer.task.labels else peer.generate(own, **options)
 
     return ours, theirs
 
 
-# Both sides write exactly as many tokens, whatever their untrained prompts would say.
-FIXED = {"min_new_tokens": 20, "max_new_tokens": 20}
-mixed = partial(answering, tasks=16)
-# name: (work, backbone, data, method, prompt length, rows)
-CELLS = {
-    "train-gpt2": (training, "gpt2", "sst2", "prompt", 20, 16),
-    "train-gpt2-100": (training, "gpt2", "sst2", "prompt", 100, 16),
-    "train-gpt2-e2e": (training, "gpt2", "e2e", "prompt", 20, 16),
-    "train-gpt2-prefix": (training, "gpt2", "sst2", "prefix", 20, 16),
-    "train-gpt2-one-row": (training, "gpt2", "sst2", "prompt", 20, 1),
-    "train-smollm2": (training, "smollm2", "sst2", "prompt", 20, 16),
-    "train-t5": (training, "flan-t5-small", "sst2", "prompt", 20, 16),
-    "train-roberta": (training, "roberta-base", "sst2", "prompt", 20, 16),
-    "classify-gpt2-mixed": (mixed, "gpt2", "sst2", "prompt", 20, 128),
-    "classify-t5-mixed": (mixed, "flan-t5-small", "sst2", "prompt", 20, 128),
-    "classify-t5-one-row": (partial(answering, tasks=1), "flan-t5-small", "sst2", "prompt", 20, 1),
-    "generate-gpt2-mixed": (partial(mixed, **FIXED), "gpt2", "e2e", "prompt", 20, 64),
-    "generate-gpt2-beams": (
-        partial(answering, tasks=1, num_beams=4, **FIXED),
-        "gpt2",
-        "e2e",
-        "prompt",
-        20,
-        16,
-    ),
-    "generate-gpt2-one-row": (partial(answering, tasks=1, **FIXED), "gpt2", "e2e", "prompt", 20, 1),
-}
+def contenders(cell, task, arguments):
+    parts = load(cell.backbone, arguments.data, cell.dtype, arguments.device)
+    encoder, config = METHODS[cell.method]
+    model = sp.PromptModel(*parts)
+    for seed in range(cell.tasks):
+        model.add_task(
+            f"task{seed}", task, encoder(cell.length, init=sp.init.vocabulary, seed=seed)
+        )
+    peer = Peer(*parts, task, partial(config, num_virtual_tokens=cell.length))
+    ours, theirs = (training if cell.work == "train" else answering)(cell, model, peer)
+    eager = peer.model.forward
+    compiled = torch.compile(eager, dynamic=True) if arguments.compile else eager
+
+    def their_best(rows):
+        with patch.object(peer, "best", True), patch.object(peer.model, "forward", compiled):
+            theirs(rows)
+
+    def stock(rows):
+        with patch.object(products, "choose", lambda *_: torch.nn.functional.linear):
+            ours(rows)
+
+    sides = {"ours": ours, "stock": stock, "peft": theirs, "best": their_best}
+    if cell.work == "generate":
+        del sides["best"]  # It would be the same.
+    return sides
 
 
-def measure(cell, folder, repeats):
-    work, backbone, data, method, length, size = CELLS[cell]
-    rows = read(folder, data, "train")
-    sides = work(backbone, task_for(data, rows), method, length)
-    draw, times = random.Random(0), ([], [])
-    for _ in range(repeats + 1):
-        batch = draw.sample(rows, size)
-        for side, seconds in zip(sides, times, strict=True):
-            began = time.perf_counter()
-            side(batch)
-            seconds.append(time.perf_counter() - began)
-    ours, theirs = (seconds[1:] for seconds in times)  # The first round only warms up.
-    gains = [b / a for a, b in zip(ours, theirs, strict=True)]
-    milliseconds = (f"{1000 * statistics.median(seconds):,.0f}" for seconds in (theirs, ours))
-    spread = f"{min(gains):.1f} to {max(gains):.1f}"
-    return f"| {cell} | {' | '.join(milliseconds)} | {statistics.median(gains):.1f} | {spread} |"
+def measure(cell, arguments, rate):
+    rows, device = read(arguments.data, cell.data, "train"), torch.device(arguments.device)
+    sides, draw = contenders(cell, task_for(cell.data, rows), arguments), random.Random(0)
+    if device.type == "cpu" and products.emulated(getattr(torch, cell.dtype)) and cell.rows > 1:
+        return None  # PEFT would take many minutes a step, which would prove nothing.
+    result = {"cell": str(cell), "headline": cell not in AROUND}
+    # Warming up also fills softprompt's cache of each task's opening.
+    warm = draw.sample(rows, cell.tasks)
+    for name, side in list(sides.items()) * (3 if arguments.compile or device.type != "cpu" else 1):
+        side(warm if name == "ours" else warm[:1])
+    times, began = {name: [] for name in sides}, time.perf_counter()
+    while len(times["ours"]) < 2 or time.perf_counter() - began < arguments.seconds:
+        batch = draw.sample(rows, cell.rows)
+        for name, side in sides.items():
+            times[name].append(gauges.seconds(partial(side, batch), device))
+    if cell.work == "train":
+        for name in ("ours", "peft"):
+            result[f"{name}_bytes"] = gauges.peak_bytes(partial(sides[name], batch), device)
+        needed = gauges.operations(partial(sides["stock"], batch))
+        result["share"] = needed / times["ours"][-1] / rate
+    return result | {"best": times["peft"], **times}
+
+
+def ratios(result, slower, faster="ours"):
+    return [a / b for a, b in zip(result[slower], result[faster], strict=True)]
+
+
+def gain(result, slower):
+    return statistics.median(ratios(result, slower))
+
+
+HEADER = (
+    "| Work | PEFT, ms | Its best, ms | Ours, ms | Gain (range) | Over its best | From products "
+    "| PEFT, MB | Ours, MB | Rate |\n|---" + "|--:" * 9 + "|"
+)
+
+
+def line(result):
+    gains = ratios(result, "peft")
+    cells = [f"{1000 * statistics.median(result[name]):,.0f}" for name in ("peft", "best", "ours")]
+    cells.append(f"**{gain(result, 'peft'):.1f}** ({min(gains):.1f} to {max(gains):.1f})")
+    cells += [f"{gain(result, 'best'):.1f}", f"{gain(result, 'stock'):.2f}"]
+    if "share" in result:
+        cells += [f"{result[f'{name}_bytes'] / 1e6:,.0f}" for name in ("peft", "ours")]
+        cells.append(f"{result['share']:.0%}")
+    return f"| {result['cell']} | {' | '.join(cells + [''] * (9 - len(cells)))} |"
+
+
+def draw_chart(results, path):
+    figure = Figure(figsize=(8, 1 + 0.27 * len(results)), layout="constrained")
+    axes, places = figure.subplots(), torch.arange(len(results))
+    for shift, side, label, colour in (
+        (-0.2, "peft", "PEFT as its docs use it", "#1f5fa8"),
+        (0.2, "best", "PEFT at its best", "#a9c6e8"),
+    ):
+        gains = [gain(result, side) for result in results]
+        bars = axes.barh(places + shift, gains, 0.4, color=colour, label=f"against {label}")
+        axes.bar_label(bars, fmt="%.1f", padding=2, size=7)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set_yticks(places, [result["cell"] for result in results], size=8)
+    axes.set(xlabel="times as fast", ylim=(len(results) - 0.4, -0.6))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="a folder of data sets")
+    parser.add_argument("--grid", choices=GRIDS, default="full")
+    parser.add_argument(
+        "--cells", nargs="+", default=["*"], help="patterns, such as 'train, gpt2*'"
+    )
+    parser.add_argument("--seconds", type=float, default=6, help="per cell, after its two rounds")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--compile", action="store_true", help="compile PEFT at its best")
+    parser.add_argument("--output", type=Path, default=Path("build/speed.json"))
+    arguments = parser.parse_args()
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    device = torch.device(arguments.device)
+    rate = gauges.best_rate(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    print(f"Large matrix products run at {rate / 1e9:,.0f} GFLOP/s here.\n\n{HEADER}")
+    results = []
+    for cell in GRIDS[arguments.grid]:
+        if any(fnmatch.fnmatch(str(cell), pattern) for pattern in arguments.cells):
+            if result := measure(cell, arguments, rate):
+                results.append(result)
+                arguments.output.write_text(json.dumps(results))
+            print(line(result) if result else f"| {cell} | not run: no bf16 here |", flush=True)
+    if headline := [result for result in results if result["headline"]]:
+        means = [statistics.geometric_mean(gain(r, s) for r in headline) for s in ("peft", "best")]
+        print(
+            "\nGeometric mean of the headline gains: {:.1f}; over its best, {:.1f}.".format(*means)
+        )
+        draw_chart(headline, arguments.output.with_suffix(".png"))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="a folder with sst2/ and e2e/")
-    parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS), metavar="CELL")
-    parser.add_argument("--repeats", type=int, default=7)
-    arguments = parser.parse_args()
-    print("| Cell | PEFT, ms | softprompt, ms | Gain | Range |\n|---|--:|--:|--:|--:|")
-    for cell in arguments.cells:
-        print(measure(cell, arguments.data, arguments.repeats), flush=True)
+    main()

@@ -1,0 +1,47 @@
+"""Time, memory and arithmetic."""
+
+import time
+from itertools import accumulate
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def seconds(work, device):
+    wait = getattr(torch, device.type).synchronize
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def peak_bytes(work, device):
+    """The most that tensors take during the work, beyond what they took before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def operations(work):
+    """Floating-point operations in linear layers. Attention is left out, as it may be padded."""
+    with FlopCounterMode(display=False) as counter:
+        work()
+    counts = counter.get_flop_counts()["Global"]
+    return counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
+
+
+def best_rate(device, dtype):
+    """Operations per second in a large product, by the faster of torch's libraries."""
+    size = 2048 if device.type == "cpu" else 8192
+    x = torch.randn(size, size, device=device, dtype=dtype)
+    products = [lambda: x @ x.T]
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""))
+    return 2 * size**3 / min(seconds(work, device) for work in products for _ in range(6))
