@@ -136,6 +136,36 @@ def test_export_import_and_train_further(run):
     assert run(f"{predict} further").out != run(f"{predict} back").out
 
 
+def test_write_and_compare(run, tmp_path):
+    write(tmp_path / "pool.csv", tiny.moods(6))
+    task = "--model gpt2 --template {text} --labels up=good down=bad"
+    run(
+        f"write {task} --data pool.csv --shots 2 --order --calibrate --instruction Say --output few"
+    )
+    saved = PromptFile.read(tmp_path / "few").task
+    assert (len(saved.demonstrations), saved.calibrate, saved.instruction) == (2, True, "Say")
+    accuracy = json.loads(run("evaluate --prompt few --data data.csv").out)["accuracy"]
+    line = (
+        f"compare {task} --template it:{{text}} --data data.csv --prompt few --shots 0 2 --sets 2"
+    )
+    table = run(f"{line} --pool pool.csv --plot box.svg").out.splitlines()
+    assert [row.split()[4] for row in table[1:]] == ["1", "4", "1", "4", "1"]
+    assert float(table[-1].split()[0]) == pytest.approx(accuracy, abs=1e-3)
+    assert "2-shot" in (tmp_path / "box.svg").read_text()
+    assert "other than" in run(f"{line} --pool data.csv", 1).err
+
+
+def test_choices_and_a_scale(run, tmp_path):
+    write(tmp_path / "data.csv", [{"text": "a", "x": "cat", "y": "dog", "label": "1"}] * 3)
+    assert "'Text: {text}\\nLabel:'" in run(f"{TRAIN} --choices x y --output pick").err
+    run(f"{TRAIN} --template {{text}} --scale 0=no 2=yes --output rate")
+    picked, rated = (
+        json.loads(run(f"predict --prompt {name} --data data.csv").out.split("\n")[0])["prediction"]
+        for name in ("pick", "rate")
+    )
+    assert picked in ("cat", "dog") and 0 < rated < 2
+
+
 def torchrun(line):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -50,8 +50,8 @@ def test_a_class_label_matches_by_name_or_by_number():
         "label", datasets.ClassLabel(names=["neg", "pos"])
     )
     [row] = read_rows(data)
-    assert sp.Task("{text}", ["pos", "neg"]).label_index(row) == 0
-    assert sp.Task("{text}", {0: "bad", 1: "good"}).label_index(row) == 1
+    assert sp.Task("{text}", ["pos", "neg"]).answers.gold(row) == 0
+    assert sp.Task("{text}", {0: "bad", 1: "good"}).answers.gold(row) == 1
 
 
 @pytest.mark.parametrize(

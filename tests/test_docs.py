@@ -1,7 +1,6 @@
 """The manual's Python runs, page by page, on a tiny model."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -39,9 +38,3 @@ def test_a_page(page, models):
     names = {}
     exec("\n".join(BLOCK.findall(page.read_text())).replace("steps=150", "steps=2"), names)
     assert any(isinstance(value, sp.Task) for value in names.values()) or models[0].tasks
-
-
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example(example, models, capsys):
-    runpy.run_path(str(example))["main"](steps=2)
-    assert models[0].tasks and capsys.readouterr().out

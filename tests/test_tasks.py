@@ -153,7 +153,7 @@ def test_the_user_is_told_of_unknown_tokens():
 def test_columns_and_labels_are_matched_loosely_only_when_that_is_unambiguous():
     task = sp.Task("{text}", {"Up": "good", "up": "fine", 0: "bad", "far down": "dull"})
     assert task.fields({" Text ": 7}) == {"text": "7"}
-    assert [task.label_index({"label": v}) for v in ("up", "Up", "0", 0, " Far  DOWN")] == [
+    assert [task.answers.gold({"label": v}) for v in ("up", "Up", "0", 0, " Far  DOWN")] == [
         1,
         0,
         2,
@@ -161,7 +161,7 @@ def test_columns_and_labels_are_matched_loosely_only_when_that_is_unambiguous():
         3,
     ]
     with pytest.raises(sp.SoftpromptError, match="expected one of the labels"):
-        task.label_index({"label": "UP"})
+        task.answers.gold({"label": "UP"})
 
 
 def test_many_long_labels_train_on_a_cheaper_objective():

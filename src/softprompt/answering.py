@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from softprompt import engine
 from softprompt.binding import Binding
 from softprompt.errors import SoftpromptError
 from softprompt.files.records import places
-from softprompt.tasks import Generation, Ids, Label, Notes, Task
-from softprompt.tasks.task import Row
+from softprompt.tasks import Generation, Ids, Label, Notes
+from softprompt.tasks.answers import Words
+from softprompt.tasks.rows import Row
 
 T = TypeVar("T")
 Chances = dict[Label, float]
@@ -21,10 +23,13 @@ Chances = dict[Label, float]
 
 @dataclass(frozen=True)
 class Question:
-    """A row to classify."""
+    """A row to choose an answer for."""
 
     row: engine.Row
-    task: Task
+    candidates: Words
+    decide: Callable[[Chances], Label]
+    blanks: Sequence[engine.Row]
+    """The row without its content, if the task is calibrated."""
 
 
 Job = Question | engine.Request
@@ -53,7 +58,7 @@ def prepare(
     """Each row as what its task asks of the engine. Whatever is wrong with a row shows here."""
 
     def render(binding: Binding, own: list[Row], where: list[str]) -> Sequence[Job]:
-        if binding.task.labels:
+        if binding.task.scored:
             return _questions(binding, own, where, notes)
         return _requests(binding, own, where, notes, options)
 
@@ -73,7 +78,7 @@ def answer(
     chances = iter(probabilities(backbone, [job for job in jobs if isinstance(job, Question)]))
     texts = iter(_texts(backbone, [job for job in jobs if not isinstance(job, Question)], bindings))
     return [
-        (job.task.decide(row := next(chances)), row)
+        (job.decide(row := next(chances)), row)
         if isinstance(job, Question)
         else (next(texts), None)
         for job in jobs
@@ -99,14 +104,27 @@ def generate(
 
 
 def probabilities(backbone: engine.Backbone, questions: Sequence[Question]) -> list[Chances]:
-    rows, results = [question.row for question in questions], {}
+    # Rows with the same demonstrations have the same blanks.
+    blanks = list(dict.fromkeys(blank for question in questions for blank in question.blanks))
+    scores = _scores(backbone, [*(question.row for question in questions), *blanks])
+    of_blank, results = dict(zip(blanks, scores[len(questions) :], strict=True)), []
+    for question, own in zip(questions, scores, strict=False):
+        if question.blanks:
+            own = own - np.logaddexp.reduce([of_blank[blank] for blank in question.blanks])
+        chances = np.exp(own - np.logaddexp.reduce(own)).tolist()
+        results.append(dict(zip(question.candidates, chances, strict=True)))
+    return results
+
+
+def _scores(backbone: engine.Backbone, rows: Sequence[engine.Row]) -> list[np.ndarray]:
+    results = {}
     for batch in engine.batches(backbone, rows):
-        table = engine.scores(backbone, [rows[index] for index in batch]).cpu().double().softmax(1)
-        if table.isnan().any():
+        table = engine.scores(backbone, [rows[index] for index in batch]).cpu().double()
+        if table.softmax(1).isnan().any():
             raise SoftpromptError("The model's scores are NaN. Load it with dtype='float32'.")
-        for index, chances in zip(batch, table.tolist(), strict=True):
-            results[index] = dict(zip(questions[index].task.labels, chances, strict=False))
-    return [results[index] for index in range(len(questions))]
+        for index, own in zip(batch, table.numpy(), strict=True):
+            results[index] = own[: rows[index].example.labels[-1] + 1]
+    return [results[index] for index in range(len(rows))]
 
 
 def written(request: engine.Request, tokens: Ids, decode: engine.Decode) -> tuple[str, bool]:
@@ -118,12 +136,15 @@ def written(request: engine.Request, tokens: Ids, decode: engine.Decode) -> tupl
 
 
 def _questions(binding: Binding, rows: list[Row], where: list[str], notes: Notes) -> list[Question]:
-    if not binding.task.labels:
+    if (scored := binding.task.scored) is None:
         raise SoftpromptError(
             f"{where[0]}: its task has no labels to give probabilities for. Use predict."
         )
-    prompt, examples = binding.prompt(), binding.renderer.questions(rows, where, notes)
-    return [Question(engine.Row(prompt, example), binding.task) for example in examples]
+    prompt, questions = binding.prompt(), []
+    for row, examples in zip(rows, binding.renderer.questions(rows, where, notes), strict=True):
+        first, *blanks = (engine.Row(prompt, example) for example in examples)
+        questions.append(Question(first, scored.candidates(row), scored.decide, blanks))
+    return questions
 
 
 def _requests(

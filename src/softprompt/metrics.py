@@ -7,6 +7,7 @@ from typing import Any
 
 from softprompt.errors import SoftpromptError, brief
 from softprompt.tasks import Task
+from softprompt.tasks.answers import Choices, Labels, Scale, Text
 
 Metric = Any
 """A name, a function of `(predictions, references)`, or a metric from `evaluate.load`."""
@@ -39,6 +40,13 @@ def pearson(predictions: Sequence[Any], references: Sequence[Any]) -> float:
         raise SoftpromptError(f"pearson needs labels that are numbers: {error}.") from None
 
 
+def spearman(predictions: Sequence[Any], references: Sequence[Any]) -> float:
+    from scipy.stats import rankdata
+
+    pearson(predictions, references)  # It refuses labels that aren't numbers.
+    return pearson(*(rankdata(list(map(float, side))) for side in (predictions, references)))
+
+
 def exact_match(predictions: Sequence[str], references: Sequence[list[str]]) -> float:
     return statistics.fmean(p in r for p, r in zip(predictions, references, strict=True))
 
@@ -60,15 +68,21 @@ def rouge(predictions: Sequence[str], references: Sequence[list[str]]) -> dict[s
     return {kind: 100 * statistics.fmean(row[kind].fmeasure for row in rows) for kind in kinds}
 
 
-_FOR_LABELS = (accuracy, f1, matthews, pearson)
-_FOR_TEXT = (exact_match, bleu, rouge)
+# For each kind of answer: the usual metrics, and those that can be asked for as well.
+_METRICS: dict[type, tuple[list[Callable[..., Any]], list[Callable[..., Any]]]] = {
+    Labels: ([accuracy, f1, matthews], [pearson, spearman]),
+    Choices: ([accuracy], []),
+    Scale: ([pearson, spearman], []),
+    Text: ([exact_match, bleu, rouge], []),
+}
 
 
 def choose(task: Task, metrics: Metric | Sequence[Metric] | None) -> list[Callable[..., Any]]:
     """The functions that the user asked for, or the usual ones for the task."""
+    usual, others = _METRICS[type(task.answers)]
     if metrics is None:
-        return [accuracy, f1, matthews] if task.labels else list(_FOR_TEXT)
-    named = {metric.__name__: metric for metric in (_FOR_LABELS if task.labels else _FOR_TEXT)}
+        return list(usual)
+    named = {metric.__name__: metric for metric in usual + others}
     chosen = []
     for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
         if hasattr(metric, "compute"):
@@ -81,11 +95,6 @@ def choose(task: Task, metrics: Metric | Sequence[Metric] | None) -> list[Callab
             )
         chosen.append(function)
     return chosen
-
-
-def reference(task: Task, row: Any) -> Any:
-    """What a row's prediction is compared with: its label's name, or a list of texts."""
-    return task.labels[task.label_index(row)] if task.labels else task.references(row)
 
 
 def measure(
@@ -108,9 +117,9 @@ def _from_evaluate(metric: Any, task: Task) -> Callable[..., Any]:
 
     def compute(predictions: Sequence[Any], references: Sequence[Any]) -> Any:
         # Its metrics take classes as numbers, and a lone reference as a string.
-        if numbers:
+        if isinstance(task.answers, Labels):
             predictions, references = ([numbers[x] for x in xs] for xs in (predictions, references))
-        elif all(len(texts) == 1 for texts in references):
+        elif not task.scored and all(len(texts) == 1 for texts in references):
             references = [texts[0] for texts in references]
         return metric.compute(predictions=predictions, references=references)
 

@@ -17,10 +17,9 @@ from softprompt.files import hub
 from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
-from softprompt.metrics import Metric, choose, measure, reference
+from softprompt.metrics import Metric, choose, measure
 from softprompt.tasks import Example, Label, Notes, Task, Vocabulary
-from softprompt.tasks.renderer import each
-from softprompt.tasks.task import Row
+from softprompt.tasks.rows import Row, each
 
 Names = str | Iterable[str] | None
 
@@ -215,7 +214,7 @@ class PromptModel(nn.Module):
         rows = read_rows(data, [*spec.columns, spec.target])
         if not rows:
             raise SoftpromptError("There are no rows to evaluate on.")
-        references = each(lambda row: reference(spec, row), rows, places(rows))
+        references = each(spec.answers.reference, rows, places(rows))
         return measure(chosen, self.predict(rows, name, **options), references)
 
     def collate(self, rows: Any, task: Names = None) -> Batch:

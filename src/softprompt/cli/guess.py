@@ -1,21 +1,71 @@
 """Work out a task from a table, for a user who gave only part of it."""
 
 import re
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from softprompt.cli.console import say
 from softprompt.errors import SoftpromptError, listing
 from softprompt.files.records import places
-from softprompt.tasks import Label
-from softprompt.tasks.renderer import each
-from softprompt.tasks.task import Row, cell, find_column, fold
+from softprompt.recipes.shots import draw
+from softprompt.tasks import Label, Task
+from softprompt.tasks.rows import Row, cell, each, find_column, fold
+from softprompt.tasks.template import Field, parse
 
 MOST_LABELS = 1000
 _ANSWERS = ("label", "target", "references", "labels", "answer", "output", "completion", "response")
 _BOOKKEEPING = re.compile(
     r"(.*[ _-])?(id|idx|index|uid|guid)|task|split|references|unnamed.*|__.*|#|"
 )
+
+
+def task(arguments: Namespace, rows: Sequence[Row], text: str | None) -> Task:
+    """What the options say, with the rest worked out from the rows."""
+    text = (text or "").replace(r"\n", "\n")
+    shown = [piece.column for piece in parse(text) if isinstance(piece, Field)]
+    choices = arguments.choices or []
+    column = arguments.target or (target(rows, [*shown, *choices]) if rows else None)
+    names: Any = None
+    if arguments.labels:
+        names = given_labels(arguments.labels)
+    elif arguments.scale:
+        names = _scale(arguments.scale)
+    elif column and rows and not (arguments.generate or choices):
+        names = labels(rows, column)
+    made = Task(
+        text or template(rows, column or "", names is not None, choices),
+        names,
+        column,
+        choices=choices[0] if len(choices) == 1 else choices or None,
+        regression=bool(arguments.scale),
+        instruction=arguments.instruction and arguments.instruction.replace(r"\n", "\n"),
+        chat=arguments.chat or arguments.system is not None,
+        system=arguments.system,
+    )
+    say(f"Template: {made.template!r}" + ", in the model's chat template" * made.chat)
+    kind = f"one of {len(made.labels)} labels: {listing(made.labels)}" if names else "free text"
+    kind = "a number" if made.regression else "one of its row's options" if choices else kind
+    say(f"Answer:   the column {made.target!r}, as {kind}")
+    return made
+
+
+def with_shots(arguments: Namespace, made: Task, rows: Sequence[Row]) -> Task:
+    if arguments.nearest:
+        if not arguments.shots:
+            raise SoftpromptError("--nearest goes with --shots, which says how many to show.")
+        return made.replace(demonstrations=rows, nearest=arguments.shots)
+    return draw(made, rows, arguments.shots, seed=arguments.seed) if arguments.shots else made
+
+
+def _scale(ends: Sequence[str]) -> dict[float, list[str]]:
+    try:
+        return {float(name): own for name, own in given_labels(ends).items()}
+    except ValueError:
+        raise SoftpromptError(
+            f"Expected numbers with their words, as in --scale 0=No 5=Yes, not {listing(ends)}."
+        ) from None
 
 
 def target(rows: Sequence[Row], shown: Sequence[str]) -> str:
@@ -62,12 +112,12 @@ def given_labels(given: Sequence[str]) -> dict[str, list[str]]:
     return labels
 
 
-def template(rows: Sequence[Row], target: str, classifies: bool) -> str:
+def template(rows: Sequence[Row], target: str, classifies: bool, hidden: Sequence[str] = ()) -> str:
     """A line for each column that can be input, and a line for the answer."""
     columns = [
         name
         for name, value in _columns(rows).items()
-        if fold(name) != fold(target)
+        if fold(name) not in map(fold, [target, *hidden])
         and fold(name) not in ("label", "target")
         and not _BOOKKEEPING.fullmatch(fold(name))
         and isinstance(value, Label)

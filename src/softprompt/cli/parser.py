@@ -21,6 +21,8 @@ def build_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, run, purpose, options in (
         ("train", "train:run", "learn a prompt from a data file", _train),
+        ("write", "write:run", "save a hard prompt, with nothing learned", _write),
+        ("compare", "compare:run", "score wordings, demonstrations and prompts", _compare),
         ("predict", "predict:run", "answer each row of a file, as JSON Lines", _predict),
         ("evaluate", "evaluate:run", "score a prompt on rows that hold their answers", _evaluate),
         ("inspect", "inspect:run", "show what prompt files hold", _inspect),
@@ -43,6 +45,55 @@ def _backbone(command: ArgumentParser, model: str = NAMED, **how: Any) -> None:
     add("--device", help="cpu, cuda, ... (default: a GPU if there is one)")
 
 
+def _task(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--target", metavar="COLUMN", help="the answers (default: label, target or the last)")
+    answers = command.add_mutually_exclusive_group().add_argument
+    answers("--labels", nargs="+", metavar="NAME[=WORD]", help="default: found in the data")
+    answers("--generate", action="store_true", help="treat the answers as free text, not labels")
+    answers("--choices", nargs="+", metavar="COLUMN", help="where each row has its own options")
+    answers("--scale", nargs=2, metavar="NUMBER=WORD", help="predict a number between these")
+    add("--instruction", metavar="TEXT", help="comes before any demonstrations and the template")
+    add("--chat", action="store_true", help="use the model's chat template")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("--seed", type=int, default=0, metavar="N")
+
+
+def _shots(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--shots", type=int, default=0, metavar="N", help="show N rows of the data before each row")
+    add("--nearest", action="store_true", help="show the N most like it; this saves all the rows")
+
+
+def _write(command: ArgumentParser) -> None:
+    _backbone(command, "a Hub name or folder", required=True)
+    add = command.add_argument
+    add("--data", type=Path, metavar="FILE", help=f"for labels and demonstrations: {DATA}")
+    add("--output", type=Path, required=True, metavar="FILE", help="the prompt file to write")
+    add("--template", metavar="TEXT", help=f"{TEMPLATE} (default: built from the columns)")
+    _task(command)
+    _shots(command)
+    add("--order", action="store_true", help="order the demonstrations by entropy")
+    add("--calibrate", action="store_true", help="divide out the bias towards some labels")
+
+
+def _compare(command: ArgumentParser) -> None:
+    _backbone(command, "a Hub name or folder (default: the one that a --prompt names)")
+    add = command.add_argument
+    count, repeated = partial(add, type=int, metavar="N"), partial(add, action="append", default=[])
+    add("--data", type=Path, required=True, metavar="FILE", help=f"the rows to score: {DATA}")
+    repeated("--template", metavar="TEXT", help=f"{TEMPLATE}; repeat it for several")
+    repeated("--prompt", metavar="FILE", help=f"{PROMPT} to show beside them; repeat it")
+    _task(command)
+    add("--pool", type=Path, metavar="FILE", help="other rows, to draw demonstrations from")
+    count("--shots", nargs="+", help="numbers of demonstrations (default: 0; with a pool, 0 4)")
+    count("--sets", default=5, help="draws of demonstrations (default: 5)")
+    count("--orders", default=2, help="orders of each draw (default: 2)")
+    add("--calibrate", action="store_true", help="also score each with calibration")
+    add("--plot", type=Path, metavar="IMAGE", help="draw a box plot")
+    add("--json", action="store_true", help="print every score, in place of the table")
+
+
 def _train(command: ArgumentParser) -> None:
     _backbone(command, "a Hub name or folder", required=True)
     add = command.add_argument
@@ -51,12 +102,8 @@ def _train(command: ArgumentParser) -> None:
     file("--output", required=True, help="the prompt file to write")
     file("--validation", help="held-out rows; they pick the best step")
     add("--template", metavar="TEXT", help=f"{TEMPLATE} (default: built from the columns)")
-    add("--target", metavar="COLUMN", help="the answers (default: label, target or the last)")
-    answers = command.add_mutually_exclusive_group().add_argument
-    answers("--labels", nargs="+", metavar="NAME[=WORD]", help="default: found in the data")
-    answers("--generate", action="store_true", help="treat the answers as free text, not labels")
-    add("--chat", action="store_true", help="use the model's chat template")
-    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    _task(command)
+    _shots(command)
     add("--method", choices=["prefix", "prompt", "p-tuning"], help="default: prefix")
     count("--length", help="learned tokens (default: the method's own)")
     add("--before-bos", action="store_true", help="put learned embeddings where PEFT has them")
@@ -64,7 +111,6 @@ def _train(command: ArgumentParser) -> None:
     count("--steps", help="default: three passes, from 100 to 1,000 steps")
     count("--batch-size", default=16, help="over all processes (default: 16)")
     add("--learning-rate", type=float, metavar="RATE", help="default: the method's own")
-    count("--seed", default=0)
     add("--metric", metavar="NAME", help="picks the best step (default: accuracy; for text, loss)")
     add("--gradient-checkpointing", action="store_true", help="trade time for memory")
     add("--checkpoint-seconds", type=float, default=30, metavar="N", help="default: %(default)s")

@@ -21,8 +21,7 @@ from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
 from softprompt.model import PromptModel
 from softprompt.processes import join_processes, on_main, share_out
-from softprompt.tasks.renderer import each
-from softprompt.tasks.task import Row, cell, find_column, fold
+from softprompt.tasks.rows import Row, cell, each, find_column, fold
 
 WINDOW = 1024
 

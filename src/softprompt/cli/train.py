@@ -9,16 +9,14 @@ from softprompt.cli import guess
 from softprompt.cli.common import check_output
 from softprompt.cli.console import report, say
 from softprompt.encoders import PrefixTuning, PromptEncoder, PromptTuning, PTuning
-from softprompt.errors import SoftpromptError, listing
+from softprompt.errors import SoftpromptError
 from softprompt.files import hub
 from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
-from softprompt.metrics import reference
 from softprompt.model import PromptModel
-from softprompt.tasks import Generation, Task
-from softprompt.tasks.renderer import each
-from softprompt.tasks.task import Row
+from softprompt.tasks import Generation
+from softprompt.tasks.rows import Row, each
 from softprompt.tasks.template import Field, parse
 from softprompt.training import Trainer
 
@@ -34,12 +32,16 @@ def run(arguments: Namespace) -> None:
     rows = read_rows(arguments.data, [*(shown or ["text"]), target or "label"])
     if not rows:
         raise SoftpromptError(f"{arguments.data} has no rows.")
-    task = start.task if start else _task(arguments, rows, template, shown)
+    task = (
+        start.task
+        if start
+        else guess.with_shots(arguments, guess.task(arguments, rows, template), rows)
+    )
     validation = arguments.validation and read_rows(
         arguments.validation, [*task.columns, task.target]
     )
     for data in filter(None, [rows, validation]):
-        each(lambda row: (task.fields(row), reference(task, row)), data, places(data))
+        each(lambda row: (task.fields(row), task.answers.reference(row)), data, places(data))
 
     encoder = None if start else _encoder(arguments)
     model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
@@ -73,7 +75,16 @@ def run(arguments: Namespace) -> None:
 
 def _start(arguments: Namespace) -> PromptFile:
     fixed = ["template", "target", "labels", "generate", "chat", "system"]
-    fixed += ["method", "length", "before_bos"]
+    fixed += [
+        "choices",
+        "scale",
+        "instruction",
+        "shots",
+        "nearest",
+        "method",
+        "length",
+        "before_bos",
+    ]
     if given := ["--" + name.replace("_", "-") for name in fixed if getattr(arguments, name)]:
         raise SoftpromptError(f"--start brings its own task and method. Leave out {given[0]}.")
     return PromptFile.read(hub.locate(arguments.start))
@@ -89,28 +100,11 @@ def _encoder(arguments: Namespace) -> PromptEncoder:
     return method(**options)
 
 
-def _task(
-    arguments: Namespace, rows: Sequence[Row], template: str | None, shown: list[str]
-) -> Task:
-    target = arguments.target or guess.target(rows, shown)
-    if arguments.labels:
-        labels: Any = guess.given_labels(arguments.labels)
-    else:
-        labels = None if arguments.generate else guess.labels(rows, target)
-    chat = arguments.chat or arguments.system is not None
-    template = template or guess.template(rows, target, labels is not None)
-    task = Task(template, labels, target, chat=chat, system=arguments.system)
-    say(f"Template: {template!r}" + ", in the model's chat template" * chat)
-    answers = f"one of {len(task.labels)} labels: {listing(task.labels)}" if labels else "free text"
-    say(f"Answer:   the column {target!r}, as {answers}")
-    return task
-
-
 def _allow_long_answers(model: PromptModel, name: str, rows: Sequence[Row]) -> None:
     """Let the task generate as much as its training answers hold."""
     task, renderer = model.tasks[name], model.binding(name).renderer
-    if not task.labels:
-        longest = max((text for row in rows for text in task.references(row)), key=len)
+    if not task.scored:
+        longest = max((text for row in rows for text in task.answers.reference(row)), key=len)
         tokens = len(renderer.vocabulary.encode_answers([longest])[0]) * 5 // 4
         if min(tokens, renderer.limit // 2) > Generation.max_new_tokens:
             task.generation["max_new_tokens"] = min(tokens, renderer.limit // 2)

@@ -83,7 +83,11 @@ class Decoding:
             keys > most_keys // 2 and len(self._waiting) > 8
         ):
             return joining
-        while self._waiting and beams < most_beams and keys < most_keys:
+        while self._waiting and beams < most_beams:
+            # Further samples of a row may overdraw, since they then share its reading.
+            repeats = bool(joining) and joining[-1].request.row == self._waiting[0].request.row
+            if keys >= most_keys * (1 + repeats):
+                break
             if (search := self._waiting.popleft()).answer is None:
                 joining.append(search)
                 beams, keys = beams + len(search.beams), keys + _footprint(search)

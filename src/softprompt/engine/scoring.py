@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -21,7 +21,9 @@ def batches(backbone: Backbone, rows: Sequence[Row]) -> Iterator[list[int]]:
     for index, row in enumerate(rows):
         by_prompt.setdefault(row.prompt, []).append(index)
     order = list(chain.from_iterable(by_prompt.values()))
-    costs = [backbone.cost(rows[index].example) for index in order]
+    # A row that repeats the one before it, as further samples do, is computed only once.
+    pairs = pairwise([None, *(rows[index] for index in order)])
+    costs = [backbone.cost(row.example) if row and row != last else 1 for last, row in pairs]
     return (order[part] for part in split(costs, backbone.pass_tokens))
 
 
@@ -53,13 +55,13 @@ def scores(backbone: Backbone, rows: Sequence[Row]) -> Tensor:
             offsets[prompt] = sum(map(len, vectors))
             vectors.append(prompt.label_vectors)
         labels = example.labels or (0,) * len(example.answers)
-        synonyms = Counter(labels)
+        synonyms, mean = Counter(labels), example.mean or not example.labels
         for answer, label in zip(example.answers, labels, strict=True):
             tokens += [answer[0] - offsets[prompt]] if prompt in offsets else answer
             cells.append(index * width + label)
-            weights.append(1 / synonyms[label] / (1 if example.labels else len(answer)))
+            weights.append(1 / synonyms[label] / (len(answer) if mean else 1))
             lengths.append(len(answer))
-            rivals.append(len(example.labels))
+            rivals.append(0 if mean or example.absolute else len(example.labels))
     cell, weight, rival = (np.repeat(values, lengths) for values in (cells, weights, rivals))
 
     # Where all of a row's labels are read at one place, the softmax over labels cancels that
@@ -89,9 +91,17 @@ def scores(backbone: Backbone, rows: Sequence[Row]) -> Tensor:
 
 def losses(rows: Sequence[Row], table: Tensor) -> Tensor:
     """Each row's loss, from its `scores`."""
-    facts = [(row.example.gold, bool(row.example.labels)) for row in rows]
-    gold, classifies = send(facts, table.device).unbind(1)
-    return table.logsumexp(1) * classifies - table.gather(1, gold[:, None]).squeeze(1)
+    shares = np.zeros(table.shape, np.float32)
+    for own, (_, example) in zip(shares, rows, strict=True):
+        if example.shares:
+            own[: len(example.shares)] = example.shares
+        else:
+            own[example.gold] = 1
+    wanted = send(shares, table.device)
+    classifies = send([bool(row.example.labels) for row in rows], table.device)
+    # The KL divergence, which is the cross-entropy where one label has it all.
+    terms = torch.xlogy(wanted, wanted) - wanted * table.where(wanted > 0, 0)
+    return table.logsumexp(1) * classifies + terms.sum(1)
 
 
 def _logits(backbone: Backbone, states: Tensor, places: Array, tokens: Array) -> Tensor:

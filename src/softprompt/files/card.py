@@ -9,7 +9,9 @@ from softprompt.files.prompt_file import PromptFile
 
 def describe(file: PromptFile) -> dict[str, Any]:
     task = file.task.to_dict()
-    options = {k: v for k, v in task.items() if v and k not in ("template", "labels", "target")}
+    options = {k: v for k, v in task.items() if k not in ("template", "labels", "target")}
+    if "demonstrations" in options:
+        options["demonstrations"] = len(options["demonstrations"])
     return {
         "name": file.name,
         "method": file.method or "hard prompt",

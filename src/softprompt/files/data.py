@@ -9,7 +9,7 @@ from typing import Any
 from softprompt.errors import SoftpromptError, brief, first_line, listing
 from softprompt.files.records import located, record
 from softprompt.files.tables import read_table
-from softprompt.tasks.task import Row
+from softprompt.tasks.rows import Row
 
 
 class ClassName(str):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from softprompt.errors import SoftpromptError, listing
 from softprompt.files.records import Record, record
-from softprompt.tasks.task import fold
+from softprompt.tasks.rows import fold
 
 SEPARATORS = ",\t;|"
 SAMPLE_ROWS = 50

@@ -1,13 +1,20 @@
 """Ways of using tasks, built on the model's public interface."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from softprompt.recipes.vllm import vllm_requests as vllm_requests
-    from softprompt.recipes.words import nearest_words as nearest_words
-
-_HOMES = {"nearest_words": "words", "vllm_requests": "vllm"}
+_HOMES = {
+    name: home
+    for home, names in {
+        "comparison": ["compare", "variants"],
+        "reasoning": ["chain_of_thought", "final_number", "final_words", "reason"],
+        "reranking": ["fluency_scorer", "label_scorer", "rerank", "similarity_scorer"],
+        "shots": ["draw", "order_by_entropy", "reorder"],
+        "vllm": ["vllm_requests"],
+        "words": ["nearest_words"],
+    }.items()
+    for name in names
+}
 
 
 def __getattr__(name: str) -> Any:

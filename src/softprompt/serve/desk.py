@@ -17,7 +17,7 @@ from softprompt.model import PromptModel
 from softprompt.serve.limits import Limits, Refusal
 from softprompt.serve.worker import News, Ticket, Worker
 from softprompt.tasks import Generation, Notes
-from softprompt.tasks.task import Row
+from softprompt.tasks.rows import Row
 
 MOST_STOPS, LONGEST_STOP = 16, 64
 
@@ -146,7 +146,7 @@ class Desk:
     def _update(self, index: int, job: Job, news: News) -> Update:
         given = len(job.row.example.tokens)
         if isinstance(job, Question):
-            return Update(index, job.task.decide(news.chances or {}), news.chances, "stop", given)
+            return Update(index, job.decide(news.chances or {}), news.chances, "stop", given)
         text, closed = answering.written(job, news.tokens, self.model.vocabulary.decode)
         if not news.done:
             return Update(index, _settled(job, text))

@@ -35,3 +35,9 @@ class Example:
     labels: tuple[int, ...] = ()
     """The label that each answer spells. With none, the answers are targets, not rivals."""
     gold: int = 0
+    shares: tuple[float, ...] = ()
+    """The labels' probabilities to learn, if they aren't all on `gold`."""
+    mean: bool = False
+    """Whether a label's score is the mean over its tokens, and not the sum."""
+    absolute: bool = False
+    """Whether the scores must be true log-probabilities, and not only up to a constant."""

@@ -7,7 +7,7 @@ from softprompt.errors import SoftpromptError, brief
 from softprompt.tasks.chat import Chat, read_chat
 from softprompt.tasks.example import Frame, Ids
 from softprompt.tasks.task import Task
-from softprompt.tasks.template import Field, Mask, Piece, Soft, count_soft
+from softprompt.tasks.template import Field, Mask, Piece, Soft, count_soft, show
 from softprompt.tasks.vocabulary import SOFT, Vocabulary
 
 
@@ -40,6 +40,13 @@ class Layout:
                 piece = vocabulary.literal(piece)
             self._pieces.append(piece)
 
+        self._separator = vocabulary.literal(task.separator)
+        self._instruction = [vocabulary.literal(task.instruction)] if task.instruction else []
+        self.shots = [
+            show(pieces, task.fields(row), task.answers.spelt(row), vocabulary.literal)
+            for row in task.demonstrations
+        ]
+
         ends = [self.chat.end, vocabulary.tokenizer.eos_token_id, *frame.ends]
         if self.has_mask:
             ends[:0] = vocabulary.sentinels[1:]
@@ -48,15 +55,18 @@ class Layout:
         if not self.ends and frame.kind != "masked":
             raise SoftpromptError("The tokenizer has no end token. Set its eos_token.")
 
-        text = self.fill(dict.fromkeys(task.columns, "\0")).partition("\0")[0]
+        # Nearest demonstrations differ by row, just as the fields do.
+        shots = ["\0"] if task.nearest else self.shots
+        text = self.fill(dict.fromkeys(task.columns, "\0"), shots).partition("\0")[0]
         # The last token before a field may merge with the row's text.
         lead = self.encode([text.rstrip()])[0] if text.strip() else self._frame(())
         lead = lead[: len(lead) - len(self.tail)]
         self.lead: Ids = lead[:-1] if text.strip() and lead[-1] >= 0 else lead
         """The tokens with which nearly every row begins."""
 
-    def fill(self, fields: Mapping[str, str]) -> str:
+    def fill(self, fields: Mapping[str, str], shots: Sequence[str] = ()) -> str:
         text = "".join(p if isinstance(p, str) else fields[p.column] for p in self._pieces)
+        text = self._separator.join([*self._instruction, *shots, text])
         return self.chat.before + (text.strip() if self.chat.trims else text) + self.chat.after
 
     def uses(self, column: str) -> int:

@@ -1,53 +1,21 @@
-"""Turn a task's rows into examples that fit the backbone."""
+"""Turn a task's rows into examples."""
 
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from softprompt.errors import SoftpromptError, SoftpromptWarning, brief
+from softprompt.errors import SoftpromptError, brief
 from softprompt.tasks.example import Example, Frame, Ids
+from softprompt.tasks.fitting import Draft, Fitter, Notes
 from softprompt.tasks.generation import Generation
 from softprompt.tasks.layout import Layout
-from softprompt.tasks.task import Row, Task
+from softprompt.tasks.neighbours import Neighbours
+from softprompt.tasks.rows import Row, each
+from softprompt.tasks.task import Task
 from softprompt.tasks.verbalizer import Verbalizer
 from softprompt.tasks.vocabulary import Vocabulary
 
-T = TypeVar("T")
-CHARACTERS_PER_TOKEN = 64
-"""Text is clipped at this rate before it is tokenised, so that a huge cell costs little."""
-
-
-@dataclass
-class Notes:
-    """What rendering lost, gathered so that the user is told once."""
-
-    rows: int = 0
-    cut: int = 0
-    tokens: int = 0
-    unknown: int = 0
-
-    def warn(self) -> None:
-        if self.cut:
-            message = f"{self.cut} of {self.rows} rows were too long, and cut in the longest field."
-            warnings.warn(message, SoftpromptWarning, stacklevel=3)
-        if self.unknown:
-            message = (
-                f"{self.unknown} of {self.tokens} tokens became <unk>: "
-                "this model's vocabulary can't spell some of the text."
-            )
-            warnings.warn(message, SoftpromptWarning, stacklevel=3)
-
-
-def each(read: Callable[[Any], T], rows: Iterable[Any], places: Iterable[str]) -> list[T]:
-    """Read every row, and say in an error which row it was."""
-    results = []
-    for row, place in zip(rows, places, strict=True):
-        try:
-            results.append(read(row))
-        except SoftpromptError as error:
-            raise SoftpromptError(f"{place}: {error}") from None
-    return results
+CONTENT_FREE = ("N/A", "", "[MASK]")
 
 
 class Renderer:
@@ -74,23 +42,21 @@ class Renderer:
         usual = vocabulary.tokenizer.model_max_length
         usual = frame.positions or (usual if usual < 10**6 else 512)
         self.limit = min(task.max_length or usual, frame.positions or 10**9) - prefix
+        self.fitter = Fitter(self.layout, task.columns, self.limit)
+        self._pool = [task.fields(row) for row in task.demonstrations]
+        self._neighbours = Neighbours(task.embedder, [*map(_plain, self._pool)])
+        self._label_vectors = label_vectors
         self._verbalizers: dict[bool, Verbalizer] = {}
         if label_vectors:
             self._verbalizers = dict.fromkeys((False, True), Verbalizer.learned(len(task.labels)))
-        empty = dict.fromkeys(task.columns, "")
-        [bare] = self.layout.encode([self.layout.fill(empty)])
-        longest = 1
-        if task.labels:
-            verbalizer = self._verbalizer(self.layout.after_newline(self.layout.fill(empty)))
-            longest = max(map(len, verbalizer.answers))
-        self._bare = len(bare)
-        self._room(longest)
+        empty = self.fitter.draft(dict.fromkeys(task.columns, ""), ())
+        self.fitter.room(self._verbalizer("", empty).longest if task.labels else 1)
 
     def generation(self, options: Mapping[str, Any]) -> Generation:
         """The task's options under a call's, with a default length that leaves room for input."""
         merged = {**self.task.generation, **options}
         if merged.get("max_new_tokens") is None:
-            fitting = min(Generation.max_new_tokens, self.limit // 4, self.limit - self._bare)
+            fitting = min(Generation.max_new_tokens, self.limit // 4, self.limit - self.fitter.bare)
             merged["max_new_tokens"] = max(fitting, merged.get("min_new_tokens") or 1)
         # A call that asks for one way of decoding overrides the task's other way.
         if (options.get("num_beams") or 1) > 1:
@@ -106,49 +72,80 @@ class Renderer:
         self, rows: Sequence[Row], places: Sequence[str], notes: Notes, new_tokens: int
     ) -> list[Example]:
         """Inputs to generate from, with room for the new tokens."""
-        self._room(new_tokens)
-        fields, texts = self._fill(rows, places)
-        return self._fit(fields, texts, [new_tokens] * len(rows), places, notes)
+        self.fitter.room(new_tokens)
+        return self.fitter.fit(self._drafts(rows, places), [new_tokens] * len(rows), places, notes)
 
-    def questions(self, rows: Sequence[Row], places: Sequence[str], notes: Notes) -> list[Example]:
-        """Inputs with every label as a candidate."""
-        return [example for example, _ in self._questions(rows, places, notes)]
+    def questions(
+        self, rows: Sequence[Row], places: Sequence[str], notes: Notes
+    ) -> list[tuple[Example, ...]]:
+        """For each row, its input with every candidate and then any inputs that calibrate it."""
+        drafts = self._drafts(rows, places)
+        columns = [[example for example, _ in self._questions(rows, drafts, places, notes)]]
+        for text in CONTENT_FREE if self.task.calibrate else ():
+            blanks = [self.fitter.draft(dict.fromkeys(d.fields, text), d.shots) for d in drafts]
+            columns.append([e for e, _ in self._questions(rows, blanks, places, Notes())])
+            if not self._label_vectors:  # Their raw probabilities are averaged.
+                columns[-1] = [replace(example, absolute=True) for example in columns[-1]]
+        return list(zip(*columns, strict=True))
 
     def lessons(
         self, rows: Sequence[Row], places: Sequence[str], notes: Notes, exact: bool = False
     ) -> list[Example]:
         """Inputs with their right answers. `exact` keeps every label, however costly."""
-        if not self.task.labels:
-            return self._targets(rows, places, notes)
-        golds = each(self.task.label_index, rows, places)
-        lessons = []
-        for (example, words), gold in zip(self._questions(rows, places, notes), golds, strict=True):
-            answers, labels = words.answers, words.labels
+        drafts, scored = self._drafts(rows, places, teaching=True), self.task.scored
+        if scored is None:
+            return self._targets(rows, drafts, places, notes)
+        golds, lessons = each(scored.gold, rows, places), []
+        questions = self._questions(rows, drafts, places, notes)
+        for row, (example, words), gold in zip(rows, questions, golds, strict=True):
+            answers, labels, shares = words.answers, words.labels, scored.shares(row)
             if words.costly and not exact:
                 answers, labels, gold = words.cheaper(gold, example.tokens)
-            lessons.append(replace(example, answers=answers, labels=labels, gold=gold))
+            lessons.append(
+                replace(example, answers=answers, labels=labels, gold=gold, shares=shares)
+            )
         return lessons
 
+    def _drafts(
+        self, rows: Sequence[Row], places: Sequence[str], teaching: bool = False
+    ) -> list[Draft]:
+        fields, shots, count = (
+            each(self.task.fields, rows, places),
+            self.layout.shots,
+            self.task.nearest,
+        )
+        if not count:
+            return [self.fitter.draft(row, shots) for row in fields]
+        drafts, found = [], self._neighbours.nearest([*map(_plain, fields)], 2 * count)
+        for row, nearest in zip(fields, found, strict=True):
+            # Shown itself, a training row would only teach copying.
+            kept = [shots[n] for n in nearest if not (teaching and self._pool[n] == row)]
+            drafts.append(self.fitter.draft(row, kept[:count][::-1]))
+        return drafts
+
     def _questions(
-        self, rows: Sequence[Row], places: Sequence[str], notes: Notes
+        self, rows: Sequence[Row], drafts: list[Draft], places: Sequence[str], notes: Notes
     ) -> list[tuple[Example, Verbalizer]]:
-        fields, texts = self._fill(rows, places)
-        verbalizers = [self._verbalizer(self.layout.after_newline(text)) for text in texts]
-        needs = [max(map(len, verbalizer.answers)) for verbalizer in verbalizers]
-        examples = self._fit(fields, texts, needs, places, notes)
+        verbalizers = each(
+            lambda pair: self._verbalizer(*pair), zip(rows, drafts, strict=True), places
+        )
+        examples = self.fitter.fit(drafts, [words.longest for words in verbalizers], places, notes)
+        mean = bool(self.task.choices) and self.task.normalize
         return [
-            (replace(example, answers=words.answers, labels=words.labels), words)
+            (replace(example, answers=words.answers, labels=words.labels, mean=mean), words)
             for example, words in zip(examples, verbalizers, strict=True)
         ]
 
-    def _targets(self, rows: Sequence[Row], places: Sequence[str], notes: Notes) -> list[Example]:
-        fields, texts = self._fill(rows, places)
-
-        def encode(pair: tuple[Row, str]) -> tuple[Ids, ...]:
-            targets = [self._clip(text) for text in self.task.references(pair[0])]
-            answers = self.vocabulary.encode_answers(targets, self.layout.after_newline(pair[1]))
+    def _targets(
+        self, rows: Sequence[Row], drafts: list[Draft], places: Sequence[str], notes: Notes
+    ) -> list[Example]:
+        def encode(pair: tuple[Row, Draft]) -> tuple[Ids, ...]:
+            targets = [self.fitter.clip(text) for text in self.task.answers.reference(pair[0])]
+            answers = self.vocabulary.encode_answers(
+                targets, self.layout.after_newline(pair[1].text)
+            )
             for answer in answers:
-                self._count(answer, notes)
+                notes.count(answer, self.vocabulary.unknown)
             if self.kind != "masked":
                 return tuple((*answer, self.layout.ends[0]) for answer in answers)
             if any(len(answer) != 1 for answer in answers):
@@ -158,82 +155,22 @@ class Renderer:
                 )
             return tuple(answers)
 
-        answers = each(encode, zip(rows, texts, strict=True), places)
-        examples = self._fit(fields, texts, [max(map(len, a)) for a in answers], places, notes)
+        answers = each(encode, zip(rows, drafts, strict=True), places)
+        examples = self.fitter.fit(drafts, [max(map(len, a)) for a in answers], places, notes)
         return [replace(e, answers=a) for e, a in zip(examples, answers, strict=True)]
 
-    def _verbalizer(self, after_newline: bool) -> Verbalizer:
-        if after_newline not in self._verbalizers:
-            end = None if self.kind == "masked" else self.layout.ends[0]
-            built = Verbalizer.build(self.task, self.vocabulary, after_newline, end)
+    def _verbalizer(self, row: Row, draft: Draft) -> Verbalizer:
+        after_newline, scored = self.layout.after_newline(draft.text), self.task.scored
+        if after_newline in self._verbalizers:
+            return self._verbalizers[after_newline]
+        assert scored is not None
+        end = None if self.kind == "masked" else self.layout.ends[0]
+        words = [[*map(self.fitter.clip, own)] for own in scored.candidates(row).values()]
+        built = Verbalizer.build(words, self.vocabulary, after_newline, end)
+        if self.task.labels:
             self._verbalizers[after_newline] = built
-        return self._verbalizers[after_newline]
+        return built
 
-    def _fill(
-        self, rows: Sequence[Row], places: Sequence[str]
-    ) -> tuple[list[dict[str, str]], list[str]]:
-        fields = each(self.task.fields, rows, places)
-        clipped = ({name: self._clip(text) for name, text in row.items()} for row in fields)
-        return fields, [self.layout.fill(row) for row in clipped]
 
-    def _clip(self, text: str) -> str:
-        return text[: self.limit * CHARACTERS_PER_TOKEN]
-
-    def _room(self, answer: int) -> int:
-        """How many input tokens fit beside an answer of this length."""
-        if self.kind != "encoder-decoder":
-            room = self.limit - answer + (self.kind == "masked")
-        elif self.layout.frame.positions and self.layout.has_mask:
-            room = self.limit - answer  # The decoder writes the input again before it answers.
-        else:
-            room = self.limit if answer + 1 <= self.limit else 0
-        if room < self._bare:
-            raise SoftpromptError(
-                f"The template with its learned tokens ({self._bare}) and the answer ({answer}) "
-                f"don't fit in {max(self.limit, 0)} tokens. Shorten the template, the prompt or "
-                "the answer (max_new_tokens, when generating)."
-            )
-        return room
-
-    def _fit(
-        self,
-        fields: list[dict[str, str]],
-        texts: list[str],
-        needs: list[int],
-        places: Sequence[str],
-        notes: Notes,
-    ) -> list[Example]:
-        layout, examples = self.layout, []
-        rooms = each(self._room, needs, places)
-        for row, tokens, room in zip(fields, layout.encode(texts), rooms, strict=True):
-            notes.rows += 1
-            notes.cut += len(tokens) > room or any(t != self._clip(t) for t in row.values())
-            while len(tokens) > room:
-                row = self._shorten(row, len(tokens) - room)
-                [tokens] = layout.encode([layout.fill(row)])
-            self._count(tokens, notes)
-            leads = len(tokens) > len(layout.lead) and tokens[: len(layout.lead)] == layout.lead
-            mask = tokens.index(self.vocabulary.mask_id) if self.kind == "masked" else 0
-            examples.append(Example(tokens, len(layout.lead) * leads, mask, layout.opening(tokens)))
-        return examples
-
-    def _shorten(self, row: dict[str, str], excess: int) -> dict[str, str]:
-        """Take tokens from the end of whichever field is longest at the time."""
-        ends = {name: self.vocabulary.token_ends(self._clip(text)) for name, text in row.items()}
-        uses = {name: self.layout.uses(name) for name in row}
-        kept = {name: len(ends[name]) for name in row}
-        while excess > 0 and any(kept.values()):
-            longest = max(kept, key=kept.__getitem__)
-            kept[longest] -= 1
-            excess -= uses[longest]
-        shorter = {}
-        for name, text in row.items():
-            if kept[name] < len(ends[name]):
-                # Several tokens may spell one character, so make sure that something goes.
-                text = text[: min(ends[name][kept[name] - 1], len(text) - 1)] if kept[name] else ""
-            shorter[name] = self._clip(text) if ends[name] else ""
-        return shorter
-
-    def _count(self, ids: Ids, notes: Notes) -> None:
-        notes.tokens += len(ids)
-        notes.unknown += ids.count(self.vocabulary.unknown)
+def _plain(fields: Mapping[str, str]) -> str:
+    return " ".join(fields.values())

@@ -1,27 +1,45 @@
-"""A task in words: its template, labels and options, and how it reads a row."""
+"""A task in words: its template, answers and options."""
 
-import math
-import unicodedata
-from collections.abc import Iterable, Mapping
-from numbers import Real
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from softprompt.errors import SoftpromptError, brief, listing, require_count
+from softprompt.tasks.answers import (
+    Answers,
+    Choices,
+    Label,
+    Labels,
+    Scale,
+    Scored,
+    Text,
+    label_words,
+)
 from softprompt.tasks.generation import Generation
+from softprompt.tasks.rows import Row, as_text, as_unicode, cell, each, fold
 from softprompt.tasks.template import Field, parse
 
-Label = str | int | float
-Row = Mapping[str, Any] | str
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Task:
-    """A template, and either labels to choose from or free text to generate.
+    """A template, and either answers to choose from or free text to generate.
 
     Args:
         template: Text with `{column}` fields, and optionally `{soft}`, `{soft:N}` and `{mask}`.
         labels: Label names, or a dict from each name to its word, phrase or list of synonyms.
-        target: The answer's column; by default `"label"` with labels, else `"target"`.
-        chat: Send the filled template as the user's turn in the model's chat template.
+        target: The answer's column; by default `"label"` with labels or choices, else `"target"`.
+        choices: The column that lists each row's own options, or a list of columns with one each.
+        normalize: Score an option by the mean of its tokens' log-probabilities, not their sum.
+        regression: Predict a number between two labels, as in `labels={0: "No", 5: "Yes"}`.
+        instruction: Text that comes before any demonstrations and the filled template.
+        demonstrations: Rows with their answers, which are shown before each row, in this order.
+        nearest: Show only this many demonstrations: the most like the row, with the nearest last.
+        embedder: The sentence encoder that judges that likeness.
+        separator: What stands between the instruction, each demonstration and the row.
+        calibrate: Divide out the probabilities that the task gives to an input with no content.
+        chat: Send the whole text as the user's turn in the model's chat template.
         system: The system message of a chat task.
         generation: Default options for generating, such as `{"num_beams": 5}`.
         max_length: The most tokens that a row may take; by default the backbone's limit.
@@ -33,44 +51,43 @@ class Task:
         labels: Iterable[Label] | Mapping[Any, Any] | None = None,
         target: str | None = None,
         *,
+        choices: str | Sequence[str] | None = None,
+        normalize: bool = True,
+        regression: bool = False,
+        instruction: str | None = None,
+        demonstrations: Iterable[Mapping[str, Any]] = (),
+        nearest: int | None = None,
+        embedder: str = EMBEDDER,
+        separator: str = "\n\n",
+        calibrate: bool = False,
         chat: bool = False,
         system: str | None = None,
         generation: Mapping[str, Any] | None = None,
         max_length: int | None = None,
     ) -> None:
-        _require("template", template, str)
-        _require("target", target, str | None)
-        _require("chat", chat, bool)
-        _require("system", system, str | None)
-        _require("generation", generation, Mapping | None)
-        if system is not None and not chat:
-            raise SoftpromptError("system= is a message in a chat template, so pass chat=True too.")
-        self.template = template
-        self.pieces = parse(template)
+        _require(str, template=template, embedder=embedder, separator=separator)
+        _require(str | None, target=target, instruction=instruction, system=system)
+        _require(bool, normalize=normalize, regression=regression, calibrate=calibrate, chat=chat)
+        _require(Mapping | None, generation=generation)
+        _require(str | list | tuple | None, choices=choices)
+        self.template, self.pieces = template, parse(template)
         self.columns = list(dict.fromkeys(p.column for p in self.pieces if isinstance(p, Field)))
-        self.verbalizer = {} if labels is None else _verbalizer(labels)
+        self.verbalizer = {} if labels is None else label_words(labels)
         self.labels = list(self.verbalizer)
-        self.target = target or ("label" if self.labels else "target")
-        self.chat = chat
-        self.system = system
+        self.choices = choices if isinstance(choices, str | None) else list(choices)
+        self.target = target or ("label" if self.labels or choices else "target")
+        self.normalize, self.regression, self.calibrate = normalize, regression, calibrate
+        self.instruction, self.separator, self.embedder = instruction, separator, embedder
+        self.chat, self.system = chat, system
+        self.nearest = None if nearest is None else require_count("nearest", nearest)
+        self.max_length = None if max_length is None else require_count("max_length", max_length)
         parsed = Generation.parse(generation or {})
         self.generation = {
             name: getattr(parsed, name) for name, v in (generation or {}).items() if v is not None
         }
-        self.max_length = None if max_length is None else require_count("max_length", max_length)
-        if not self.columns:
-            raise SoftpromptError(
-                f"The template {brief(template)} has no field. Add one, such as {{text}}."
-            )
-        if fold(self.target) in map(fold, self.columns):
-            raise SoftpromptError(
-                f"The template shows the model its answer, {{{self.target}}}. Remove that field "
-                "(use {mask} to place the answer), or name another column with target=."
-            )
-        self._exact = {str(label): index for index, label in enumerate(self.labels)}
-        self._folded: dict[str, list[int]] = {}
-        for index, label in enumerate(self.labels):
-            self._folded.setdefault(fold(label), []).append(index)
+        self.answers = self._answers()
+        self.demonstrations = self._demonstrations(demonstrations)
+        self._check()
 
     def __repr__(self) -> str:
         return f"Task({self.template!r}, labels={self.labels or None}, target={self.target!r})"
@@ -78,140 +95,111 @@ class Task:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Task) and self.to_dict() == other.to_dict()
 
+    @property
+    def scored(self) -> Scored | None:
+        """How the task chooses its answer, unless it generates one."""
+        return self.answers if isinstance(self.answers, Scored) else None
+
+    def replace(self, **changes: Any) -> "Task":
+        """A copy with other options, as in `task.replace(demonstrations=rows)`."""
+        return Task(**{**self.to_dict(), "labels": self.verbalizer or None, **changes})
+
     def to_dict(self) -> dict[str, Any]:
-        """The task as JSON values. Labels are pairs, since JSON's keys can't be numbers."""
-        return {
+        """The task as JSON values, less the options that have their default."""
+        values: dict[str, Any] = {
             "template": self.template,
             "labels": [[name, list(words)] for name, words in self.verbalizer.items()],
             "target": self.target,
-            "chat": self.chat,
-            "system": self.system,
-            "generation": {
-                name: list(value) if isinstance(value, tuple) else value
-                for name, value in self.generation.items()
-            },
-            "max_length": self.max_length,
         }
+        for name, option in inspect.signature(Task).parameters.items():
+            value = getattr(self, name)
+            if name not in values and value not in (option.default, [], {}):
+                values[name] = value
+        if self.generation:
+            values["generation"] = {
+                name: list(v) if isinstance(v, tuple) else v for name, v in self.generation.items()
+            }
+        return values
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Task":
+        # Labels are saved as pairs, since JSON's keys can't be numbers.
         return cls(**{**values, "labels": dict(values["labels"]) or None})
 
     def fields(self, row: Row) -> dict[str, str]:
         """The text that a row gives to each of the template's fields."""
         if not isinstance(row, str):
-            return {column: _text(cell(row, column), column) for column in self.columns}
+            return {column: as_text(cell(row, column), column) for column in self.columns}
         if len(self.columns) > 1:
             raise SoftpromptError(
                 f"expected a dict with {listing(self.columns)}, but found a single string."
             )
-        return {self.columns[0]: _text(row, self.columns[0])}
+        return {self.columns[0]: as_text(row, self.columns[0])}
 
     def sample_row(self, text: str = "a") -> dict[str, Any]:
         """A row that the task can answer."""
-        return dict.fromkeys(self.columns, text)
+        return dict.fromkeys(self.columns, text) | self._as_cells(f"option {n}" for n in "ab")
 
-    def decide(self, probabilities: Mapping[Label, float]) -> Label:
-        return max(probabilities, key=probabilities.__getitem__)
+    def _as_cells(self, options: Iterable[str]) -> dict[str, Any]:
+        if isinstance(self.choices, str):
+            return {self.choices: list(options)}
+        return dict(zip(self.choices or (), chain(options, repeat("")), strict=False))
 
-    def label_index(self, row: Row) -> int:
-        value = cell(row, self.target)
-        # A class from `datasets` has both a name and a number, and the task may use either.
-        for text in (_text(value, self.target), str(getattr(value, "number", value))):
-            if text in self._exact:
-                return self._exact[text]
-            if len(matches := self._folded.get(fold(text), [])) == 1:
-                return matches[0]
-        raise SoftpromptError(
-            f"expected one of the labels {listing(self.labels)} in {self.target!r}, but found "
-            f"{brief(value)}. Correct the row, or name the labels as the data does, as in "
-            "labels={0: 'bad', 1: 'good'}."
-        )
+    def _answers(self) -> Answers:
+        if self.choices is None:
+            if self.regression:
+                return Scale(self.target, self.verbalizer)
+            return Labels(self.target, self.verbalizer) if self.labels else Text(self.target)
+        if self.labels or self.regression:
+            raise SoftpromptError("With choices=, rows bring their own options. Leave labels out.")
+        if not self.choices or not all(isinstance(column, str) for column in self.choices):
+            raise SoftpromptError(f"choices must name columns, but is {brief(self.choices)}.")
+        return Choices(self.target, self.choices)
 
-    def references(self, row: Row) -> list[str]:
-        """Every accepted answer to a generating row."""
-        several = find_column(row, "references") and not find_column(row, self.target)
-        column = "references" if several else self.target
-        value = cell(row, column)
-        values = value if isinstance(value, list | tuple) else [value]
-        texts = [_text(value, column).strip() for value in values]
-        if not any(texts):
-            raise SoftpromptError(f"expected an answer in {column!r}, but it is empty.")
-        return [text for text in texts if text]
-
-
-def fold(name: object) -> str:
-    """A column or label's name without the case, spaces and Unicode forms that people vary."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
-
-
-def find_column(row: Row, column: str) -> str | None:
-    if isinstance(row, str):
-        return None
-    if column in row:
-        return column
-    matches = [name for name in row if fold(name) == fold(column)]
-    return matches[0] if len(matches) == 1 else None
-
-
-def cell(row: Row, column: str) -> Any:
-    name = find_column(row, column)
-    if name is None or isinstance(row, str):
-        found = "a single string" if isinstance(row, str) else listing(row)
-        raise SoftpromptError(
-            f"expected the column {brief(column)}, but found {found}. "
-            "Rename the column, or change the task's template or target."
-        )
-    return row[name]
-
-
-def _text(value: object, column: str) -> str:
-    if not (isinstance(value, str) or (isinstance(value, Real) and not math.isnan(value))):
-        raise SoftpromptError(f"expected text in {column!r}, but found {brief(value)}.")
-    return _unicode(str(value), column)
-
-
-def _unicode(text: str, name: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise SoftpromptError(
-            f"expected Unicode text in {name!r}, but found half of a character (a lone surrogate)."
-        ) from None
-    return text
-
-
-def _require(name: str, value: object, expected: Any) -> None:
-    if not isinstance(value, expected):
-        kind = getattr(expected, "__name__", expected)
-        raise SoftpromptError(f"A task's {name} must be {kind}, but is {brief(value)}.")
-    if isinstance(value, str):
-        _unicode(value, name)
-
-
-def _verbalizer(labels: Any) -> dict[Label, tuple[str, ...]]:
-    if isinstance(labels, str) or not isinstance(labels, Iterable):
-        raise SoftpromptError(f"labels must be a list or a dict, but is {brief(labels)}.")
-    if isinstance(labels, set | frozenset):
-        labels = sorted(labels, key=str)  # A set's order differs between processes.
-    pairs = labels.items() if isinstance(labels, Mapping) else [(n, str(n)) for n in labels]
-    verbalizer: dict[Label, tuple[str, ...]] = {}
-    for name, words in pairs:
-        name = name.item() if hasattr(name, "item") else name  # NumPy's scalars aren't JSON.
-        words = words if isinstance(words, list | tuple) else [words]
-        if not isinstance(name, Label) or name in verbalizer:
+    def _demonstrations(self, rows: Any) -> list[dict[str, Any]]:
+        """Only the cells that are shown, since they are saved and shared with the task."""
+        if (
+            isinstance(rows, str | Mapping)
+            or not isinstance(rows, Iterable)
+            or hasattr(rows, "iloc")
+        ):
             raise SoftpromptError(
-                f"Each label needs a name of its own, as text or a number; found {brief(name)}."
+                f"demonstrations must be a list of dicts, but is {brief(rows)}. "
+                "sp.recipes.draw(task, data, count) takes them from any data."
             )
-        if not words or not all(isinstance(word, str) and word.strip() for word in words):
+
+        def kept(row: Any) -> dict[str, Any]:
+            if not isinstance(row, Mapping):
+                raise SoftpromptError(f"expected a dict with its answer, but found {brief(row)}.")
+            options = self.answers.options(row) if isinstance(self.answers, Choices) else ()
+            answer = self.answers.reference(row) if self.scored else self.answers.spelt(row)
+            return {**self.fields(row), **self._as_cells(options), self.target: answer}
+
+        rows = list(rows)
+        return each(kept, rows, (f"Demonstration {n + 1}" for n in range(len(rows))))
+
+    def _check(self) -> None:
+        if not self.columns:
             raise SoftpromptError(
-                f"Expected a word, a phrase or a list of them for the label {brief(name)}, "
-                f"but found {brief(words)}."
+                f"The template {brief(self.template)} has no field. Add one, such as {{text}}."
             )
-        verbalizer[name] = tuple(dict.fromkeys(_unicode(word.strip(), "labels") for word in words))
-    if len(verbalizer) < 2:
-        raise SoftpromptError(
-            f"Classifying needs at least two labels, but found {listing(verbalizer)}. "
-            "To generate text, leave labels out."
-        )
-    return verbalizer
+        if fold(self.target) in map(fold, self.columns):
+            raise SoftpromptError(
+                f"The template shows the model its answer, {{{self.target}}}. Remove that field "
+                "(use {mask} to place the answer), or name another column with target=."
+            )
+        if self.system is not None and not self.chat:
+            raise SoftpromptError("system= is a message in a chat template, so pass chat=True too.")
+        if self.nearest and not self.demonstrations:
+            raise SoftpromptError("nearest= picks among demonstrations=, so give some.")
+        if self.calibrate and not self.scored:
+            raise SoftpromptError("calibrate= corrects probabilities, so give labels or choices.")
+
+
+def _require(expected: Any, **options: object) -> None:
+    for name, value in options.items():
+        if not isinstance(value, expected):
+            kind = getattr(expected, "__name__", expected)
+            raise SoftpromptError(f"A task's {name} must be {kind}, but is {brief(value)}.")
+        if isinstance(value, str):
+            as_unicode(value, name)

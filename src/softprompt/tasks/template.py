@@ -1,6 +1,7 @@
 """Parse a template. It is data: a field is only ever the name of a column."""
 
 import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from softprompt.errors import SoftpromptError, brief
@@ -67,6 +68,24 @@ def _placeholder(part: str) -> Piece:
             )
         return Soft(int(count))
     return Field(name)
+
+
+def show(
+    pieces: Sequence[Piece],
+    fields: Mapping[str, str],
+    answer: str,
+    literal: Callable[[str], str] = str,
+) -> str:
+    """A demonstration: the filled template, with its answer and no learned tokens."""
+    text = ""
+    for piece in pieces if Mask() in pieces else (*pieces, Mask()):
+        if isinstance(piece, Mask):
+            text += answer if text.endswith("\n") else " " + answer
+        elif isinstance(piece, Field):
+            text += fields[piece.column]
+        elif isinstance(piece, str):
+            text += literal(piece)
+    return text
 
 
 def count_soft(pieces: tuple[Piece, ...], length: int) -> list[int]:

@@ -1,11 +1,12 @@
 """A task's labels as token ids."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from softprompt.errors import SoftpromptError, brief
 from softprompt.tasks.example import Ids
-from softprompt.tasks.task import Task
 from softprompt.tasks.vocabulary import Vocabulary
 
 # Past all of these, scoring every label would cost a training row several times its input.
@@ -27,10 +28,14 @@ class Verbalizer:
 
     @classmethod
     def build(
-        cls, task: Task, vocabulary: Vocabulary, after_newline: bool, end: int | None
+        cls,
+        synonyms: Sequence[Sequence[str]],
+        vocabulary: Vocabulary,
+        after_newline: bool,
+        end: int | None,
     ) -> "Verbalizer":
         """`end` closes a label that begins another. A masked LM has none: its masks count."""
-        words = [(i, word) for i, words in enumerate(task.verbalizer.values()) for word in words]
+        words = [(i, word) for i, words in enumerate(synonyms) for word in words]
         encoded = vocabulary.encode_answers([word for _, word in words], after_newline)
         owners: dict[Ids, tuple[int, str]] = {}
         for (label, word), ids in zip(words, encoded, strict=True):
@@ -48,13 +53,17 @@ class Verbalizer:
             if end is None
             else len(stems) > MANY_BRANCHES
         )
-        costly = long and len(task.labels) > MANY_LABELS
+        costly = long and len(synonyms) > MANY_LABELS
         return cls(answers, tuple(label for label, _ in words), end is None, costly)
 
     @classmethod
     def learned(cls, count: int) -> "Verbalizer":
         labels = tuple(range(count))
         return cls(tuple((-1 - label,) for label in labels), labels, masked=False, costly=False)
+
+    @cached_property
+    def longest(self) -> int:
+        return max(map(len, self.answers))
 
     def cheaper(self, gold: int, tokens: Ids) -> Choice:
         """An objective for costly labels: the right label alone, or against some of the others."""

@@ -63,4 +63,5 @@ def digest(examples: Sequence[Example]) -> str:
     state = hashlib.sha256()
     for example in examples:
         state.update(repr((example.tokens, example.gold, hash(example.answers))).encode())
+        state.update(repr(example.shares).encode())
     return state.hexdigest()[:16]

@@ -14,7 +14,7 @@ from softprompt.files.data import read_rows
 from softprompt.files.records import places
 from softprompt.model import PromptModel
 from softprompt.tasks import Notes
-from softprompt.tasks.renderer import each
+from softprompt.tasks.rows import each
 from softprompt.training.feeds import digest
 
 
@@ -33,14 +33,14 @@ class Validation:
     def __init__(self, model: PromptModel, name: str, data: Any, wanted: Any, notes: Notes) -> None:
         self._backbone, self._binding = model.engine, model.binding(name)
         task, renderer = self._binding.task, self._binding.renderer
-        usual = ["accuracy"] if task.labels else []
+        usual = metrics.choose(task, None)[:1] if task.scored else []
         self.metrics = metrics.choose(task, usual if wanted is None else wanted)
         self._rows = read_rows(data, [*task.columns, task.target])
         if not self._rows:
             raise SoftpromptError("The validation data has no rows.")
         self.size = len(self._rows)
         where = places(self._rows)
-        self._references = each(lambda row: metrics.reference(task, row), self._rows, where)
+        self._references = each(task.answers.reference, self._rows, where)
         self._examples = renderer.lessons(self._rows, where, notes, exact=True)
         self.digest = digest(self._examples)
         self.tokens = sum(map(self._backbone.cost, self._examples))
@@ -48,24 +48,27 @@ class Validation:
     @torch.no_grad()
     def run(self, accelerator: Accelerator) -> Verdict:
         own = range(len(self._rows))[accelerator.process_index :: accelerator.num_processes]
-        prompt, labels = self._binding.prompt(), self._binding.task.labels
+        prompt, task = self._binding.prompt(), self._binding.task
         rows = [engine.Row(prompt, self._examples[index]) for index in own]
+        texts = [self._rows[index] for index in own]
         losses: list[float] = []
-        answers: list[Any] = []
+        chances: list[list[float]] = []
         for batch in engine.batches(self._backbone, rows):
             table = engine.scores(self._backbone, [rows[index] for index in batch])
             losses += engine.losses([rows[index] for index in batch], table).tolist()
-            answers += [labels[index] if labels else None for index in table.argmax(1).tolist()]
-        if self.metrics and not labels:
-            texts = [self._rows[index] for index in own]
-            answers = answering.generate(
-                self._backbone, texts, [self._binding] * len(own), Notes(), {}
-            )
+            chances += table.softmax(1).tolist()
+        answers: list[Any] = [None] * len(own)
+        if (scored := task.scored) and not task.calibrate:
+            named = map(zip, map(scored.candidates, texts), chances)
+            answers = [scored.decide(dict(pairs)) for pairs in named]
+        elif self.metrics:
+            pairs = answering.answer(self._backbone, texts, [self._binding] * len(own), Notes(), {})
+            answers = [answer for answer, _ in pairs]
 
         results = sorted(gather_object(list(zip(own, losses, answers, strict=True))))
         predictions = [answer for _, _, answer in results]
         figures = metrics.measure(self.metrics, predictions, self._references)
         loss = statistics.fmean(loss for _, loss, _ in results)
-        stuck = labels and len(set(predictions)) == 1 and len(set(self._references)) > 1
+        stuck = task.labels and len(set(predictions)) == 1 and len(set(self._references)) > 1
         rank = [*list(figures.values())[:1], -loss]
         return Verdict({**figures, "loss": loss}, rank, predictions[0] if stuck else None)

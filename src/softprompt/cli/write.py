@@ -1,0 +1,27 @@
+"""`softprompt write`: save a hard prompt, as `train` saves a learned one."""
+
+from argparse import Namespace
+
+from softprompt.cli import guess
+from softprompt.cli.common import check_output
+from softprompt.cli.console import report
+from softprompt.errors import SoftpromptError
+from softprompt.files.data import read_rows
+from softprompt.model import PromptModel
+from softprompt.recipes.shots import order_by_entropy
+
+
+def run(arguments: Namespace) -> None:
+    check_output(arguments.output, [arguments.data])
+    if not arguments.data and (arguments.shots or not arguments.template):
+        raise SoftpromptError("Give --data to take demonstrations from, or a --template alone.")
+    rows = (
+        read_rows(arguments.data, ["text", arguments.target or "label"]) if arguments.data else []
+    )
+    task = guess.with_shots(arguments, guess.task(arguments, rows, arguments.template), rows)
+    model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
+    if arguments.order:
+        task = order_by_entropy(model, task, rows[:: len(rows) // 48 + 1], seed=arguments.seed)[0]
+    model.add_task(arguments.output.stem, task.replace(calibrate=arguments.calibrate))
+    model.save_task(arguments.output.stem, arguments.output)
+    report({"task": arguments.output.stem, "output": str(arguments.output)})

@@ -1,0 +1,77 @@
+"""How much the wording matters, and what training buys."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from softprompt import metrics
+from softprompt.errors import require_count
+from softprompt.files import charts
+from softprompt.files.data import read_rows
+from softprompt.model import PromptModel
+from softprompt.recipes.shots import draw, reorder
+from softprompt.recipes.trying import trying
+from softprompt.tasks import Task
+
+Scores = Mapping[str, Sequence[float]]
+
+
+def variants(
+    task: Task, pool: Any, shots: int, sets: int = 5, orders: int = 1, seed: int = 0
+) -> list[Task]:
+    """The task with several draws of demonstrations from the pool, each in several orders."""
+    if not shots:
+        return [task]
+    rows = read_rows(pool, [*task.columns, task.target])
+    drawn = (draw(task, rows, shots, seed=seed + n) for n in range(require_count("sets", sets)))
+    return [ordered for own in drawn for ordered in reorder(own, orders, seed)]
+
+
+def compare(
+    model: PromptModel,
+    data: Any,
+    groups: Mapping[str, Sequence[Task | str]],
+    progress: bool = False,
+) -> dict[str, list[float]]:
+    """Score each group's hard prompts, or names of loaded tasks, by the first of their metrics."""
+    tasks = [model.binding(m).task if isinstance(m, str) else m for g in groups.values() for m in g]
+    rows = read_rows(data, [column for task in tasks for column in (*task.columns, task.target)])
+
+    def score(name: str) -> float:
+        first = metrics.choose(model.tasks[name], None)[0]
+        [value] = model.evaluate(rows, name, first).values()
+        bar.update()
+        return value
+
+    def hard(task: Task) -> float:
+        with trying(model, task) as name:
+            return score(name)
+
+    with tqdm(total=len(tasks), unit="prompt", disable=not progress) as bar:
+        return {
+            title: [score(member) if isinstance(member, str) else hard(member) for member in group]
+            for title, group in groups.items()
+        }
+
+
+def table(scores: Scores) -> str:
+    lines = [f"{'mean':>6}{'spread':>8}{'worst':>7}{'best':>7}{'runs':>6}  prompt"]
+    for title, own in scores.items():
+        figures = f"{statistics.fmean(own):6.3f}{statistics.pstdev(own):8.3f}"
+        lines.append(f"{figures}{min(own):7.3f}{max(own):7.3f}{len(own):6}  {title}")
+    return "\n".join(lines)
+
+
+def box_plot(scores: Scores, path: Path) -> None:
+    figure = charts.figure(9, 1.2 + 0.35 * len(scores))
+    axes = figure.subplots()
+    axes.boxplot(list(scores.values()), orientation="horizontal", showfliers=False, widths=0.6)
+    for place, own in enumerate(scores.values(), 1):
+        axes.plot(own, [place] * len(own), "o", color="C0", alpha=0.5, markersize=4)
+    axes.set_yticks(range(1, len(scores) + 1), [charts.label(title, 70) for title in scores])
+    axes.invert_yaxis()
+    axes.set_xlabel("score")
+    charts.save(figure, path)

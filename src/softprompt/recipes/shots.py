@@ -1,0 +1,85 @@
+"""Choose demonstrations, and their order."""
+
+import math
+import random
+from collections import Counter
+from itertools import permutations, zip_longest
+from typing import Any
+
+from softprompt.errors import SoftpromptError, require_count
+from softprompt.files.data import read_rows
+from softprompt.files.records import places
+from softprompt.model import PromptModel
+from softprompt.recipes.trying import trying
+from softprompt.tasks import Task
+from softprompt.tasks.rows import each
+from softprompt.tasks.template import Field, show
+
+
+def draw(task: Task, data: Any, count: int, *, balanced: bool = True, seed: int = 0) -> Task:
+    """The task with `count` random rows as demonstrations; by default, as many of each label."""
+    rows, chance = read_rows(data, [*task.columns, task.target]), random.Random(seed)
+    if require_count("count", count, 0) > len(rows):
+        raise SoftpromptError(f"Can't draw {count} demonstrations from {len(rows)} rows.")
+    golds = [0] * len(rows)
+    if balanced and task.labels and task.scored:
+        golds = each(task.scored.gold, rows, places(rows))
+    classes: dict[int, list[int]] = {}
+    for index in chance.sample(range(len(rows)), len(rows)):
+        classes.setdefault(golds[index], []).append(index)
+    in_turn = [n for turn in zip_longest(*classes.values()) for n in turn if n is not None]
+    return task.replace(demonstrations=[rows[n] for n in chance.sample(in_turn[:count], count)])
+
+
+def reorder(task: Task, count: int, seed: int = 0) -> list[Task]:
+    """The task in up to `count` different orders of its demonstrations, its own first."""
+    own, chance = tuple(range(len(task.demonstrations))), random.Random(seed)
+    fewer = math.factorial(min(len(own), 20)) <= require_count("orders", count, most=10_000)
+    orders = dict.fromkeys(permutations(own) if fewer else [own])
+    while not fewer and len(orders) < count:
+        orders[tuple(chance.sample(own, len(own)))] = None
+    return [task.replace(demonstrations=[task.demonstrations[n] for n in o]) for o in orders]
+
+
+def order_by_entropy(
+    model: PromptModel, task: Task, probes: Any = None, *, orders: int = 24, seed: int = 0
+) -> list[Task]:
+    """Orders of the demonstrations, best first (GlobalE; Lu and others, 2022).
+
+    A good order spreads its predictions evenly over the labels. That is measured on `probes`,
+    which need no labels. With none, the model makes up an input from each order.
+    """
+    if not task.labels or task.regression or task.nearest or len(task.demonstrations) < 2:
+        raise SoftpromptError("Ordering needs a task with labels and several fixed demonstrations.")
+    candidates = reorder(task, orders, seed)
+    rows = _invent(model, candidates, seed) if probes is None else read_rows(probes, task.columns)
+    if not rows:
+        raise SoftpromptError("There are no inputs to judge the orders on. Pass some as probes=.")
+
+    def entropy(candidate: Task) -> float:
+        with trying(model, candidate) as name:
+            counts = Counter(model.predict(rows, name)).values()
+        return -sum(n / len(rows) * math.log(n / len(rows)) for n in sorted(counts))
+
+    return sorted(candidates, key=entropy, reverse=True)
+
+
+def _invent(model: PromptModel, candidates: list[Task], seed: int) -> list[Any]:
+    task = candidates[0]
+    if model.engine.kind != "decoder" or len(task.columns) > 1:
+        raise SoftpromptError(
+            "Only a decoder can make up inputs, and for only one field. Pass some as probes=."
+        )
+    at = task.pieces.index(Field(task.columns[0]))
+    opening = "".join(piece for piece in task.pieces[:at] if isinstance(piece, str)).rstrip(" ")
+    after = [piece for piece in task.pieces[at + 1 : at + 2] if isinstance(piece, str)]
+    contexts = []
+    for own in candidates:
+        shots = [show(own.pieces, own.fields(r), own.answers.spelt(r)) for r in own.demonstrations]
+        contexts.append(
+            task.separator.join(filter(None, [task.instruction, *shots])) + task.separator + opening
+        )
+    options = {"temperature": 2.0, "top_k": 20, "no_repeat_ngram_size": 3, "max_new_tokens": 32}
+    with trying(model, Task("{context}")) as name:
+        texts = model.generate(contexts, name, stop_strings=["\n", *after], seed=seed, **options)
+    return [text for text in texts if text]
