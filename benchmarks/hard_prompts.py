@@ -89,9 +89,8 @@ def speed(data, rows):
         theirs, own = (gauges.seconds(partial(f, batch), backbone.device) for f in (plain, ours))
         gains.append(theirs / own)
         errors += [abs(a - b) for a, b in zip(*chances.values(), strict=True)]
-    print(
-        f"16-shot: {statistics.median(gains):.1f} times as fast ({min(gains):.1f} to {max(gains):.1f}),"
-    )
+    spread = f"{min(gains):.1f} to {max(gains):.1f}"
+    print(f"16-shot: {statistics.median(gains):.1f} times as fast ({spread}),")
     print(f"with probabilities that differ by at most {max(errors):.0e}.")
 
 

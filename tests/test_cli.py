@@ -113,10 +113,10 @@ def test_inspect(run, tmp_path):
     shown = subprocess.check_output([sys.executable, "-c", code, "inspect", "a$^$", "b"], text=True)
     assert shown.endswith("False\n") and "\x1b" not in shown
     assert re.search(r'(?s)PromptTuning.*gpt2.*Text: \{text\}.*"down".*"accuracy".*bytes', shown)
-    lines = run("inspect a$^$ b --json --words 2 --similarity chart.png").out.splitlines()
+    lines = run("inspect a$^$ b --json --words --similarity chart.png").out.splitlines()
     first, second = map(json.loads, lines)
     assert first["similarity"] == [1, second["similarity"][0]] != [1, 1]
-    assert len(second["token 3"]) == 2 and (tmp_path / "chart.png").read_bytes()[1:4] == b"PNG"
+    assert len(second["token 3"]) == 5 and (tmp_path / "chart.png").read_bytes()[1:4] == b"PNG"
 
 
 def test_an_untrained_prompt_is_nearest_to_its_start():

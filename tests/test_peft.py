@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import softprompt as sp
 from softprompt import engine
+from softprompt.files.peft import Adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FAMILIES = ["gpt2", "llama", "qwen3", "gemma", "mistral", "t5", "flan_t5", "bart"]
@@ -126,6 +127,18 @@ def test_what_cannot_be_exported_is_refused(family, template, encoder, path, rea
     assert not list(tmp_path.iterdir())
 
 
+def test_an_export_replaces_only_an_earlier_export(tmp_path):
+    model = tiny.model("gpt2")
+    model.add_task("t", tiny.ECHO, sp.PromptTuning(2))
+    for _ in range(2):
+        model.export_task("t", tmp_path / "ours")
+    weights = adapter(model, "prefix", tmp_path / "theirs") / "adapter_model.safetensors"
+    before = weights.read_bytes()
+    with pytest.raises(sp.SoftpromptError, match="already holds"):
+        model.export_task("t", tmp_path / "theirs")
+    assert weights.read_bytes() == before
+
+
 def configure(folder, **changes):
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -170,6 +183,7 @@ def test_a_folder_needs_a_task_and_its_own_backbone(folders, tmp_path):
     with pytest.raises(sp.SoftpromptError, match="gpt2-imdb"):
         model.load_task(tmp_path, "other", tiny.ECHO)
     assert model.load_task(tmp_path, "other", tiny.ECHO, same_backbone=True) == "other"
+    assert not Adapter("", "them/gpt2", {}).names("openai-community/gpt2")
 
 
 def test_arrays_go_both_ways_and_are_never_unpickled(tmp_path):

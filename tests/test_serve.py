@@ -22,7 +22,7 @@ import softprompt as sp
 from softprompt import engine
 from softprompt.cli import main
 from softprompt.engine import decoding
-from softprompt.serve import Limits, create_app
+from softprompt.serve import Limits, create_app, guard
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 LONG = {"task": "echo", "rows": ["a"], "options": {"min_new_tokens": 100, "max_new_tokens": 100}}
@@ -217,6 +217,11 @@ def test_the_openai_client(model, port):
         assert ["".join(p.text for p in pieces if p.index == n) for n in range(4)] == texts
         assert len(pieces) > 8 and last.usage == reply.usage
     assert create(model="echo", prompt="a", max_tokens=2).choices[0].finish_reason == "length"
+
+
+def test_a_stalled_body_is_given_up_on(port, monkeypatch):
+    monkeypatch.setattr(guard, "BODY_SECONDS", 0.05)
+    assert call(port, "/predict", b"{", **{"Content-Length": "99"})[0] == 408
 
 
 def test_who_may_ask(model, port):

@@ -140,6 +140,33 @@ def test_a_broken_run_resumes_to_the_same_prompt(how, raised, tmp_path):
     ]
 
 
+def test_a_run_is_not_resumed_from_another_saved_prompt(tmp_path):
+    model = fresh()
+    for name in ("first", "second"):
+        fit(model, steps=1, learning_rate=1e-4, output=tmp_path / name)
+    model.load_task(tmp_path / "first", replace=True)
+    interrupt_at(model, 2, crash)
+    with pytest.raises(MemoryError):
+        fit(model, output=tmp_path / "out", checkpoint_seconds=0)
+    other = fresh()
+    other.load_task(tmp_path / "second", replace=True)
+    with pytest.raises(sp.SoftpromptError, match="starting prompt"):
+        fit(other, output=tmp_path / "out")
+
+
+def test_the_output_is_never_the_data(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("text,label\na,up\n")
+    with pytest.raises(sp.SoftpromptError, match="overwrite"):
+        fit(fresh(), validation=str(path), output=path)
+
+
+def test_a_nan_is_never_best_and_no_metric_hides_another():
+    values = iter([float("nan"), 1, 2])
+    metrics = [lambda *_: next(values), lambda *_: 0, lambda *_: {"step": 77}]
+    best = fit(fresh(), validation=ROWS, steps=3, validate_every=1, metrics=metrics).best["mood"]
+    assert (best["step"], best["<lambda>"], best["<lambda>_"], best["step_"]) == (3, 2, 0, 77)
+
+
 def test_a_saved_prompt_trains_further(tmp_path):
     model, path = fresh(), tmp_path / "mood.safetensors"
     first = fit(model, output=path, batch_size=24)
@@ -191,7 +218,9 @@ def test_progress_history_and_trackers(tmp_path, capsys):
     )
     shown = capsys.readouterr()
     assert "rows/s" in shown.err and "validation accuracy" in shown.err and not shown.out
-    logged = EventAccumulator(str(tmp_path / "softprompt")).Reload().Scalars("mood/train/loss")
+    logged = (
+        EventAccumulator(str(*tmp_path.glob("*/softprompt"))).Reload().Scalars("mood/train/loss")
+    )
     assert [event.value for event in logged] == pytest.approx([r["loss"] for r in history.steps])
     assert len(history.plot(tmp_path / "run.png").axes) == 3 and (tmp_path / "run.png").exists()
 
@@ -205,6 +234,8 @@ def test_progress_history_and_trackers(tmp_path, capsys):
         ({"output": "/dev/null/x.safetensors"}, "Can't write"),
         ({"tasks": ["mood", "echo"]}, "as {name: data}"),
         ({"tasks": ["mood", "echo"], "train": {"mood": ROWS}}, "no training data for 'echo'"),
+        ({"metrics": {"mod": "f1"}}, "metrics names 'mod'"),
+        ({"checkpoint_seconds": None}, "must be a number"),
         ({"steps": 0}, "steps must be"),
         ({"learning_rate": -1}, "learning_rate"),
     ],

@@ -40,10 +40,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, and `softprompt --help` has no use for it.
+    if name in ("recipes", "serve"):
+        return import_module(f"softprompt.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'softprompt' has no attribute {name!r}")
-    if name == "recipes":
-        return import_module("softprompt.recipes")
     home = {"PromptModel": "model", "Task": "tasks", "Trainer": "training"}.get(name, "encoders")
     return getattr(import_module(f"softprompt.{home}"), name)
 

@@ -1,6 +1,5 @@
 """A task joined to a backbone and, if it learns, to its encoder."""
 
-import hashlib
 import re
 import threading
 from collections.abc import Mapping
@@ -78,10 +77,7 @@ class Binding:
 
     @torch.no_grad()
     def _digest(self) -> str:
-        state = hashlib.sha256()
-        for tensor in self.prompt().tensors().values():
-            state.update(tensor.detach().float().cpu().contiguous().numpy().data)
-        return state.hexdigest()
+        return self.prompt().digest()
 
     @staticmethod
     def _produce(encoder: PromptEncoder, learning: bool) -> Prompt:

@@ -98,8 +98,12 @@ def choose(task: Task, metrics: Metric | Sequence[Metric] | None) -> list[Callab
 
 
 def measure(
-    metrics: Sequence[Callable[..., Any]], predictions: Sequence[Any], references: Sequence[Any]
+    metrics: Sequence[Callable[..., Any]],
+    predictions: Sequence[Any],
+    references: Sequence[Any],
+    taken: Sequence[str] = (),
 ) -> dict[str, float]:
+    """A figure whose name is in use, or `taken`, gains an underscore."""
     results: dict[str, float] = {}
     for metric in metrics:
         result = metric(predictions, references)
@@ -108,7 +112,10 @@ def measure(
         numbers = {name: float(v) for name, v in result.items() if hasattr(v, "__float__")}
         if not numbers:
             raise SoftpromptError(f"Expected a number from a metric, but found {brief(result)}.")
-        results |= numbers
+        for name, number in numbers.items():
+            while name in results or name in taken:
+                name += "_"
+            results[name] = number
     return results
 
 

@@ -46,7 +46,7 @@ def read_foreign(
         )
     if not isinstance(task, Task):
         raise SoftpromptError(
-            "it holds no template. Give the one that it was trained with, as in "
+            "it holds no template. Give a Task with the one that it was trained with, as in "
             "task=sp.Task('{text}'), or make a prompt file of it with `softprompt import`."
         )
     file = PromptFile(name, task, adapter.method, backbone.identity, adapter.tensors)

@@ -1,12 +1,11 @@
 """What the commands share."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from softprompt.errors import SoftpromptError
-from softprompt.files.atomic import check_writable
 from softprompt.files.prompt_file import PromptFile
 from softprompt.model import PromptModel
 
@@ -38,15 +37,10 @@ def open_backbone(name: str, source: Path | str, arguments: Namespace) -> Prompt
     try:
         return PromptModel.from_pretrained(name, arguments.dtype, arguments.device)
     except SoftpromptError as error:
-        raise SoftpromptError(f"{error} Use --model to say where it is.") from None
+        advice = "" if arguments.model else " Use --model to say where it is."
+        raise SoftpromptError(f"{error}{advice}") from None
 
 
 def decoding(arguments: Namespace) -> dict[str, Any]:
     options = {"num_beams": arguments.num_beams, "max_new_tokens": arguments.max_new_tokens}
     return {name: value for name, value in options.items() if value is not None}
-
-
-def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
-    if any(path and path.resolve() == output.resolve() for path in inputs):
-        raise SoftpromptError(f"--output would overwrite the input {output}. Name another file.")
-    check_writable(output)

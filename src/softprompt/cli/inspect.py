@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from softprompt.cli.console import report, say
-from softprompt.errors import SoftpromptError, require_count
+from softprompt.errors import SoftpromptError
 from softprompt.files import hub
 from softprompt.files.card import as_text, describe
 from softprompt.files.prompt_file import PromptFile
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
         say(f"Drew {arguments.similarity}.")
         for own, row in zip(facts, table.round(3).tolist(), strict=True):
             own["similarity"] = row
-    if arguments.words is not None:
+    if arguments.words:
         _add_words(facts, files, arguments)
     if arguments.json:
         for own in facts:
@@ -34,10 +34,9 @@ def run(arguments: Namespace) -> None:
 
 
 def _add_words(facts: list[dict[str, Any]], files: list[PromptFile], arguments: Namespace) -> None:
-    count = require_count("--words", arguments.words, most=1000)
-    if bare := [file.name for file in files if "embeddings" not in file.tensors]:
+    if not any("embeddings" in file.tensors for file in files):
         raise SoftpromptError(
-            f"{bare[0]!r} has no learned embeddings, and only those have nearest words. "
+            f"{files[0].name!r} has no learned embeddings, and only those have nearest words. "
             "Use --words with prompt tuning or P-tuning."
         )
     from softprompt.cli.common import open_prompts
@@ -45,5 +44,6 @@ def _add_words(facts: list[dict[str, Any]], files: list[PromptFile], arguments: 
 
     names = [str(number) for number in range(len(files))]
     model = open_prompts(arguments.files, names, files, arguments)
-    for own, name in zip(facts, names, strict=True):
-        own |= {f"token {n}": row for n, row in enumerate(nearest_words(model, name, count), 1)}
+    for own, name, file in zip(facts, names, files, strict=True):
+        if "embeddings" in file.tensors:
+            own |= {f"token {n}": row for n, row in enumerate(nearest_words(model, name), 1)}

@@ -1,6 +1,6 @@
 """Every command's options."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,12 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
+def _file(text: str) -> Path:
+    if text.endswith("/"):
+        raise ArgumentTypeError(f"expected a file, but {text} names a folder")
+    return Path(text)
+
+
 def _backbone(command: ArgumentParser, model: str = NAMED, **how: Any) -> None:
     add = command.add_argument_group("backbone").add_argument
     add("--model", metavar="NAME", help=model, **how)
@@ -69,7 +75,7 @@ def _write(command: ArgumentParser) -> None:
     _backbone(command, "a Hub name or folder", required=True)
     add = command.add_argument
     add("--data", type=Path, metavar="FILE", help=f"for labels and demonstrations: {DATA}")
-    add("--output", type=Path, required=True, metavar="FILE", help="the prompt file to write")
+    add("--output", type=_file, required=True, metavar="FILE", help="the prompt file to write")
     add("--template", metavar="TEXT", help=f"{TEMPLATE} (default: built from the columns)")
     _task(command)
     _shots(command)
@@ -95,9 +101,9 @@ def _compare(command: ArgumentParser) -> None:
 
 
 def _train(command: ArgumentParser) -> None:
-    _backbone(command, "a Hub name or folder", required=True)
+    _backbone(command, "a Hub name or folder; needed unless --start names one")
     add = command.add_argument
-    file, count = partial(add, type=Path, metavar="FILE"), partial(add, type=int, metavar="N")
+    file, count = partial(add, type=_file, metavar="FILE"), partial(add, type=int, metavar="N")
     file("--data", required=True, help=DATA)
     file("--output", required=True, help="the prompt file to write")
     file("--validation", help="held-out rows; they pick the best step")
@@ -129,7 +135,7 @@ def _predict(command: ArgumentParser) -> None:
     add = command.add_argument
     several = f"{PROMPT}; repeat it for several tasks, and a `task` column names each row's"
     add("--prompt", required=True, action="append", metavar="FILE", help=several)
-    add("--output", type=Path, metavar="FILE", help="default: standard output")
+    add("--output", type=_file, metavar="FILE", help="default: standard output")
     add("--probabilities", action="store_true", help="add each label's probability")
     _answering(command)
 
@@ -143,8 +149,7 @@ def _inspect(command: ArgumentParser) -> None:
     add = command.add_argument
     add("files", nargs="+", metavar="FILE", help=PROMPT)
     add("--json", action="store_true", help="print a JSON line for each file")
-    nearest = "show each embedding's N nearest words (default: 5); this loads the model"
-    add("--words", type=int, nargs="?", const=5, metavar="N", help=nearest)
+    add("--words", action="store_true", help="show each embedding's nearest words; loads the model")
     add("--similarity", type=Path, metavar="IMAGE", help="draw how alike the prompts are")
     _backbone(command)
 
@@ -174,7 +179,7 @@ def _export(command: ArgumentParser) -> None:
 def _import(command: ArgumentParser) -> None:
     add = command.add_argument
     add("source", metavar="SOURCE", help="a PEFT folder or its Hub id, or a .npy file")
-    add("--output", type=Path, required=True, metavar="FILE", help="the prompt file to write")
+    add("--output", type=_file, required=True, metavar="FILE", help="the prompt file to write")
     add("--template", required=True, metavar="TEXT", help=f"as it was trained: {TEMPLATE}")
     add("--labels", nargs="+", metavar="NAME[=WORD]", help="default: the task generates text")
     add("--target", metavar="COLUMN", help="where `evaluate` will find the answers")

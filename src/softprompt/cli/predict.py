@@ -11,11 +11,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from softprompt.cli.common import check_output, decoding, open_prompts
+from softprompt.cli.common import decoding, open_prompts
 from softprompt.cli.console import is_main, json_line
 from softprompt.errors import SoftpromptError, brief, listing
 from softprompt.files import hub
-from softprompt.files.atomic import replacing
+from softprompt.files.atomic import check_output, replacing
 from softprompt.files.data import stream_rows
 from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places

@@ -64,6 +64,8 @@ def _bind(host: str, port: int) -> socket.socket:
 def _load(arguments: Namespace) -> tuple[PromptModel, int]:
     """Each task is named after its file, since two files can't share that name."""
     folder: Path = arguments.folder
+    if not folder.is_dir():
+        raise SoftpromptError(f"Expected a folder of prompt files, but {folder} is not a folder.")
     paths = sorted(path for path in folder.glob("*") if path.suffix.lower() == ".safetensors")
     backbones: dict[Path, Identity] = {}
     for path in paths:

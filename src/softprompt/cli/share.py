@@ -3,10 +3,11 @@
 from argparse import Namespace
 
 from softprompt.cli import guess
-from softprompt.cli.common import check_output, open_backbone, open_prompts
+from softprompt.cli.common import open_backbone, open_prompts
 from softprompt.cli.console import report
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub, peft
+from softprompt.files.atomic import check_output
 from softprompt.files.prompt_file import PromptFile
 from softprompt.tasks import Task
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from softprompt.cli import guess
-from softprompt.cli.common import check_output
+from softprompt.cli.common import open_backbone
 from softprompt.cli.console import report, say
 from softprompt.encoders import PrefixTuning, PromptEncoder, PromptTuning, PTuning
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub
+from softprompt.files.atomic import check_output
 from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
@@ -25,6 +26,8 @@ METHODS: dict[str, Any] = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tu
 
 def run(arguments: Namespace) -> None:
     check_output(arguments.output, [arguments.data, arguments.validation])
+    if not (arguments.model or arguments.start):
+        raise SoftpromptError("Name the backbone to train for, with --model.")
     start = arguments.start and _start(arguments)
     template = start.task.template if start else (arguments.template or "").replace(r"\n", "\n")
     shown = [piece.column for piece in parse(template) if isinstance(piece, Field)]
@@ -44,7 +47,7 @@ def run(arguments: Namespace) -> None:
         each(lambda row: (task.fields(row), task.answers.reference(row)), data, places(data))
 
     encoder = None if start else _encoder(arguments)
-    model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
+    model = open_backbone(start.backbone.name if start else "", arguments.data, arguments)
     name = arguments.output.stem
     if start:
         model.load_task(arguments.start, name)

@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from softprompt.cli import guess
-from softprompt.cli.common import check_output
 from softprompt.cli.console import report
 from softprompt.errors import SoftpromptError
+from softprompt.files.atomic import check_output
 from softprompt.files.data import read_rows
 from softprompt.model import PromptModel
 from softprompt.recipes.shots import order_by_entropy

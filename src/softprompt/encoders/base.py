@@ -1,5 +1,6 @@
 """The interface between a method and everything else."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,12 @@ class Prompt:
         named = {"embeddings": self.embeddings, "label_vectors": self.label_vectors}
         named |= {f"prefix.{site}": prefix for site, prefix in self.prefixes.items()}
         return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+    def digest(self) -> str:
+        state = hashlib.sha256()
+        for tensor in self.tensors().values():
+            state.update(tensor.detach().float().cpu().contiguous().numpy().data)
+        return state.hexdigest()[:16]
 
     @property
     def placement(self) -> dict[str, bool]:
@@ -87,6 +94,9 @@ class PromptEncoder(nn.Module, ABC):
 
     learning_rate: float = 0.05
     """The trainer's rate for this method, unless it is given another."""
+
+    source = ""
+    """A digest of the saved prompt that it starts from, if any."""
 
     def __init__(self, length: int | None = 20, *, seed: int = 0) -> None:
         super().__init__()

@@ -29,6 +29,7 @@ class SavedPrompt(PromptEncoder):
         """There is nothing to create."""
 
     def unfreeze(self) -> None:
+        self.source = self.source or self().digest()
         for name, tensor in list(self.named_buffers(recurse=False)):
             self.anchors.append(Anchored(tensor))
             delattr(self, name)

@@ -3,7 +3,7 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -27,6 +27,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise SoftpromptError(f"Can't write {path}: {error.strerror}. It is as it was.") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
+    if any(path and path.resolve() == output.resolve() for path in inputs):
+        raise SoftpromptError(f"The output would overwrite the input {output}. Name another file.")
+    check_writable(output)
 
 
 def check_writable(path: Path) -> None:

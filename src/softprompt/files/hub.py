@@ -31,6 +31,8 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
         return _download(source, revision)
     if revision is not None:
         raise SoftpromptError(f"A revision goes with a Hub id, but {source} is a path.")
+    if not path.exists():
+        raise SoftpromptError(f"Expected a prompt at {path}, but there is no such file or folder.")
     if path.name in (peft.CONFIG, peft.WEIGHTS) and path.is_file():
         return path.parent
     return path / NAME if (path / NAME).is_file() else path

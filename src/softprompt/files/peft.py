@@ -16,6 +16,7 @@ from softprompt.files.atomic import replacing
 from softprompt.files.prompt_file import MOST_BYTES, PromptFile, finite
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_OURS = {"exported_by": "softprompt"}
 _TENSOR = "prompt_embeddings"
 _METHODS = {"PROMPT_TUNING": "PromptTuning", "P_TUNING": "PTuning", "PREFIX_TUNING": "PrefixTuning"}
 _TASK_TYPES = {"decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM"}
@@ -36,10 +37,12 @@ class Adapter:
 
     def names(self, backbone: str) -> bool:
         """Whether it could be for this backbone. A name is all that PEFT keeps of one."""
-        ours, theirs = (
-            re.split(r"[/\\]|--", n.rstrip("/").lower()) for n in (backbone, self.backbone)
-        )
-        return not (backbone and self.backbone) or ours[-1] in theirs or theirs[-1] in ours
+        names = [name.rstrip("/").lower() for name in (backbone, self.backbone)]
+        if all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) for name in names):
+            return names[0] == names[1]
+        # One is a folder, or an old name with no owner.
+        ours, theirs = (re.split(r"[/\\]|--", name) for name in names)
+        return not all(names) or ours[-1] in theirs or theirs[-1] in ours
 
 
 def read(folder: Path, kind: str, decoder_layers: int) -> Adapter:
@@ -117,6 +120,11 @@ def _prefix(table: np.ndarray, config: dict[str, Any], kind: str, needed: int) -
     parts, size = 1 if kind == "decoder" else 2, config["token_dim"] // heads
     if config["num_transformer_submodules"] != parts or layers < needed:
         raise SoftpromptError(f"it has no prefix for each of this decoder's {needed} layers.")
+    if size * heads != config["token_dim"]:
+        raise SoftpromptError(
+            f"its token_dim, {config['token_dim']}, doesn't divide among {heads} heads, so PEFT "
+            "can't run it either. Train it with token_dim set to the heads times their size."
+        )
     pairs = table.reshape(config["num_virtual_tokens"], layers, 2, heads, size)
     prefix = pairs.transpose(1, 2, 0, 3, 4)
     return prefix if parts == 1 else prefix[_slots(needed, layers)]
@@ -127,8 +135,23 @@ def _slots(decoder_layers: int, layers: int) -> np.ndarray:
     return 2 * np.arange(decoder_layers) % layers
 
 
+def _check_free(folder: Path) -> None:
+    """An earlier export may be replaced, but not an adapter that was made some other way."""
+    if folder.suffix.lower() in (".safetensors", ".npz", ".pt", ".pth", ".bin", ".json"):
+        raise SoftpromptError(
+            f"Expected a folder's name or a .npy file, but found {folder}. "
+            "save_task writes a .safetensors prompt file."
+        )
+    with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS, "numpy") as file:
+        if _OURS.items() <= (file.metadata() or {}).items():
+            return
+    if any(folder.glob("adapter_*")):
+        raise SoftpromptError(f"{folder} already holds an adapter. Name another folder.")
+
+
 def write(folder: Path, file: PromptFile, kind: str) -> None:
     """The caller has checked that the prompt's tokens stand where PEFT would put them."""
+    _check_free(folder)
     parts = 1 if kind == "decoder" else 2
     config: dict[str, Any] = {
         "task_type": _TASK_TYPES[kind],
@@ -152,4 +175,4 @@ def write(folder: Path, file: PromptFile, kind: str) -> None:
         config["num_transformer_submodules"] = parts
     with replacing(folder / CONFIG) as settings, replacing(folder / WEIGHTS) as weights:
         settings.write(json.dumps(config, indent=2).encode())
-        weights.write(save({_TENSOR: np.ascontiguousarray(table)}, {"format": "pt"}))
+        weights.write(save({_TENSOR: np.ascontiguousarray(table)}, {"format": "pt", **_OURS}))

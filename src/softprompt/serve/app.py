@@ -18,6 +18,13 @@ from softprompt.serve.desk import Desk
 from softprompt.serve.guard import Guard
 from softprompt.serve.limits import Limits, Refusal
 
+_EXPECTED = {
+    "task": "a name or a list of names",
+    "rows": "a list of strings or of objects",
+    "prompt": "a string, an object of fields, or a list of either",
+    "stop": "a string or a list of strings",
+}
+
 
 class Prediction(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -71,11 +78,22 @@ def create_app(
 
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        where = brief(first["loc"][1]) if first["loc"][1:] else "the body"
-        message = f"Expected a JSON object, sent as application/json. At {where}: {first['msg']}."
-        error = Refusal(400, message)
+        error = Refusal(400, _fault(error.errors()[-1]))
     elif isinstance(error, HTTPException):
         known = "POST /predict, POST /v1/completions, GET /v1/models and GET /health"
-        error = Refusal(error.status_code, f"{error.detail}. The endpoints are {known}.")
+        advice = f" The endpoints are {known}." if error.status_code in (404, 405) else ""
+        error = Refusal(error.status_code, f"{error.detail}.{advice}")
     return (error if isinstance(error, Refusal) else Refusal(400, str(error))).response()
+
+
+def _fault(error: dict[str, Any]) -> str:
+    if error["type"] == "json_invalid" or not error["loc"][1:]:
+        return "Expected a JSON object, sent with `Content-Type: application/json`."
+    field = error["loc"][1]
+    if error["type"] == "extra_forbidden":
+        return f"{brief(field)} is not supported. /predict takes decoding options under 'options'."
+    if field in completions.NEUTRAL:
+        return f"{field!r} is not supported. Leave it out."
+    if error["type"] != "missing" and field in _EXPECTED:
+        return f"Expected {field!r} to be {_EXPECTED[field]}, but found {brief(error['input'])}."
+    return f"{field!r}: {error['msg']}."

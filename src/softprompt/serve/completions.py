@@ -15,19 +15,28 @@ from starlette.types import Receive, Scope, Send
 from softprompt.serve.desk import Desk, Update
 from softprompt.serve.limits import Refusal
 
+NEUTRAL = (
+    "best_of",
+    "echo",
+    "logprobs",
+    "suffix",
+    "logit_bias",
+    "frequency_penalty",
+    "presence_penalty",
+)
+"""Settings that would not be applied, and so may only have the value that changes nothing."""
+
 
 class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
 class Completion(BaseModel):
-    """A setting that would not be applied may only have the value that changes nothing."""
-
     model_config = ConfigDict(extra="forbid")
 
     model: str
     prompt: str | list[str] | dict[str, Any] | list[dict[str, Any]]
-    max_tokens: int | None = None
+    max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = None
     top_p: float | None = None
     stop: str | list[str] | None = None
@@ -49,7 +58,7 @@ class Completion(BaseModel):
             "max_new_tokens": self.max_tokens,
             "temperature": self.temperature,
             "top_p": None if self.top_p == 1 else self.top_p,  # Clients send 1 to mean nothing.
-            "stop_strings": self.stop,
+            "stop_strings": self.stop or None,
             "seed": self.seed,
         }
         return {name: value for name, value in named.items() if value is not None}

@@ -1,14 +1,18 @@
 """Turn a request away before its body is read, if it has no right to the model or is too large."""
 
+import asyncio
 import ipaddress
 import secrets
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from softprompt.serve.limits import Refusal
+
+BODY_SECONDS = 10
 
 
 def is_loopback(host: str | None) -> bool:
@@ -23,7 +27,20 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._check(scope) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self.app)(scope, receive, send)
+        deadline: float | None = asyncio.get_running_loop().time() + BODY_SECONDS
+
+        async def promptly() -> Message:
+            """Or a client that stalls in mid-body would hold up a shutdown for ever."""
+            nonlocal deadline
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, f"The body took over {BODY_SECONDS} seconds") from None
+            deadline = deadline if message.get("more_body") else None
+            return message
+
+        await (refusal.response() if refusal else self.app)(scope, promptly, send)
 
     def _check(self, scope: Scope) -> Refusal | None:
         headers = Headers(scope=scope)

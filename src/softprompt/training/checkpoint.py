@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,11 @@ class Checkpoint:
         if changed := [
             key for key in now | saved.settings if now.get(key) != saved.settings.get(key)
         ]:
-            raise other_run(path, changed)
+            was = saved.settings
+            raise other_run(
+                path,
+                [f"{k} (it was {was[k]})" if isinstance(was.get(k), Real) else k for k in changed],
+            )
         return saved
 
 

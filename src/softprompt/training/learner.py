@@ -7,10 +7,11 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from softprompt.encoders import PromptEncoder
 from softprompt.encoders.anchored import Anchored
+from softprompt.errors import SoftpromptError, brief
 from softprompt.tasks import Example
 from softprompt.training.feeds import Feed
 from softprompt.training.validation import Validation, Verdict
@@ -52,7 +53,13 @@ class Learner:
 
     def __post_init__(self) -> None:
         self.parameters = [p for p in self.encoder.parameters() if p.requires_grad]
-        tokens = [p for p in self.encoder.token_parameters() if p.requires_grad]
+        tokens = list(self.encoder.token_parameters())
+        if not all(isinstance(p, nn.Parameter) and p.ndim in (2, 5) for p in tokens):
+            raise SoftpromptError(
+                f"{self.encoder.method}.token_parameters must return parameters that are shaped "
+                f"as embeddings or as a prefix, but returned {brief(tokens)}."
+            )
+        tokens = [p for p in tokens if p.requires_grad]
         others = [p for p in self.parameters if all(p is not token for token in tokens)]
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
         if tokens:

@@ -6,6 +6,8 @@ import statistics
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 
 from softprompt.errors import SoftpromptError, SoftpromptWarning, brief, listing, require_count
-from softprompt.files.atomic import check_writable
+from softprompt.files.atomic import check_output
 from softprompt.metrics import Metric
 from softprompt.model import PromptModel
 from softprompt.processes import check_joined, on_main, start_accelerator
@@ -88,24 +90,40 @@ class Trainer:
         for option in ("steps", "validate_every", "patience"):
             if getattr(self, option) is not None:
                 setattr(self, option, require_count(option, getattr(self, option)))
+        if not isinstance(self.checkpoint_seconds, Real):
+            raise SoftpromptError(
+                f"checkpoint_seconds must be a number, but is {brief(self.checkpoint_seconds)}. "
+                "With math.inf, only an interruption is saved."
+            )
+        if isinstance(self.metrics, Mapping) and (odd := self.metrics.keys() - {*self._names}):
+            raise SoftpromptError(
+                f"metrics names {listing(odd)}, but the tasks are {listing(self._names)}."
+            )
         rate = self.learning_rate
         if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < math.inf):
             raise SoftpromptError(f"learning_rate must be a number above 0, but is {brief(rate)}.")
 
     def fit(self, train: Any, validation: Any = None) -> History:
         """Train, leaving each task's best step in the model. Several tasks take `{name: data}`."""
-        accelerator = self.accelerator or start_accelerator(self.log_with, self.log_dir)
+        accelerator = self.accelerator or start_accelerator(self.log_with, self._log_folder())
         check_joined(accelerator)
         placed = getattr(self.model.backbone, "hf_device_map", None)
         if accelerator.num_processes > 1 and not placed:
             self.model.to(accelerator.device)
         outputs, checkpoint = self._outputs()
-        on_main(accelerator, lambda: list(map(check_writable, outputs.values())))
+        train, validation = (
+            self._by_task(train, "training"),
+            self._by_task(validation, "validation"),
+        )
+        given = [*train.values(), *validation.values()]
+        inputs = [Path(data) for data in given if isinstance(data, str | os.PathLike)]
+        for path in outputs.values():
+            on_main(accelerator, partial(check_output, path, inputs))
         run = self._prepare(accelerator, train, validation, checkpoint)
 
         backbone, was_training = self.model.engine, self.model.training
         if self.log_with:
-            accelerator.init_trackers("softprompt")
+            on_main(accelerator, lambda: _start_trackers(accelerator, self.log_with))
         try:
             backbone.checkpointing = self.gradient_checkpointing
             self.model.train()
@@ -128,12 +146,17 @@ class Trainer:
             self._warn_if_stuck(learner, accelerator)
         return run.history
 
+    def _log_folder(self) -> str:
+        """One for each run, or TensorBoard would draw them all as one curve."""
+        return str(Path(self.log_dir) / datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")[:-3])
+
     def _outputs(self) -> tuple[dict[str, Path], Path | None]:
         """Each task's prompt file, and the checkpoint."""
         if self.output is None:
             return {}, None
         output = Path(self.output)
-        if len(self._names) == 1 and (isinstance(self.tasks, str) or output.suffix):
+        folder = os.fspath(self.output).endswith(os.sep)
+        if len(self._names) == 1 and not folder and (isinstance(self.tasks, str) or output.suffix):
             return {self._names[0]: output}, Path(f"{output}.checkpoint")
         if unfit := [name for name in self._names if Path(name).name != name]:
             raise SoftpromptError(
@@ -149,8 +172,11 @@ class Trainer:
             raise SoftpromptError(
                 f"mixed_precision must be 'no', 'bf16' or 'fp16', but is {precision!r}."
             )
-        train = self._by_task(train, "training")
-        validation = self._by_task(validation, "validation")
+        if {_PRECISIONS[precision], self.model.backbone.dtype} == {torch.bfloat16, torch.float16}:
+            raise SoftpromptError(
+                f"mixed_precision is {precision!r}, but the backbone is in the other half "
+                "precision. Choose one of them."
+            )
         if missing := [name for name in self._names if train.get(name) is None]:
             raise SoftpromptError(f"There is no training data for {listing(missing)}.")
         if self.metrics is not None and all(data is None for data in validation.values()):
@@ -162,7 +188,7 @@ class Trainer:
         if accelerator.is_main_process:
             notes.warn()
         settings: dict[str, Any] = {"tasks": self._names, "seed": self.seed, "precision": precision}
-        settings["the backbone"] = self.model.engine.identity.fingerprint
+        settings["the backbone or its dtype"] = self.model.engine.identity.fingerprint
         for learner in learners:
             broadcast([parameter.data for parameter in learner.parameters])
             settings |= {f"{k} of {learner.name!r}": v for k, v in self._settings(learner).items()}
@@ -187,6 +213,8 @@ class Trainer:
         raise SoftpromptError(
             f"Expected the {role} data as {{name: data}} for {listing(self._names)}, "
             f"but found {found}."
+            + " Pass one split, as in data['train']."
+            * (len(self._names) == 1)
         )
 
     def _learner(self, name: str, train: Any, held_out: Any, notes: Notes) -> Learner:
@@ -215,6 +243,7 @@ class Trainer:
         return {
             "the task": self.model.tasks[learner.name].to_dict(),
             "the method": [encoder.method, encoder.seed, shapes],
+            "the starting prompt": encoder.source,
             "the training data": learner.feed.digest,
             "the validation data": validation and validation.digest,
             "the metrics": validation and [getattr(m, "__name__", "") for m in validation.metrics],
@@ -269,3 +298,12 @@ class Trainer:
                 "Try more steps, other label words or a lower learning rate."
             )
             warnings.warn(message, SoftpromptWarning, stacklevel=3)
+
+
+def _start_trackers(accelerator: Accelerator, wanted: Any) -> None:
+    try:
+        accelerator.init_trackers("softprompt")
+    except OSError as error:
+        raise SoftpromptError(f"Can't write the logs: {error}. Choose another log_dir.") from error
+    if not accelerator.trackers:
+        raise SoftpromptError(f"The tracker {brief(wanted)} is not installed. Install it.")

@@ -1,5 +1,6 @@
 """Score a task on held-out rows, each counted once over all processes."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from softprompt.model import PromptModel
 from softprompt.tasks import Notes
 from softprompt.tasks.rows import each
 from softprompt.training.feeds import digest
+
+_RECORD = ("task", "step", "seconds", "loss")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Validation:
         self._backbone, self._binding = model.engine, model.binding(name)
         task, renderer = self._binding.task, self._binding.renderer
         usual = metrics.choose(task, None)[:1] if task.scored else []
+        wanted = [] if wanted == "loss" else wanted  # It is always measured.
         self.metrics = metrics.choose(task, usual if wanted is None else wanted)
         self._rows = read_rows(data, [*task.columns, task.target])
         if not self._rows:
@@ -67,8 +71,9 @@ class Validation:
 
         results = sorted(gather_object(list(zip(own, losses, answers, strict=True))))
         predictions = [answer for _, _, answer in results]
-        figures = metrics.measure(self.metrics, predictions, self._references)
+        figures = metrics.measure(self.metrics, predictions, self._references, _RECORD)
         loss = statistics.fmean(loss for _, loss, _ in results)
         stuck = task.labels and len(set(predictions)) == 1 and len(set(self._references)) > 1
-        rank = [*list(figures.values())[:1], -loss]
+        first = [-math.inf if math.isnan(value) else value for value in figures.values()][:1]
+        rank = [*first, -loss]
         return Verdict({**figures, "loss": loss}, rank, predictions[0] if stuck else None)
