@@ -15,10 +15,13 @@ from softprompt.engine.attention import Plan
 from softprompt.engine.forest import Spans
 from softprompt.engine.tiles import Tiling
 
+CALLS_IN_TOKENS = 48
+"""What the extra calls cost, as a number of tokens to project."""
+
 
 def pays(memory: Tensor, spans: Spans, queries: int, head_size: int) -> bool:
     """Folding takes less arithmetic but more calls, so it is for a CPU, in full precision."""
-    folded = queries + 2 * (spans.last - spans.first).sum() / head_size
+    folded = CALLS_IN_TOKENS + queries + 2 * (spans.last - spans.first).sum() / head_size
     plain = memory.is_cpu and memory.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return plain and folded < 0.7 * len(memory)
 

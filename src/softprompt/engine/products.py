@@ -62,8 +62,10 @@ def choose(x: Tensor, weight: Tensor) -> Product:
         return F.linear if rows <= 2 and weight.is_contiguous() else widened
     if x.dtype != torch.float32 or not rows or (vectors := _amd_vectors()) is None:
         return F.linear
-    # MKL doesn't use AVX-512 on AMD's processors, and its kernels for few rows are slow there.
-    return onednn if vectors == "AVX512" else sliced if rows <= FEW_ROWS else F.linear
+    # On AMD's processors MKL doesn't use AVX-512, and shares few rows out badly among threads.
+    if vectors == "AVX512":
+        return onednn
+    return sliced if rows <= FEW_ROWS and torch.get_num_threads() > 1 else F.linear
 
 
 @cache
