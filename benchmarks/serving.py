@@ -106,15 +106,14 @@ def prepared(backbone, tasks, folder):
     return model, server("-m", "softprompt", "serve", folder, "--device", "cpu")
 
 
-def main(arguments, scratch):
-    rows, draw = read(arguments.data, "sst2", "train"), random.Random(0)
+def draw_jobs(rows, count):
+    return [(random.choice(NAMES), row) for row in random.choices(rows, k=count)]
+
+
+def race(arguments, rows, scratch):
     task = task_for("sst2", rows)
-
-    def jobs(count):
-        return [(draw.choice(NAMES), row) for row in draw.choices(rows, k=count)]
-
     model, ours = prepared(BACKBONES["gpt2"], [task] * 16, scratch / "gpt2")
-    asked = jobs(arguments.requests)
+    asked = draw_jobs(rows, arguments.requests)
     expected, alone = offline(model, asked)
     with ours as (send, _):
         results, rate = send(asked)
@@ -125,12 +124,15 @@ def main(arguments, scratch):
     print(f"offline: {alone:.1f} rows/s, of which the server reaches {rate / alone:.0%}")
     print(f"PEFT behind a lock: {theirs:.1f} requests/s, so a gain of {rate / theirs:.1f}")
 
+
+def soak(arguments, rows, scratch):
+    task = task_for("sst2", rows)
     writing = sp.Task(task.template, generation={"max_new_tokens": 4})
     tiny = save_tiny_model(arguments.data, scratch)
     model, ours = prepared(tiny, [task] * 12 + [writing] * 4, scratch / "soak")
     with ours as (send, process):
         for quarter in range(1, 5):
-            asked = jobs(arguments.soak // 4)
+            asked = draw_jobs(rows, arguments.soak // 4)
             results, rate = send(asked)
             print(
                 f"tiny model, {quarter * len(asked):,} requests: {rate:.0f}/s, "
@@ -142,7 +144,7 @@ def main(arguments, scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="a folder of data sets")
-    parser.add_argument("--requests", type=int, default=640)
+    parser.add_argument("--requests", type=int, default=512)
     parser.add_argument("--soak", type=int, default=20_000, help="requests to a tiny model")
     parser.add_argument("--port", type=int, help="only run PEFT's server, on this port")
     arguments = parser.parse_args()
@@ -150,4 +152,7 @@ if __name__ == "__main__":
         serve_peft(arguments.data, arguments.port)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            main(arguments, Path(scratch))
+            random.seed(0)
+            for part, wanted in ((race, arguments.requests), (soak, arguments.soak)):
+                if wanted:
+                    part(arguments, read(arguments.data, "sst2", "train"), Path(scratch))

@@ -26,6 +26,8 @@ METHODS = {
     "prompt": (sp.PromptTuning, peft.PromptTuningConfig),
     "p-tuning": (sp.PTuning, partial(peft.PromptEncoderConfig, encoder_hidden_size=256)),
     "prefix": (sp.PrefixTuning, peft.PrefixTuningConfig),
+    # On an encoder-decoder, this is all that PEFT's prefix is.
+    "decoder prefix": (partial(sp.PrefixTuning, decoder_only=True), peft.PrefixTuningConfig),
 }
 # Both sides write exactly as many tokens, whatever their untrained prompts would say.
 FIXED = {"min_new_tokens": 20, "max_new_tokens": 20}
@@ -68,6 +70,7 @@ HEADLINE = [
     train("smollm2", method="prefix"),
     train(T5),
     train(T5, method="prefix"),
+    train(T5, method="decoder prefix"),
     classify(T5, rows=128, tasks=16),
     train(ROBERTA),
     train(ROBERTA, method="prefix"),
@@ -84,6 +87,7 @@ AROUND = [
     generate("gpt2", rows=1),
     train(T5, rows=1),
     train(T5, method="prefix", rows=1),
+    train(T5, method="decoder prefix", rows=1),
     train(T5, method="p-tuning", length=10, rows=64),
     train(T5, "rte", length=100, rows=4),
     classify(T5, rows=1),
@@ -95,6 +99,7 @@ AROUND = [
     train("flan-t5-base", rows=8),
     train("bart-base", rows=8),
     train("bart-base", "e2e", method="prefix", length=10, rows=4),
+    train("bart-base", "e2e", method="decoder prefix", length=10, rows=4),
 ]
 QUICK = [
     train("gpt2"),

@@ -95,8 +95,9 @@ def test_peft_gives_our_logits_from_an_export(family, tmp_path):
     model.add_task("p-tuning", tiny.ECHO, sp.PTuning(3, hidden=8, before_bos=True))
     model.load_task(adapter(model, "prefix", tmp_path / "theirs"), task=tiny.ECHO)
     model.encoder("theirs").unfreeze()
-    if family in tiny.DECODERS:
-        model.add_task("prefix", tiny.ECHO, sp.PrefixTuning(2))
+    model.add_task(
+        "prefix", tiny.ECHO, sp.PrefixTuning(2, decoder_only=family not in tiny.DECODERS)
+    )
     tiny.jiggle(model)
     for name in list(model.tasks):
         model.export_task(name, tmp_path / "out" / name)

@@ -104,7 +104,7 @@ def _inexpressible(file: PromptFile, binding: Binding, backbone: Backbone, as_ar
     if names not in ({"embeddings"}, {"prefix.decoder"}):
         return (
             f"it has {listing(sorted(names))}, but PEFT has either input embeddings or a prefix "
-            "in the decoder's self-attention. Train it with PromptTuning."
+            "in the decoder's self-attention. Train it with PromptTuning, or decoder_only=True."
         )
     if names == {"prefix.decoder"}:
         return "" if file.position_offset else "PEFT's prefixes move the decoder's positions."

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from softprompt.encoders import init as initialisers
 from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
-from softprompt.errors import require_count
+from softprompt.errors import SoftpromptError, require_count
 from softprompt.tasks.verbalizer import MANY_LABELS
 
 
@@ -18,6 +18,8 @@ class PrefixTuning(PromptEncoder):
     Args:
         mlp: Learn each site's prefix through an MLP, which is dropped on saving.
         hidden: That MLP's width.
+        decoder_only: On an encoder-decoder, leave out the encoder and cross-attention, as PEFT
+            does. No gradient then passes through the encoder.
         label_vectors: Also learn an output vector per label, started from its words, so that one
             position scores every label. By default this is done for more than 20 labels.
     """
@@ -30,6 +32,7 @@ class PrefixTuning(PromptEncoder):
         *,
         mlp: bool = False,
         hidden: int = 128,
+        decoder_only: bool = False,
         label_vectors: bool | None = None,
         init: initialisers.Initialiser = initialisers.task,
         seed: int = 0,
@@ -37,6 +40,7 @@ class PrefixTuning(PromptEncoder):
         super().__init__(length, seed=seed)
         require_count("hidden", hidden, most=2**16)
         self.mlp = mlp
+        self.decoder_only = bool(decoder_only)
         self.hidden = hidden
         self.label_vectors = label_vectors
         self.init = initialisers.checked(init)
@@ -46,7 +50,12 @@ class PrefixTuning(PromptEncoder):
     def build(self, setting: Setting) -> None:
         self.choose_length(setting, 32)
         self.sites = nn.ModuleDict()
-        for site, start in setting.activations(self.init(setting, self.length)).items():
+        starts = setting.activations(self.init(setting, self.length))
+        if self.decoder_only:
+            if "decoder" not in starts:
+                raise SoftpromptError("A masked LM has no decoder. Leave decoder_only out.")
+            starts = {"decoder": starts["decoder"]}
+        for site, start in starts.items():
             if self.mlp:
                 seeds = torch.randn(self.length, self.hidden)
                 self.sites[site] = Anchored(start, seeds, _MLP(self.hidden, *setting.sites[site]))
@@ -62,7 +71,8 @@ class PrefixTuning(PromptEncoder):
 
     def forward(self) -> Prompt:
         prefixes = {site: prefix() for site, prefix in self.sites.items()}
-        return Prompt(prefixes=prefixes, label_vectors=self.labels() if self.labels else None)
+        vectors = self.labels() if self.labels else None
+        return Prompt(prefixes=prefixes, label_vectors=vectors, shifts=self.decoder_only)
 
 
 class _MLP(nn.Module):

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from fastapi import Request
-from fastapi.concurrency import run_in_threadpool
 
 from softprompt import answering, engine
 from softprompt.answering import Chances, Job, Question
@@ -40,6 +40,8 @@ class Desk:
     def __init__(self, model: PromptModel, limits: Limits) -> None:
         self.model, self.limits, self.pending = model, limits, 0
         self.worker = Worker(model.engine, model.vocabulary.decode)
+        # Few, since each thread that tokenises fills caches of its own.
+        self._readers = ThreadPoolExecutor(2)
 
     def check_task(self, name: str) -> None:
         try:
@@ -84,7 +86,7 @@ class Desk:
         watcher = asyncio.create_task(watch())
         self.pending += len(rows)
         try:
-            jobs = await run_in_threadpool(self._prepare, rows, tasks, options)
+            jobs = await loop.run_in_executor(self._readers, self._prepare, rows, tasks, options)
             tickets += (Ticket(job, partial(tell, n), streams) for n, job in enumerate(jobs))
             self.worker.submit(tickets)
             yield self._updates(jobs, inbox)
