@@ -206,7 +206,13 @@ def measure(cell, arguments, rate):
             result[f"{name}_bytes"] = gauges.peak_bytes(partial(sides[name], batch), device)
         needed = gauges.operations(partial(sides["stock"], batch))
         result["share"] = needed / times["ours"][-1] / rate
-    return result | {"best": times["peft"], **times}
+    return with_best(result | times)
+
+
+def with_best(result):
+    """Where grouping rows only slows PEFT down, its best is not to."""
+    ways = [result[name] for name in ("peft", "best") if name in result]
+    return result | {"best": min(ways, key=statistics.median)}
 
 
 def ratios(result, slower, faster="ours"):
@@ -259,7 +265,7 @@ def main():
     parser.add_argument(
         "--cells", nargs="+", default=["*"], help="patterns, such as 'train, gpt2*'"
     )
-    parser.add_argument("--seconds", type=float, default=6, help="per cell, after its two rounds")
+    parser.add_argument("--seconds", type=float, default=4, help="per cell, in two rounds or more")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--compile", action="store_true", help="compile PEFT at its best")
     parser.add_argument("--output", type=Path, default=Path("build/speed.json"))
