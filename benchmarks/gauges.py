@@ -1,10 +1,13 @@
 """Time, memory and arithmetic."""
 
+import os
 import time
 from itertools import accumulate
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would write into the tables.
 
 
 def seconds(work, device):

@@ -202,7 +202,7 @@ def measure(cell, arguments, rate):
         for name, side in sides.items():
             times[name].append(gauges.seconds(partial(side, batch), device))
     if cell.work == "train":
-        for name in ("ours", "peft"):
+        for name in ("ours", "peft", "best"):
             result[f"{name}_bytes"] = gauges.peak_bytes(partial(sides[name], batch), device)
         needed = gauges.operations(partial(sides["stock"], batch))
         result["share"] = needed / times["ours"][-1] / rate
@@ -224,8 +224,8 @@ def gain(result, slower):
 
 
 HEADER = (
-    "| Work | PEFT, ms | Its best, ms | Ours, ms | Gain (range) | Over its best | From products "
-    "| PEFT, MB | Ours, MB | Rate |\n|---" + "|--:" * 9 + "|"
+    "| Work | PEFT, ms | Its best, ms | Ours, ms | Gain (range) | Over its best | From the matrix routine "
+    "| PEFT, MB | Its best, MB | Ours, MB | Rate |\n|---" + "|--:" * 10 + "|"
 )
 
 
@@ -235,13 +235,13 @@ def line(result):
     cells.append(f"**{gain(result, 'peft'):.1f}** ({min(gains):.1f} to {max(gains):.1f})")
     cells += [f"{gain(result, 'best'):.1f}", f"{gain(result, 'stock'):.2f}"]
     if "share" in result:
-        cells += [f"{result[f'{name}_bytes'] / 1e6:,.0f}" for name in ("peft", "ours")]
+        cells += [f"{result[f'{name}_bytes'] / 1e6:,.0f}" for name in ("peft", "best", "ours")]
         cells.append(f"{result['share']:.0%}")
-    return f"| {result['cell']} | {' | '.join(cells + [''] * (9 - len(cells)))} |"
+    return f"| {result['cell']} | {' | '.join(cells + [''] * (10 - len(cells)))} |"
 
 
 def draw_chart(results, path):
-    figure = Figure(figsize=(8, 1 + 0.27 * len(results)), layout="constrained")
+    figure = Figure(figsize=(8, 1.3 + 0.27 * len(results)), layout="constrained")
     axes, places = figure.subplots(), torch.arange(len(results))
     for shift, side, label, colour in (
         (-0.2, "peft", "PEFT as its docs use it", "#1f5fa8"),
@@ -254,39 +254,49 @@ def draw_chart(results, path):
     axes.set_yticks(places, [result["cell"] for result in results], size=8)
     axes.set(xlabel="times as fast", ylim=(len(results) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside upper right", ncols=2)
     figure.savefig(path)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="a folder of data sets")
-    parser.add_argument("--grid", choices=GRIDS, default="full")
+    parser.add_argument("--grid", choices=GRIDS, default="full", help="default: full")
     parser.add_argument(
         "--cells", nargs="+", default=["*"], help="patterns, such as 'train, gpt2*'"
     )
     parser.add_argument("--seconds", type=float, default=4, help="per cell, in two rounds or more")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--compile", action="store_true", help="compile PEFT at its best")
-    parser.add_argument("--output", type=Path, default=Path("build/speed.json"))
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/speed.json"), help="the chart goes beside it"
+    )
     arguments = parser.parse_args()
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    device = torch.device(arguments.device)
+    device, grid = torch.device(arguments.device), GRIDS[arguments.grid]
+    cells = [c for c in grid if any(fnmatch.fnmatch(str(c), p) for p in arguments.cells)]
+    if not cells:
+        parser.error("no cell matches. They are:\n" + "\n".join(map(str, grid)))
+    if not getattr(torch, device.type).is_available():
+        parser.error(f"there is no {device.type} device here")
+    for cell in cells:
+        if not (path := Path(arguments.data, cell.data, "train.jsonl")).is_file():
+            parser.error(f"there is no {path}. docs/benchmarks.md describes the data.")
     rate = gauges.best_rate(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
     print(f"Large matrix products run at {rate / 1e9:,.0f} GFLOP/s here.\n\n{HEADER}")
     results = []
-    for cell in GRIDS[arguments.grid]:
-        if any(fnmatch.fnmatch(str(cell), pattern) for pattern in arguments.cells):
-            if result := measure(cell, arguments, rate):
-                results.append(result)
-                arguments.output.write_text(json.dumps(results))
-            print(line(result) if result else f"| {cell} | not run: no bf16 here |", flush=True)
+    for cell in cells:
+        if result := measure(cell, arguments, rate):
+            results.append(result)
+            arguments.output.write_text(json.dumps(results))
+        print(line(result) if result else f"| {cell} | not run: no bf16 here |", flush=True)
     if headline := [result for result in results if result["headline"]]:
         means = [statistics.geometric_mean(gain(r, s) for r in headline) for s in ("peft", "best")]
         print(
             "\nGeometric mean of the headline gains: {:.1f}; over its best, {:.1f}.".format(*means)
         )
         draw_chart(headline, arguments.output.with_suffix(".png"))
+        print(f"The chart of those is {arguments.output.with_suffix('.png')}.")
 
 
 if __name__ == "__main__":
