@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from softprompt.errors import SoftpromptError, brief, first_line, listing
-from softprompt.files.records import located, record
+from softprompt.files.records import located
 from softprompt.files.tables import read_table
 from softprompt.tasks.rows import Row
 
@@ -123,6 +123,6 @@ def _parquet(path: Path) -> Iterator[Row]:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield record(row, f"{path}, row {number}")
+                yield located(row, f"{path}, row {number}")
     except pyarrow.ArrowException as error:
         raise SoftpromptError(f"{path} is not a Parquet file: {first_line(error)}") from error

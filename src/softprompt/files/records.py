@@ -15,12 +15,6 @@ class Text(str):
     place: str
 
 
-def record(values: Any, place: str) -> Record:
-    row = Record(values)
-    row.place = place
-    return row
-
-
 def located(row: Any, place: str) -> Record | Text:
     located = Text(row) if isinstance(row, str) else Record(row)
     located.place = place

@@ -8,14 +8,14 @@ from itertools import islice
 from pathlib import Path
 
 from softprompt.errors import SoftpromptError, listing
-from softprompt.files.records import Record, record
-from softprompt.tasks.rows import fold
+from softprompt.files.records import located
+from softprompt.tasks.rows import Row, fold
 
 SEPARATORS = ",\t;|"
 SAMPLE_ROWS = 50
 
 
-def read_table(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read_table(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
     """`wanted` are columns that the header should have; they tell it from a title."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**30))
     separator, header_line = _find_header(path, {fold(name) for name in wanted})
@@ -37,7 +37,7 @@ def read_table(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
             raise SoftpromptError(
                 f"{place}: a cell lies past the last named column. Name its column."
             )
-        yield record(
+        yield located(
             ((name, cell) for name, cell in zip(header, cells, strict=False) if name), place
         )
 
