@@ -60,7 +60,7 @@ CELLS = [
     *(Cell("trec", name, method, 150) for name in THREE for method in PEERS),
     *(Cell("trec", name, method, minutes=5) for name in THREE for method in ("prompt", "p-tuning")),
     Cell("sst2", "roberta-base", "prefix", minutes=5),
-    *(Cell("banking77", "roberta-base", "prefix", minutes=minutes) for minutes in (5, 15)),
+    *(Cell("banking77", "roberta-base", "prefix", minutes=minutes) for minutes in (5, 10, 15)),
     Cell("e2e", "gpt2", "prefix", minutes=30),
 ]
 
