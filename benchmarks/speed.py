@@ -225,7 +225,8 @@ def gain(result, slower):
 
 HEADER = (
     "| Work | PEFT, ms | Its best, ms | Ours, ms | Gain (range) | Over its best "
-    "| From the matrix routine | PEFT, MB | Its best, MB | Ours, MB | Rate |\n|---" + "|--:" * 10 + "|"
+    "| From the matrix routine | PEFT, MB | Its best, MB | Ours, MB | Rate |\n"
+    f"|---{'|--:' * 10}|"
 )
 
 
