@@ -23,8 +23,7 @@ _BOOKKEEPING = re.compile(
 
 def task(arguments: Namespace, rows: Sequence[Row], text: str | None) -> Task:
     """What the options say, with the rest worked out from the rows."""
-    text = (text or "").replace(r"\n", "\n")
-    shown = [piece.column for piece in parse(text) if isinstance(piece, Field)]
+    shown = [piece.column for piece in parse(text or "") if isinstance(piece, Field)]
     choices = arguments.choices or []
     column = arguments.target or (target(rows, [*shown, *choices]) if rows else None)
     names: Any = None
@@ -40,7 +39,7 @@ def task(arguments: Namespace, rows: Sequence[Row], text: str | None) -> Task:
         column,
         choices=choices[0] if len(choices) == 1 else choices or None,
         regression=bool(arguments.scale),
-        instruction=arguments.instruction and arguments.instruction.replace(r"\n", "\n"),
+        instruction=arguments.instruction,
         chat=arguments.chat or arguments.system is not None,
         system=arguments.system,
     )

@@ -38,6 +38,10 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
+def _text(text: str) -> str:
+    return text.replace(r"\n", "\n")
+
+
 def _file(text: str) -> Path:
     if text.endswith("/"):
         raise ArgumentTypeError(f"expected a file, but {text} names a folder")
@@ -59,7 +63,12 @@ def _task(command: ArgumentParser) -> None:
     answers("--generate", action="store_true", help="treat the answers as free text, not labels")
     answers("--choices", nargs="+", metavar="COLUMN", help="where each row has its own options")
     answers("--scale", nargs=2, metavar="NUMBER=WORD", help="predict a number between these")
-    add("--instruction", metavar="TEXT", help="comes before any demonstrations and the template")
+    add(
+        "--instruction",
+        type=_text,
+        metavar="TEXT",
+        help="comes before any demonstrations and the template",
+    )
     add("--chat", action="store_true", help="use the model's chat template")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
     add("--seed", type=int, default=0, metavar="N")
@@ -76,7 +85,12 @@ def _write(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--data", type=Path, metavar="FILE", help=f"for labels and demonstrations: {DATA}")
     add("--output", type=_file, required=True, metavar="FILE", help="the prompt file to write")
-    add("--template", metavar="TEXT", help=f"{TEMPLATE} (default: built from the columns)")
+    add(
+        "--template",
+        type=_text,
+        metavar="TEXT",
+        help=f"{TEMPLATE} (default: built from the columns)",
+    )
     _task(command)
     _shots(command)
     add("--order", action="store_true", help="order the demonstrations by entropy")
@@ -88,7 +102,7 @@ def _compare(command: ArgumentParser) -> None:
     add = command.add_argument
     count, repeated = partial(add, type=int, metavar="N"), partial(add, action="append", default=[])
     add("--data", type=Path, required=True, metavar="FILE", help=f"the rows to score: {DATA}")
-    repeated("--template", metavar="TEXT", help=f"{TEMPLATE}; repeat it for several")
+    repeated("--template", type=_text, metavar="TEXT", help=f"{TEMPLATE}; repeat it for several")
     repeated("--prompt", metavar="FILE", help=f"{PROMPT} to show beside them; repeat it")
     _task(command)
     add("--pool", type=Path, metavar="FILE", help="other rows, to draw demonstrations from")
@@ -107,7 +121,12 @@ def _train(command: ArgumentParser) -> None:
     file("--data", required=True, help=DATA)
     file("--output", required=True, help="the prompt file to write")
     file("--validation", help="held-out rows; they pick the best step")
-    add("--template", metavar="TEXT", help=f"{TEMPLATE} (default: built from the columns)")
+    add(
+        "--template",
+        type=_text,
+        metavar="TEXT",
+        help=f"{TEMPLATE} (default: built from the columns)",
+    )
     _task(command)
     _shots(command)
     add("--method", choices=["prefix", "prompt", "p-tuning"], help="default: prefix")
@@ -180,7 +199,13 @@ def _import(command: ArgumentParser) -> None:
     add = command.add_argument
     add("source", metavar="SOURCE", help="a PEFT folder or its Hub id, or a .npy file")
     add("--output", type=_file, required=True, metavar="FILE", help="the prompt file to write")
-    add("--template", required=True, metavar="TEXT", help=f"as it was trained: {TEMPLATE}")
+    add(
+        "--template",
+        type=_text,
+        required=True,
+        metavar="TEXT",
+        help=f"as it was trained: {TEMPLATE}",
+    )
     add("--labels", nargs="+", metavar="NAME[=WORD]", help="default: the task generates text")
     add("--target", metavar="COLUMN", help="where `evaluate` will find the answers")
     add("--same-backbone", action="store_true", help="--model is the one that the folder names")

@@ -25,7 +25,7 @@ def import_(arguments: Namespace) -> None:
     path = hub.locate(arguments.source)
     check_output(arguments.output, [path, path / peft.WEIGHTS, path / peft.CONFIG])
     labels = arguments.labels and guess.given_labels(arguments.labels)
-    task = Task(arguments.template.replace(r"\n", "\n"), labels, arguments.target)
+    task = Task(arguments.template, labels, arguments.target)
     model = open_backbone(peft.backbone_name(path), path, arguments)
     name = model.load_task(path, arguments.output.stem, task, same_backbone=arguments.same_backbone)
     model.save_task(name, arguments.output)

@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     if not (arguments.model or arguments.start):
         raise SoftpromptError("Name the backbone to train for, with --model.")
     start = arguments.start and _start(arguments)
-    template = start.task.template if start else (arguments.template or "").replace(r"\n", "\n")
+    template = start.task.template if start else arguments.template or ""
     shown = [piece.column for piece in parse(template) if isinstance(piece, Field)]
     target = start.task.target if start else arguments.target
     rows = read_rows(arguments.data, [*(shown or ["text"]), target or "label"])
