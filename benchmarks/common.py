@@ -37,6 +37,11 @@ SHAPES = {
         "llama",
         {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
     ),
+    "roberta-large-shape": (
+        "roberta",
+        {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24}
+        | {"num_attention_heads": 16},
+    ),
     "t5-small-shape": ("t5", {**_T5, "d_ff": 1024, "num_layers": 8, "num_heads": 6}),
     "t5-xl-shape": (
         "t5",
@@ -75,7 +80,7 @@ def load(name, folder, dtype="float32", device="cpu"):
         return model.backbone, model.tokenizer
     kind, shape = SHAPES[name]
     config = transformers.AutoConfig.for_model(kind, eos_token_id=0, pad_token_id=1, **shape)
-    auto = f"AutoModelFor{'Seq2SeqLM' if config.is_encoder_decoder else 'CausalLM'}"
+    auto = "AutoModelFor" + {"t5": "Seq2SeqLM", "roberta": "MaskedLM"}.get(kind, "CausalLM")
     with torch.device(device):
         backbone = getattr(transformers, auto).from_config(config, dtype=getattr(torch, dtype))
     return backbone.eval(), _tokenizer_from(folder)
@@ -88,12 +93,12 @@ def save_tiny_model(data, folder):
     return folder / "tiny"
 
 
+@lru_cache(1)
 def _tokenizer_from(folder):
     """Trained on the spot, so that rows are about as long as real tokenizers make them."""
     rows = read(folder, "sst2", "train") + read(folder, "e2e", "train")
     core = tokenizers.ByteLevelBPETokenizer()
     texts = (" ".join(map(str, row.values())) for row in rows)
-    core.train_from_iterator(texts, 16000, show_progress=False, special_tokens=["</s>", "<pad>"])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core._tokenizer, eos_token="</s>", pad_token="<pad>"
-    )
+    special = {"eos_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
+    core.train_from_iterator(texts, 16000, show_progress=False, special_tokens=[*special.values()])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, **special)

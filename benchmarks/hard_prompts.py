@@ -34,7 +34,7 @@ ZERO_SHOT = {
 }
 
 
-def zero_shot(data, rows):
+def zero_shot(data, **_):
     model = sp.PromptModel.from_pretrained("FacebookAI/roberta-large")
     for name, (split, task, published) in ZERO_SHOT.items():
         test = read(data, name, split)
@@ -46,18 +46,19 @@ def zero_shot(data, rows):
         print(f"{name}: {accuracy:.1f}, published {published}", flush=True)
 
 
-def few_shot(data, rows):
+def few_shot(data, rows, orders):
     model = sp.PromptModel.from_pretrained("openai-community/gpt2-medium")
     train, test = read(data, "sst2", "train"), read(data, "sst2", "validation")
     drawn = [draw(REVIEW, train, 4, seed=seed) for seed in range(10)]
-    groups = {"as drawn": drawn, "ordered": [order_by_entropy(model, task)[0] for task in drawn]}
+    ordered = [order_by_entropy(model, task, orders=orders)[0] for task in drawn]
+    groups = {"as drawn": drawn, "ordered": ordered}
     for title, tasks in list(groups.items()):
         groups[f"{title}, calibrated"] = [task.replace(calibrate=True) for task in tasks]
     print(comparison.table(compare(model, random.Random(0).sample(test, rows), groups, True)))
 
 
 @torch.no_grad()
-def speed(data, rows):
+def speed(data, **_):
     """Plain transformers takes batches of 8 rows of like length, and only the logits it needs."""
     backbone, tokenizer = load("gpt2", data)
     model, task = sp.PromptModel(backbone, tokenizer), draw(REVIEW, read(data, "sst2", "train"), 16)
@@ -100,6 +101,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", required=True, help="a folder of data sets")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rows", type=int, default=200, help="of SST-2, for the few-shot part")
+    parser.add_argument("--orders", type=int, default=24, help="how many are tried of each set")
     arguments = parser.parse_args()
     for part in arguments.parts:
-        parts[part](arguments.data, arguments.rows)
+        parts[part](arguments.data, rows=arguments.rows, orders=arguments.orders)

@@ -1,5 +1,6 @@
 """PEFT's side of the benchmarks."""
 
+import copy
 import math
 from contextlib import contextmanager
 
@@ -24,9 +25,12 @@ class Peer:
         self.kind = "SEQ_2_SEQ_LM" if backbone.config.is_encoder_decoder else "CAUSAL_LM"
         if type(backbone).__name__.endswith("MaskedLM"):
             self.kind = "SEQ_CLS"  # PEFT gives a masked LM a new head.
-            backbone = transformers.AutoModelForSequenceClassification.from_pretrained(
-                backbone.name_or_path, dtype=backbone.dtype, num_labels=len(task.labels)
-            ).to(backbone.device)
+            config, weights = copy.deepcopy(backbone.config), backbone.state_dict()
+            config.num_labels = len(task.labels)
+            with backbone.device:
+                auto = transformers.AutoModelForSequenceClassification
+                backbone = auto.from_config(config, dtype=backbone.dtype)
+            backbone.load_state_dict(weights, strict=False)
         self.task, self.tokenizer, self.device, self.best = task, tokenizer, backbone.device, False
         self.head = backbone.get_output_embeddings()
         self.config = configure(task_type=self.kind)

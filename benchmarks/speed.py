@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from peer import Peer
 
 import softprompt as sp
-from softprompt.engine import products
+from softprompt.engine import graphs, products
 
 METHODS = {
     "prompt": (sp.PromptTuning, peft.PromptTuningConfig),
@@ -108,14 +108,23 @@ QUICK = [
     classify(T5, rows=128, tasks=16),
     train(ROBERTA),
 ]
+_EVERY = (
+    train,
+    partial(train, method="prefix"),
+    partial(classify, rows=128, tasks=16),
+    partial(generate, rows=64, tasks=16),
+    generate,
+)
 GPU = [
     cell(f"{shape}-shape", dtype="bfloat16")
     for shapes, cells in (
+        (("gpt2", "llama-1b", "llama-8b"), (*_EVERY, partial(train, length=100))),
+        (("t5-small", "t5-xl"), _EVERY),
+        (("roberta-large",), _EVERY[:3]),
         (
-            ("gpt2", "llama-1b", "llama-8b"),
-            (train, partial(train, length=100), partial(generate, rows=64, tasks=16)),
+            ("gpt2",),
+            (partial(train, rows=256), partial(classify, rows=1), partial(generate, rows=1)),
         ),
-        (("t5-small", "t5-xl"), (train, partial(generate, rows=64, tasks=16))),
     )
     for shape in shapes
     for cell in cells
@@ -177,7 +186,10 @@ def contenders(cell, task, arguments):
             theirs(rows)
 
     def stock(rows):
-        with patch.object(products, "choose", lambda *_: torch.nn.functional.linear):
+        with (
+            patch.object(products, "choose", lambda *_: torch.nn.functional.linear),
+            patch.object(graphs.Graphs, "usable", lambda _: False),
+        ):
             ours(rows)
 
     sides = {"ours": ours, "stock": stock, "peft": theirs, "best": their_best}
@@ -194,8 +206,13 @@ def measure(cell, arguments, rate):
     result = {"cell": str(cell), "headline": cell not in AROUND}
     # Warming up also fills softprompt's cache of each task's opening.
     warm = draw.sample(rows, cell.tasks)
-    for name, side in list(sides.items()) * (3 if arguments.compile or device.type != "cpu" else 1):
+    for name, side in list(sides.items()) * (3 if arguments.compile else 1):
         side(warm if name == "ours" else warm[:1])
+    # On a GPU each side prepares something for each new shape, so each first meets some batches.
+    for side in sides.values() if device.type == "cuda" else ():
+        until = time.perf_counter() + arguments.seconds / 4
+        while time.perf_counter() < until:
+            side(draw.sample(rows, cell.rows))
     times, began = {name: [] for name in sides}, time.perf_counter()
     while len(times["ours"]) < 2 or time.perf_counter() - began < arguments.seconds:
         batch = draw.sample(rows, cell.rows)
@@ -203,7 +220,9 @@ def measure(cell, arguments, rate):
             times[name].append(gauges.seconds(partial(side, batch), device))
     if cell.work == "train":
         for name in ("ours", "peft", "best"):
-            result[f"{name}_bytes"] = gauges.peak_bytes(partial(sides[name], batch), device)
+            # A graph holds its memory between steps, where the gauge would miss it.
+            side = sides["stock" if (name, device.type) == ("ours", "cuda") else name]
+            result[f"{name}_bytes"] = gauges.peak_bytes(partial(side, batch), device)
         needed = gauges.operations(partial(sides["stock"], batch))
         result["share"] = needed / times["ours"][-1] / rate
     return with_best(result | times)
@@ -225,7 +244,7 @@ def gain(result, slower):
 
 HEADER = (
     "| Work | PEFT, ms | Its best, ms | Ours, ms | Gain (range) | Over its best "
-    "| From the matrix routine | PEFT, MB | Its best, MB | Ours, MB | Rate |\n"
+    "| From the matrix routine or graphs | PEFT, MB | Its best, MB | Ours, MB | Rate |\n"
     f"|---{'|--:' * 10}|"
 )
 

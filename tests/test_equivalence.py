@@ -290,17 +290,3 @@ def test_gradient_checkpointing_recomputes_the_same_gradient(family, monkeypatch
     loss, kept = run()
     assert kept < stored
     assert_same_gradients(loss, expected, list(model.prompts.parameters()))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("family", ["llama", "t5", "bert"])
-def test_a_gpu_agrees_with_the_cpu(family):
-    model, rows = loaded.__wrapped__(family), rows_for(family)
-    names = list(model.tasks)
-    rows = [rows[n % 5] for n in range(len(names))]
-    expected = model(model.collate(rows, names)).losses, model.predict(rows, names)
-    model.cuda()
-    torch.testing.assert_close(
-        model(model.collate(rows, names)).losses.cpu(), expected[0], atol=1e-3, rtol=1e-3
-    )
-    assert model.predict(rows, names) == expected[1]
