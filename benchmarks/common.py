@@ -1,6 +1,6 @@
 """The data sets and backbones that the benchmarks share."""
 
-import json
+import sys
 import warnings
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +10,11 @@ import torch
 import transformers
 
 import softprompt as sp
+from softprompt.recipes.splitting import SEEDS
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))  # They read the same data.
+from data import command as command
+from data import read
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -59,10 +64,22 @@ TEMPLATES = {
 WORDS = {"negative": "terrible", "positive": "great", "abbreviation": "expression"}
 WORDS |= {"entailment": "true", "not_entailment": "false"}
 
+REVIEW = sp.Task("{text} It was {mask}.", {"negative": "terrible", "positive": "great"})
 
-def read(folder, name, split):
-    with (Path(folder) / name / f"{split}.jsonl").open(encoding="utf-8") as file:
-        return [json.loads(line) for line in file]
+
+def few_shot_protocol(folder, learn, rows, splits):
+    """Score the model that `learn(train, validation)` gives on each of LM-BFF's SST-2 splits."""
+    test = read(folder, "sst2", "validation", rows)
+
+    def score(train, validation):
+        accuracy = 100 * learn(train, validation).evaluate(test)["accuracy"]
+        print(f"{accuracy:.1f}", flush=True)
+        return accuracy
+
+    folders = [f"lmbff_sst2/16-{seed}" for seed in SEEDS[:splits]]
+    given = ([read(folder, name, part) for part in ("train", "validation")] for name in folders)
+    mean, deviation, _ = sp.recipes.across(given, score)
+    print(f"mean {mean:.1f}, standard deviation {deviation:.1f}")
 
 
 def task_for(name, rows):

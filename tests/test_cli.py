@@ -155,6 +155,23 @@ def test_write_and_compare(run, tmp_path):
     assert "other than" in run(f"{line} --pool data.csv", 1).err
 
 
+@pytest.mark.parametrize("how", ["--method prompt --length 2", "--method none", "--tune tuned"])
+def test_search(run, how, stand_ins):
+    line = "search --model gpt2 --data data.csv --template {text} --steps 2 --templates 1 --words 2"
+    shown = run(f"{line} --validation data.csv {how} --output best.safetensors")
+    scores = json.loads(run("evaluate --prompt best.safetensors --data data.csv").out)
+    tried = [float(score) for score in re.findall(r"accuracy (\S+),", shown.err)]
+    assert (
+        scores["accuracy"] == json.loads(shown.out)["accuracy"] == pytest.approx(max(tried), 0.01)
+    )
+
+
+def test_transfer_from_a_folder(run):
+    run(f"{TRAIN} --output library/old.safetensors")
+    shown = run(f"{TRAIN} --target target --transfer library --output new.safetensors")
+    assert "library/old.safetensors, the most similar" in shown.err
+
+
 def test_choices_and_a_scale(run, tmp_path):
     write(tmp_path / "data.csv", [{"text": "a", "x": "cat", "y": "dog", "label": "1"}] * 3)
     assert "'Text: {text}\\nLabel:'" in run(f"{TRAIN} --choices x y --output pick").err

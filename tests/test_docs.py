@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import softprompt as sp
-from softprompt.training import trainer
+from softprompt.training import feeds
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -27,7 +27,7 @@ def models(tmp_path, monkeypatch):
     monkeypatch.setattr(
         sp.PromptModel, "from_pretrained", lambda *_: loaded.append(tiny.model("t5")) or loaded[-1]
     )
-    monkeypatch.setattr(trainer, "FEWEST_STEPS", 2)
+    monkeypatch.setattr(feeds, "FEWEST_STEPS", 2)
     for name in ("train.csv", "dev.csv"):
         (tmp_path / name).write_text("text,label\nWho?,human\nWhere?,location\nHow many?,number\n")
     return loaded

@@ -1,4 +1,4 @@
-"""Every example runs, on a tiny model and a few made-up rows."""
+"""Every example and paper's script runs, on a tiny model and a few made-up rows."""
 
 import inspect
 import json
@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stories import interpreter, styles
 
-import softprompt as sp
-from softprompt.tasks import neighbours
-
-EXAMPLES = [p for p in sorted(Path(__file__).parents[1].glob("examples/*.py")) if p.stem != "data"]
+ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted({*ROOT.glob("examples/*.py"), *ROOT.glob("benchmarks/paper_*.py")})
+EXAMPLES.remove(ROOT / "examples/data.py")
 STORY = {
     "story": "Ann went back to the hall. Ann picked up the key there. Bo moved to the yard. "
     "Ann travelled to the shed. Ann put down the key. Ann journeyed to the yard.",
@@ -27,7 +26,13 @@ DATA = {
     "gsm8k": [{"question": "one and two", "rationale": "add", "answer": "3"}],
     "ud_ewt_pos": [{"tokens": ["a", "cat"], "tags": ["DET", "NOUN"]}],
     "pud_en_fr": [{"source": "a cat", "target": "un chat"}],
-    "lama_trex": [{"relation": "P19", "sub_label": "a cat", "obj_label": "mat"}],
+    "lama_trex": [
+        {"relation": "P19", "sub_label": "a cat", "obj_label": "mat"}
+        | {"label": "place", "template": "[X] sat on [Y] ."}
+    ],
+    "trec": [{"text": "a cat", "label": "entity"}, {"text": "one", "label": "number"}],
+    "cola": [{"text": "a cat", "label": "acceptable"}],
+    "e2e": [{"source": "a cat", "target": "the cat sat"}],
     "snli": [{"premise": "a cat", "hypothesis": "a dog", "label": "neutral"}],
     "copa": [
         {
@@ -40,23 +45,21 @@ DATA = {
     ],
     "stsb": [{"sentence1": "a cat", "sentence2": "a dog", "score": 2.0}],
 }
+DATA["uci_sentiment"] = DATA["lmbff_sst2/16-13"] = DATA["sst2"]
 
 
 @pytest.mark.filterwarnings("ignore::softprompt.SoftpromptWarning")
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
-def test_an_example(example, tmp_path, monkeypatch, capsys):
+def test_an_example(example, tmp_path, monkeypatch, capsys, stand_ins):
     for name, rows in DATA.items():
-        (tmp_path / name).mkdir()
-        for split in ("train", "validation", "test"):
+        (tmp_path / name).mkdir(parents=True)
+        for split in ("train", "validation", "test", "relations"):
             (tmp_path / name / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    embedder = tiny.backbone("bert")
-    monkeypatch.setattr(neighbours, "_load", lambda _: (embedder[0].bert, embedder[1]))
-    monkeypatch.setattr(
-        sp.PromptModel, "from_pretrained", lambda *_: tiny.model("gpt2", n_positions=2048)
-    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(example.parent)
     names = runpy.run_path(str(example))
     names.get("WRITING", {})["max_new_tokens"] = 8
-    small = {"folder": tmp_path, "steps": 2, "rows": 2, "samples": 2}
+    small = {"folder": tmp_path, "steps": 2, "rows": 2, "samples": 2, "shots": 2, "splits": 1}
     names["main"](
         **{k: v for k, v in small.items() if k in inspect.signature(names["main"]).parameters}
     )

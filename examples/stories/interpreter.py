@@ -83,6 +83,8 @@ class Machine:
                 return local[name] if name in local else self.things.setdefault(name, Thing(name))
             case ast.Attribute(owner, name):
                 return self.facts(owner, name, local)[name]
+            case ast.BoolOp(ast.Or(), [first, second]):
+                return self.value(first, local) or self.value(second, local)
             case ast.List(elements):
                 return [self.single(element, local) for element in elements]
             case ast.Compare(

@@ -8,9 +8,10 @@ ACTIONS = {
     "drop": r"(\w+) (?:dropped|discarded|left|put down) the (\w+)",
 }
 UPDATES = {
-    "go": ["{0}.location = {1}", "for item in {0}.inventory:", "    item.location = {1}"],
-    "pick_up": ["{0}.inventory.append({1})", "{1}.location = {0}.location"],
-    "drop": ["{0}.inventory.remove({1})", "{1}.location = {0}.location"],
+    "go": ["{0}.location = {1}"],
+    "pick_up": ["{1}.carrier = {0}"],
+    "drop": ["{1}.carrier = None", "{1}.location = {0}.location"],
+    "find": ["print(({0}.carrier or {0}).location)"],
 }
 
 
@@ -22,7 +23,10 @@ def updates(action, *arguments):
     return [line.format(*arguments) for line in UPDATES[action]]
 
 
-LIBRARY = "\n".join(function(f"{a}(who, what)", updates(a, "who", "what")) for a in ACTIONS)
+LIBRARY = "\n".join(
+    [function(f"{action}(who, what)", updates(action, "who", "what")) for action in ACTIONS]
+    + [function("find(what)", updates("find", "what"))]
+)
 
 
 def events(row):
@@ -33,26 +37,27 @@ def events(row):
                 yield sentence, action, found[1], f'"{found[2]}"' if action == "go" else found[2]
 
 
-def ask(row):
-    return f"print({row['question'].split()[-1].rstrip('?')}.location)"
+def sought(row):
+    return row["question"].split()[-1].rstrip("?")
 
 
 def comment(row):
     lines = [
         line for sentence, *event in events(row) for line in (f"# {sentence}", *updates(*event))
     ]
-    return function("story()", [*lines, ask(row)])
+    return function("story()", [*lines, *updates("find", sought(row))])
 
 
 def specific(row):
     named = [("_".join(re.findall(r"\w+", sentence)), event) for sentence, *event in events(row)]
-    story = function("story()", [*(f"{name}()" for name, _ in named), ask(row)])
+    calls = [f"{name}()" for name, _ in named]
+    story = function("story()", [*calls, *updates("find", sought(row))])
     return "\n".join([story, *(function(f"{n}()", updates(*e)) for n, e in dict(named).items())])
 
 
 def abstract(row):
     calls = [f"{action}({who}, {what})" for _, action, who, what in events(row)]
-    return function("story()", [*calls, ask(row)])
+    return function("story()", [*calls, f"find({sought(row)})"])
 
 
 STYLES = {"comment": comment, "specific": specific, "abstract": abstract}

@@ -11,10 +11,11 @@ import torch
 
 from softprompt import engine
 from softprompt.binding import Binding
+from softprompt.encoders import Prompt
 from softprompt.errors import SoftpromptError
 from softprompt.files.records import places
-from softprompt.tasks import Generation, Ids, Label, Notes
-from softprompt.tasks.answers import Words
+from softprompt.tasks import Example, Generation, Ids, Label, Notes
+from softprompt.tasks.answers import Scored, Words
 from softprompt.tasks.rows import Row
 
 T = TypeVar("T")
@@ -25,11 +26,21 @@ Chances = dict[Label, float]
 class Question:
     """A row to choose an answer for."""
 
-    row: engine.Row
+    prompts: Sequence[Prompt]
+    """The task's, or those of an ensemble."""
+    draws: Sequence[Sequence[Example]]
+    """Per draw of demonstrations: the row and, if the task is calibrated, its blank forms."""
     candidates: Words
-    decide: Callable[[Chances], Label]
-    blanks: Sequence[engine.Row]
-    """The row without its content, if the task is calibrated."""
+    scored: Scored
+
+    @property
+    def row(self) -> engine.Row:
+        return engine.Row(self.prompts[0], self.draws[0][0])
+
+    @property
+    def readings(self) -> int:
+        """How many times the row is read."""
+        return len(self.prompts) * len(self.draws)
 
 
 Job = Question | engine.Request
@@ -78,7 +89,7 @@ def answer(
     chances = iter(probabilities(backbone, [job for job in jobs if isinstance(job, Question)]))
     texts = iter(_texts(backbone, [job for job in jobs if not isinstance(job, Question)], bindings))
     return [
-        (job.decide(row := next(chances)), row)
+        (job.scored.decide(row := next(chances)), row)
         if isinstance(job, Question)
         else (next(texts), None)
         for job in jobs
@@ -104,16 +115,40 @@ def generate(
 
 
 def probabilities(backbone: engine.Backbone, questions: Sequence[Question]) -> list[Chances]:
-    # Rows with the same demonstrations have the same blanks.
-    blanks = list(dict.fromkeys(blank for question in questions for blank in question.blanks))
-    scores = _scores(backbone, [*(question.row for question in questions), *blanks])
-    of_blank, results = dict(zip(blanks, scores[len(questions) :], strict=True)), []
-    for question, own in zip(questions, scores, strict=False):
-        if question.blanks:
-            own = own - np.logaddexp.reduce([of_blank[blank] for blank in question.blanks])
-        chances = np.exp(own - np.logaddexp.reduce(own)).tolist()
-        results.append(dict(zip(question.candidates, chances, strict=True)))
-    return results
+    # Rows with the same demonstrations have the same blanks, so each input is scored only once.
+    numbers: dict[engine.Row, int] = {}
+
+    def number(prompt: Prompt, draw: Sequence[Example]) -> list[int]:
+        return [numbers.setdefault(engine.Row(prompt, e), len(numbers)) for e in draw]
+
+    wanted = [[[number(p, draw) for draw in q.draws] for p in q.prompts] for q in questions]
+    scores = _scores(backbone, list(numbers))
+
+    def calibrated(row: int, *blanks: int) -> np.ndarray:
+        return scores[row] - (np.logaddexp.reduce([scores[n] for n in blanks]) if blanks else 0)
+
+    def ballot(draws: list[list[int]]) -> np.ndarray:
+        mean = sum(calibrated(*draw) for draw in draws) / len(draws)
+        return np.exp(mean - np.logaddexp.reduce(mean))
+
+    return [
+        dict(zip(q.candidates, q.scored.vote([*map(ballot, own)]).tolist(), strict=True))
+        for q, own in zip(questions, wanted, strict=True)
+    ]
+
+
+def logits(
+    backbone: engine.Backbone, rows: Sequence[Row], bindings: Sequence[Binding], notes: Notes
+) -> torch.Tensor:
+    options = {"max_new_tokens": 1, "min_new_tokens": 0}
+    requests = per_task(rows, bindings, partial(_requests, notes=notes, options=options))
+    asked = [request.row for request in requests]
+    results: dict[int, torch.Tensor] = {}
+    for batch in engine.batches(backbone, asked):
+        reading = backbone.read([asked[index] for index in batch])
+        found = backbone.head(reading.states).cpu()[reading.places]
+        results.update(zip(batch, found, strict=True))
+    return torch.stack([results[n] for n in range(len(rows))]) if rows else torch.empty(0, 0)
 
 
 def _scores(backbone: engine.Backbone, rows: Sequence[engine.Row]) -> list[np.ndarray]:
@@ -140,11 +175,9 @@ def _questions(binding: Binding, rows: list[Row], where: list[str], notes: Notes
         raise SoftpromptError(
             f"{where[0]}: its task has no labels to give probabilities for. Use predict."
         )
-    prompt, questions = binding.prompt(), []
-    for row, examples in zip(rows, binding.renderer.questions(rows, where, notes), strict=True):
-        first, *blanks = (engine.Row(prompt, example) for example in examples)
-        questions.append(Question(first, scored.candidates(row), scored.decide, blanks))
-    return questions
+    prompts, draws = binding.prompts(), binding.renderer.questions(rows, where, notes)
+    pairs = zip(rows, draws, strict=True)
+    return [Question(prompts, own, scored.candidates(row), scored) for row, own in pairs]
 
 
 def _requests(

@@ -26,7 +26,8 @@ class Binding:
     ) -> None:
         self.task = task
         self.encoder = encoder
-        self._frozen: tuple[object, Prompt] = (None, Prompt())
+        self._hard = Prompt()
+        self._frozen: dict[PromptEncoder, tuple[object, Prompt]] = {}
         self._results: tuple[str, Figures, Figures] = ("", {}, {})
         if encoder is not None:
             if not encoder.built:
@@ -35,7 +36,9 @@ class Binding:
                     encoder.build(_setting(task, backbone, vocabulary))
             encoder.to(backbone.device)
         with torch.no_grad():
-            prompt = self.prompt()
+            prompt, *others = self.prompts()
+        if others and not task.scored:
+            raise SoftpromptError("An ensemble votes on labels or choices, but this task has none.")
         if encoder is not None:
             _check_shapes(prompt, task, backbone)
         soft = 0 if prompt.embeddings is None else len(prompt.embeddings)
@@ -54,17 +57,23 @@ class Binding:
 
     def prompt(self) -> Prompt:
         """The tensors as they are now. A frozen prompt stays one object, and so can be cached."""
-        encoder = self.encoder
-        if encoder is None:
-            return self._frozen[1]
+        return self._hard if self.encoder is None else self._current(self.encoder)
+
+    def prompts(self) -> list[Prompt]:
+        """The same or, for an ensemble, each member's."""
+        return [*map(self._current, self.encoder.voters())] if self.encoder else [self._hard]
+
+    def _current(self, encoder: PromptEncoder) -> Prompt:
         tensors = [*encoder.parameters(), *encoder.buffers()]
         if any(tensor.requires_grad for tensor in tensors):
-            self._frozen = (None, Prompt())
+            self._frozen.pop(encoder, None)
             return self._produce(encoder, torch.is_grad_enabled())
         stamp = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]
-        if self._frozen[0] != stamp:
-            self._frozen = (stamp, self._produce(encoder, learning=False))
-        return self._frozen[1]
+        held, prompt = self._frozen.get(encoder, (None, self._hard))
+        if held != stamp:
+            prompt = self._produce(encoder, learning=False)
+            self._frozen[encoder] = stamp, prompt
+        return prompt
 
     def record(self, run: Figures, scores: Figures) -> None:
         """Note how the prompt, as it is now, was trained and what it scored."""
@@ -77,7 +86,7 @@ class Binding:
 
     @torch.no_grad()
     def _digest(self) -> str:
-        return self.prompt().digest()
+        return "".join(prompt.digest() for prompt in self.prompts())
 
     @staticmethod
     def _produce(encoder: PromptEncoder, learning: bool) -> Prompt:

@@ -1,6 +1,7 @@
 """What softprompt raises and warns of."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from numbers import Integral
 
@@ -11,6 +12,15 @@ class SoftpromptError(Exception):
 
 class SoftpromptWarning(UserWarning):
     """The work went on, but its result may not be what was meant."""
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Say in an error where it came from."""
+    try:
+        yield
+    except SoftpromptError as error:
+        raise SoftpromptError(f"{place}: {error}") from None
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

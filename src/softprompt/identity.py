@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 SAMPLES = 4
+STAMP = "softprompt_stamp"
+"""The key in a tuned backbone's config."""
 _ENTRY = np.dtype([("name", "<u4"), ("values", "<f2", SAMPLES)])
 
 
@@ -19,10 +21,12 @@ class Identity:
     architecture: str
     fingerprint: str
     """A few values of every weight tensor. A hash could not allow for rounding."""
+    stamp: str = ""
+    """Set when a backbone is tuned, which may move its weights less than rounding does."""
 
     @classmethod
-    def of(cls, name: str, architecture: str, weights: Iterable[tuple[str, Any]]) -> "Identity":
-        entries = []
+    def of(cls, config: Any, weights: Iterable[tuple[str, Any]]) -> "Identity":
+        name, entries = config.name_or_path, []
         for key, weight in weights:
             code = zlib.crc32(key.encode())
             index = [
@@ -33,17 +37,20 @@ class Identity:
             )
         return cls(
             str(Path(name).resolve()) if name and Path(name).is_dir() else name,
-            architecture,
+            config.model_type,
             base64.b64encode(np.array(entries, _ENTRY).tobytes()).decode(),
+            getattr(config, STAMP, ""),
         )
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not isinstance(self.architecture, str):
+        if not all(isinstance(text, str) for text in (self.name, self.architecture, self.stamp)):
             raise TypeError("a backbone's name is text")
         self._entries()
 
     def __str__(self) -> str:
-        return f"{self.name or 'an unnamed model'} ({self.architecture})"
+        return (
+            f"{self.name or 'an unnamed model'} ({self.architecture}{', tuned' * bool(self.stamp)})"
+        )
 
     def matches(self, other: "Identity") -> bool:
         ours, theirs = self._entries(), other._entries()
@@ -51,7 +58,7 @@ class Identity:
         _, left, right = np.intersect1d(ours["name"], theirs["name"], return_indices=True)
         a, b = ours["values"][left].astype(float), theirs["values"][right].astype(float)
         return (
-            self.architecture == other.architecture
+            (self.architecture, self.stamp) == (other.architecture, other.stamp)
             and 2 * len(left) > min(len(ours), len(theirs))
             # bf16 moves a value by at most 2**-8 of itself, and fp16 by far less.
             and np.allclose(a, b, rtol=1.5 * 2**-8, atol=2e-7)

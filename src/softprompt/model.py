@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from softprompt import answering, engine, sharing
 from softprompt.binding import Binding
 from softprompt.encoders import PromptEncoder
-from softprompt.errors import SoftpromptError, brief, listing
+from softprompt.errors import SoftpromptError, blaming, brief, listing
 from softprompt.files import hub
 from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
@@ -22,6 +22,7 @@ from softprompt.tasks import Example, Label, Notes, Task, Vocabulary
 from softprompt.tasks.rows import Row, each
 
 Names = str | Iterable[str] | None
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -130,13 +131,17 @@ class PromptModel(nn.Module):
             )
         return self._bindings[name]
 
+    def prompt_file(self, name: str) -> PromptFile:
+        """What `save_task` would write, in memory."""
+        return sharing.to_file(name, self.binding(name), self.engine)
+
     def save_task(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write a task and its finished prompt to one file, whole or not at all."""
-        self._file(name).write(Path(path))
+        self.prompt_file(name).write(Path(path))
 
     def export_task(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write a prompt as a PEFT folder or, to a path that ends in `.npy`, as an array."""
-        sharing.export(self._file(name), self.binding(name), self.engine, Path(path))
+        sharing.export(self.prompt_file(name), self.binding(name), self.engine, Path(path))
 
     def push_task(
         self, name: str, repository: str, *, private: bool = True, backbone: str | None = None
@@ -145,11 +150,11 @@ class PromptModel(nn.Module):
 
         `backbone` is the Hub name of a model that was loaded from a folder.
         """
-        return hub.push(self._file(name), repository, private, backbone)
+        return hub.push(self.prompt_file(name), repository, private, backbone)
 
     def load_task(
         self,
-        source: str | os.PathLike[str],
+        source: str | os.PathLike[str] | PromptFile,
         name: str | None = None,
         task: Task | None = None,
         *,
@@ -166,16 +171,17 @@ class PromptModel(nn.Module):
             revision: A branch, tag or commit on the Hub.
             same_backbone: Vouch that the model that a PEFT folder names is this one.
         """
-        path = hub.locate(source, revision)
-        file = None if sharing.is_foreign(path) else PromptFile.read(path)
-        try:
-            file = file or sharing.read_foreign(
-                path, Path(source).stem, task, self.engine, same_backbone
-            )
+        if isinstance(source, PromptFile):
+            file = source
+        elif sharing.is_foreign(path := hub.locate(source, revision)):
+            with blaming(f"Can't use {source}"):
+                stem = Path(source).stem
+                file = sharing.read_foreign(path, stem, task, self.engine, same_backbone)
+        else:
+            file = PromptFile.read(path)
+        with blaming(f"Can't use {file.path or file.name if file is source else source}"):
             name, task = file.name if name is None else name, task or file.task
             self.add_task(name, task, sharing.to_encoder(file, task, self.engine), replace=replace)
-        except SoftpromptError as error:
-            raise SoftpromptError(f"Can't use {source}: {error}") from None
         if task == file.task and file.run:
             self.binding(name).record(file.run, file.scores)
         return name
@@ -194,7 +200,13 @@ class PromptModel(nn.Module):
     def inputs(self, rows: Any, task: Names = None, **options: Any) -> list[engine.Row]:
         """What the backbone is given for each row: its task's `prompt`, and its `example`'s ids."""
         jobs = self._answer(lambda _, *args: answering.prepare(*args), rows, task, options)
+        if any(isinstance(job, answering.Question) and job.readings > 1 for job in jobs):
+            raise SoftpromptError("An ensemble, or a task with draws=, has several inputs a row.")
         return [job.row for job in jobs]
+
+    def logits(self, rows: Any, task: Names = None) -> Tensor:
+        """`[rows, vocabulary]`, on the CPU: the logits of the first token of each row's answer."""
+        return self._answer(answering.logits, rows, task)
 
     def predict_proba(self, rows: Any, task: Names = None) -> list[dict[Label, float]]:
         """Each row's probability for each of its task's labels."""
@@ -211,7 +223,7 @@ class PromptModel(nn.Module):
         name = self._name(task)
         spec = self.binding(name).task
         chosen = choose(spec, metrics)
-        rows = read_rows(data, [*spec.columns, spec.target])
+        rows = read_rows(data, spec.needs)
         if not rows:
             raise SoftpromptError("There are no rows to evaluate on.")
         references = each(spec.answers.reference, rows, places(rows))
@@ -240,12 +252,7 @@ class PromptModel(nn.Module):
         losses = engine.losses(rows, engine.scores(self.engine, rows))
         return Output(losses.mean(), losses)
 
-    def _file(self, name: str) -> PromptFile:
-        return sharing.to_file(name, self.binding(name), self.engine)
-
-    def _answer(
-        self, work: Callable[..., list[Any]], rows: Any, task: Names, *args: Any
-    ) -> list[Any]:
+    def _answer(self, work: Callable[..., T], rows: Any, task: Names, *args: Any) -> T:
         rows, names = self._read(rows, task)
         bindings = {name: self.binding(name) for name in dict.fromkeys(names)}
         notes = Notes()

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from softprompt.binding import Binding
-from softprompt.encoders import Prompt, SavedPrompt
+from softprompt.encoders import Ensemble, Prompt, PromptEncoder, SavedPrompt
 from softprompt.engine import Backbone
 from softprompt.errors import SoftpromptError, brief, listing
 from softprompt.files import arrays, peft
@@ -17,12 +17,22 @@ from softprompt.tasks.template import Soft
 
 def to_file(name: str, binding: Binding, backbone: Backbone) -> PromptFile:
     with torch.no_grad():
-        prompt = binding.prompt()
-    tensors = {n: t.detach().float().cpu().numpy().copy() for n, t in prompt.tensors().items()}
+        prompts = binding.prompts()
+    tensors, *others = (
+        {n: t.detach().float().cpu().numpy().copy() for n, t in prompt.tensors().items()}
+        for prompt in prompts
+    )
     method = binding.encoder.method if binding.encoder else None
-    placement = backbone.offset(prompt), prompt.before_bos
+    placement = backbone.offset(prompts[0]), prompts[0].before_bos
     return PromptFile(
-        name, binding.task, method, backbone.identity, tensors, *placement, *binding.results()
+        name,
+        binding.task,
+        method,
+        backbone.identity,
+        tensors,
+        *placement,
+        *binding.results(),
+        others,
     )
 
 
@@ -55,16 +65,17 @@ def read_foreign(
     return replace(file, position_offset=file.length)
 
 
-def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> SavedPrompt | None:
+def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> PromptEncoder | None:
     """A file's tensors, once it is sure that they mean the same for this task and backbone."""
     if not backbone.identity.matches(file.backbone):
         raise SoftpromptError(
             f"it was made for {file.backbone}, but this backbone, {backbone.identity}, has other "
             "weights. Load the model that it was made for, or train the prompt again."
         )
-    tensors = {name: torch.tensor(tensor) for name, tensor in file.tensors.items()}
-    prompt = Prompt.from_tensors(
-        tensors, before_bos=file.before_bos, shifts=file.position_offset > 0
+    placement = {"before_bos": file.before_bos, "shifts": file.position_offset > 0}
+    prompt, *others = (
+        Prompt.from_tensors({name: torch.tensor(own[name]) for name in own}, **placement)
+        for own in file.members
     )
     if file.position_offset != (offset := backbone.offset(prompt)):
         raise SoftpromptError(
@@ -76,7 +87,10 @@ def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> SavedPrompt 
             f"it learned a vector for each of {listing(file.task.labels)}. "
             "Give task= those labels, in that order."
         )
-    return None if file.method is None else SavedPrompt(prompt, file.method)
+    if file.method is None:
+        return None
+    members = [SavedPrompt(own, file.method) for own in (prompt, *others)]
+    return Ensemble(members) if others else members[0]
 
 
 def export(file: PromptFile, binding: Binding, backbone: Backbone, path: Path) -> None:
@@ -95,6 +109,8 @@ def _inexpressible(file: PromptFile, binding: Binding, backbone: Backbone, as_ar
     names, layout = set(file.tensors), binding.renderer.layout
     if not names:
         return "it is a hard prompt, with nothing learned. Share its template."
+    if file.others:
+        return "it is an ensemble. Export the prompts that it was made of."
     if "label_vectors" in names:
         return "it has label vectors. Train it with label_vectors=False."
     if backbone.kind == "masked" and not as_array:

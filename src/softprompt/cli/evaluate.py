@@ -10,9 +10,8 @@ from softprompt.files.prompt_file import PromptFile
 
 
 def run(arguments: Namespace) -> None:
-    path = hub.locate(arguments.prompt)
-    file = PromptFile.read(path)
-    rows = read_rows(arguments.data, [*file.task.columns, file.task.target])
-    model = open_prompts([path], [file.name], [file], arguments)
+    file = PromptFile.read(hub.locate(arguments.prompt))
+    rows = read_rows(arguments.data, file.task.needs)
+    model = open_prompts({file.name: file}, arguments)
     say(f"Evaluating {file.name} on {len(rows):,} rows.")
     report(model.evaluate(rows, **decoding(arguments)))

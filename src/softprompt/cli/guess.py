@@ -4,15 +4,17 @@ import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from softprompt.cli.console import say
 from softprompt.errors import SoftpromptError, listing
+from softprompt.files.data import read_rows
 from softprompt.files.records import places
 from softprompt.recipes.shots import draw
 from softprompt.tasks import Label, Task
 from softprompt.tasks.rows import Row, cell, each, find_column, fold
-from softprompt.tasks.template import Field, parse
+from softprompt.tasks.template import Field, escape, parse
 
 MOST_LABELS = 1000
 _ANSWERS = ("label", "target", "references", "labels", "answer", "output", "completion", "response")
@@ -21,10 +23,22 @@ _BOOKKEEPING = re.compile(
 )
 
 
+def read(arguments: Namespace, path: Path, templates: Sequence[str | None]) -> list[Row]:
+    """A file's rows. The columns that the options name tell its header from a title."""
+    shown = [column for text in templates for column in _shown(text)]
+    answers = [arguments.target or "label", *(arguments.choices or ())]
+    if not (rows := read_rows(path, [*(shown or ["text"]), *answers])):
+        raise SoftpromptError(f"{path} has no rows.")
+    return rows
+
+
+def _shown(template: str | None) -> list[str]:
+    return [piece.column for piece in parse(template or "") if isinstance(piece, Field)]
+
+
 def task(arguments: Namespace, rows: Sequence[Row], text: str | None) -> Task:
     """What the options say, with the rest worked out from the rows."""
-    shown = [piece.column for piece in parse(text or "") if isinstance(piece, Field)]
-    choices = arguments.choices or []
+    shown, choices = _shown(text), arguments.choices or []
     column = arguments.target or (target(rows, [*shown, *choices]) if rows else None)
     names: Any = None
     if arguments.labels:
@@ -128,7 +142,7 @@ def template(rows: Sequence[Row], target: str, classifies: bool, hidden: Sequenc
         )
     if unfit := [name for name in columns if re.search(r"[{}]|^(mask$|soft(:|$))", name.strip())]:
         raise SoftpromptError(f"A template can't name the column {unfit[0]!r}. Rename it.")
-    heading = words(target).capitalize().replace("{", "{{").replace("}", "}}")
+    heading = escape(words(target).capitalize())
     return "\n".join(
         [*(f"{words(name).capitalize()}: {{{name}}}" for name in columns), f"{heading}:"]
     )

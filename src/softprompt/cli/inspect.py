@@ -43,7 +43,7 @@ def _add_words(facts: list[dict[str, Any]], files: list[PromptFile], arguments: 
     from softprompt.recipes.words import nearest_words
 
     names = [str(number) for number in range(len(files))]
-    model = open_prompts(arguments.files, names, files, arguments)
+    model = open_prompts(dict(zip(names, files, strict=True)), arguments)
     for own, name, file in zip(facts, names, files, strict=True):
         if "embeddings" in file.tensors:
             own |= {f"token {n}": row for n, row in enumerate(nearest_words(model, name), 1)}

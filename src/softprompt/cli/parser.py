@@ -10,6 +10,7 @@ from softprompt import __version__
 DATA = "a CSV, TSV, JSON, JSON Lines or Parquet file"
 PROMPT = "a prompt file or a Hub id"
 TEMPLATE = r"text with {column} fields; \n is a new line"
+METHODS = ["prefix", "prompt", "p-tuning"]
 NAMED = "default: the one that the prompt names"
 
 
@@ -23,6 +24,7 @@ def build_parser() -> ArgumentParser:
         ("train", "train:run", "learn a prompt from a data file", _train),
         ("write", "write:run", "save a hard prompt, with nothing learned", _write),
         ("compare", "compare:run", "score wordings, demonstrations and prompts", _compare),
+        ("search", "search:run", "find a template and label words for a few rows", _search),
         ("predict", "predict:run", "answer each row of a file, as JSON Lines", _predict),
         ("evaluate", "evaluate:run", "score a prompt on rows that hold their answers", _evaluate),
         ("inspect", "inspect:run", "show what prompt files hold", _inspect),
@@ -55,6 +57,11 @@ def _backbone(command: ArgumentParser, model: str = NAMED, **how: Any) -> None:
     add("--device", help="cpu, cuda, ... (default: a GPU if there is one)")
 
 
+def _template(command: ArgumentParser) -> None:
+    usual = "default: built from the columns"
+    command.add_argument("--template", type=_text, metavar="TEXT", help=f"{TEMPLATE} ({usual})")
+
+
 def _task(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--target", metavar="COLUMN", help="the answers (default: label, target or the last)")
@@ -85,12 +92,7 @@ def _write(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--data", type=Path, metavar="FILE", help=f"for labels and demonstrations: {DATA}")
     add("--output", type=_file, required=True, metavar="FILE", help="the prompt file to write")
-    add(
-        "--template",
-        type=_text,
-        metavar="TEXT",
-        help=f"{TEMPLATE} (default: built from the columns)",
-    )
+    _template(command)
     _task(command)
     _shots(command)
     add("--order", action="store_true", help="order the demonstrations by entropy")
@@ -121,18 +123,14 @@ def _train(command: ArgumentParser) -> None:
     file("--data", required=True, help=DATA)
     file("--output", required=True, help="the prompt file to write")
     file("--validation", help="held-out rows; they pick the best step")
-    add(
-        "--template",
-        type=_text,
-        metavar="TEXT",
-        help=f"{TEMPLATE} (default: built from the columns)",
-    )
+    _template(command)
     _task(command)
     _shots(command)
-    add("--method", choices=["prefix", "prompt", "p-tuning"], help="default: prefix")
+    add("--method", choices=METHODS, help="default: prefix")
     count("--length", help="learned tokens (default: the method's own)")
     add("--before-bos", action="store_true", help="put learned embeddings where PEFT has them")
     add("--start", metavar="FILE", help="train this prompt further, with its own task")
+    add("--transfer", metavar="PATH", help="start from this prompt, or a folder's most similar")
     count("--steps", help="default: three passes, from 100 to 1,000 steps")
     count("--batch-size", default=16, help="over all processes (default: 16)")
     add("--learning-rate", type=float, metavar="RATE", help="default: the method's own")
@@ -140,6 +138,26 @@ def _train(command: ArgumentParser) -> None:
     add("--gradient-checkpointing", action="store_true", help="trade time for memory")
     add("--checkpoint-seconds", type=float, default=30, metavar="N", help="default: %(default)s")
     add("--log-with", metavar="TRACKER", help="such as tensorboard, which writes to ./runs")
+
+
+def _search(command: ArgumentParser) -> None:
+    _backbone(command, "a Hub name or folder", required=True)
+    add = command.add_argument
+    file, count = partial(add, type=_file, metavar="FILE"), partial(add, type=int, metavar="N")
+    file("--data", required=True, help=f"labelled rows: {DATA}")
+    file("--output", required=True, help="the prompt file to write")
+    file("--validation", help="rows that judge the candidates (default: half of the data)")
+    _template(command)
+    _task(command)
+    count("--templates", default=4, help="how many generated ones to try (default: 4)")
+    count("--words", default=4, help="how many sets of label words to try (default: 4)")
+    count("--draws", help="also try similar demonstrations, averaged over N draws")
+    add("--generator", metavar="NAME", help="the T5 that writes templates (default: t5-base)")
+    add("--method", choices=[*METHODS, "none"], help="what each candidate learns (default: prefix)")
+    count("--length", help="learned tokens (default: the method's own)")
+    add("--tune", type=Path, metavar="FOLDER", help="tune the backbone instead, and save it here")
+    count("--steps", help="for each candidate (default: 40)")
+    command.set_defaults(before_bos=False)
 
 
 def _answering(command: ArgumentParser) -> None:

@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> None:
     window = list(islice(rows, size))
     if not window:
         raise SoftpromptError(f"{arguments.data} has no rows.")
-    model = open_prompts(paths, names, files, arguments)
+    model = open_prompts(dict(zip(names, files, strict=True)), arguments)
     with (
         replacing(output) if output and is_main() else nullcontext(sys.stdout.buffer) as out,
         tqdm(unit=" rows", delay=2, disable=not is_main()) as bar,

@@ -10,7 +10,7 @@ from pathlib import Path
 from softprompt.cli.common import open_backbone
 from softprompt.cli.console import say
 from softprompt.errors import SoftpromptError, brief, listing, require_count
-from softprompt.files.prompt_file import PromptFile
+from softprompt.files.prompt_file import PromptFile, prompt_paths
 from softprompt.identity import Identity
 from softprompt.model import PromptModel
 
@@ -64,9 +64,7 @@ def _bind(host: str, port: int) -> socket.socket:
 def _load(arguments: Namespace) -> tuple[PromptModel, int]:
     """Each task is named after its file, since two files can't share that name."""
     folder: Path = arguments.folder
-    if not folder.is_dir():
-        raise SoftpromptError(f"Expected a folder of prompt files, but {folder} is not a folder.")
-    paths = sorted(path for path in folder.glob("*") if path.suffix.lower() == ".safetensors")
+    paths = prompt_paths(folder)
     backbones: dict[Path, Identity] = {}
     for path in paths:
         try:

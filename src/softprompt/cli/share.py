@@ -17,7 +17,7 @@ def export(arguments: Namespace) -> None:
     file = PromptFile.read(path)
     if arguments.output.resolve() == path.resolve():
         raise SoftpromptError(f"--output would overwrite {path}. Name a folder or a .npy file.")
-    open_prompts([path], [file.name], [file], arguments).export_task(file.name, arguments.output)
+    open_prompts({file.name: file}, arguments).export_task(file.name, arguments.output)
     report({"output": str(arguments.output), "template": file.task.template})
 
 

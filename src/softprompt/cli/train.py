@@ -1,14 +1,12 @@
 """`softprompt train`"""
 
-import inspect
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 from softprompt.cli import guess
-from softprompt.cli.common import open_backbone
+from softprompt.cli.common import encoder, open_backbone
 from softprompt.cli.console import report, say
-from softprompt.encoders import PrefixTuning, PromptEncoder, PromptTuning, PTuning
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub
 from softprompt.files.atomic import check_output
@@ -16,43 +14,39 @@ from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
 from softprompt.model import PromptModel
-from softprompt.tasks import Generation
+from softprompt.recipes.transferring import most_similar, start_from
+from softprompt.tasks import Generation, Task
 from softprompt.tasks.rows import Row, each
-from softprompt.tasks.template import Field, parse
 from softprompt.training import Trainer
 
-METHODS: dict[str, Any] = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tuning": PTuning}
+_OF_THE_METHOD = ("method", "length", "before_bos")
+_OF_THE_TASK = ["template", "target", "labels", "generate", "choices", "scale", "instruction"]
+_OF_THE_TASK += ["chat", "system", "shots", "nearest", "transfer"]
 
 
 def run(arguments: Namespace) -> None:
     check_output(arguments.output, [arguments.data, arguments.validation])
     if not (arguments.model or arguments.start):
         raise SoftpromptError("Name the backbone to train for, with --model.")
-    start = arguments.start and _start(arguments)
-    template = start.task.template if start else arguments.template or ""
-    shown = [piece.column for piece in parse(template) if isinstance(piece, Field)]
-    target = start.task.target if start else arguments.target
-    rows = read_rows(arguments.data, [*(shown or ["text"]), target or "label"])
-    if not rows:
-        raise SoftpromptError(f"{arguments.data} has no rows.")
-    task = (
-        start.task
-        if start
-        else guess.with_shots(arguments, guess.task(arguments, rows, template), rows)
-    )
-    validation = arguments.validation and read_rows(
-        arguments.validation, [*task.columns, task.target]
-    )
-    for data in filter(None, [rows, validation]):
+    _refuse_beside(arguments, "start", [*_OF_THE_TASK, *_OF_THE_METHOD])
+    _refuse_beside(arguments, "transfer", _OF_THE_METHOD)
+    if start := arguments.start and PromptFile.read(hub.locate(arguments.start)):
+        task, rows = start.task, read_rows(arguments.data, start.task.needs)
+    else:
+        rows = guess.read(arguments, arguments.data, [arguments.template])
+        task = guess.with_shots(arguments, guess.task(arguments, rows, arguments.template), rows)
+    validation = arguments.validation and read_rows(arguments.validation, task.needs)
+    for data in filter(None, [rows, validation]):  # Now, since loading the model takes long.
         each(lambda row: (task.fields(row), task.answers.reference(row)), data, places(data))
 
-    encoder = None if start else _encoder(arguments)
+    fresh = encoder(arguments)
     model = open_backbone(start.backbone.name if start else "", arguments.data, arguments)
     name = arguments.output.stem
     if start:
-        model.load_task(arguments.start, name)
+        model.load_task(start, name)
     else:
-        model.add_task(name, task, encoder)
+        source = arguments.transfer and _source(model, task, rows, arguments.transfer)
+        model.add_task(name, task, start_from(model, source) if source else fresh)
         _allow_long_answers(model, name, rows)
     say(f"Method:   {model.encoder(name).method}, {model.encoder(name).length} tokens")
     history = Trainer(
@@ -76,31 +70,18 @@ def run(arguments: Namespace) -> None:
     report(result)
 
 
-def _start(arguments: Namespace) -> PromptFile:
-    fixed = ["template", "target", "labels", "generate", "chat", "system"]
-    fixed += [
-        "choices",
-        "scale",
-        "instruction",
-        "shots",
-        "nearest",
-        "method",
-        "length",
-        "before_bos",
-    ]
-    if given := ["--" + name.replace("_", "-") for name in fixed if getattr(arguments, name)]:
-        raise SoftpromptError(f"--start brings its own task and method. Leave out {given[0]}.")
-    return PromptFile.read(hub.locate(arguments.start))
+def _refuse_beside(arguments: Namespace, option: str, others: Sequence[str]) -> None:
+    given = [name.replace("_", "-") for name in others if getattr(arguments, name)]
+    if getattr(arguments, option) and given:
+        raise SoftpromptError(f"--{option} already settles --{given[0]}. Leave one of them out.")
 
 
-def _encoder(arguments: Namespace) -> PromptEncoder:
-    method = METHODS[arguments.method or "prefix"]
-    options = {"length": arguments.length, "seed": arguments.seed}
-    if arguments.before_bos:
-        if "before_bos" not in inspect.signature(method).parameters:
-            raise SoftpromptError("--before-bos goes with --method prompt or p-tuning.")
-        options["before_bos"] = True
-    return method(**options)
+def _source(model: PromptModel, task: Task, rows: Sequence[Row], given: str) -> str | Path:
+    if not Path(given).is_dir():
+        return given
+    path, cosine = most_similar(model, task, rows, given)[0]
+    say(f"Start:    {path}, the most similar (cosine {cosine:.2f})")
+    return path
 
 
 def _allow_long_answers(model: PromptModel, name: str, rows: Sequence[Row]) -> None:

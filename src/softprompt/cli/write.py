@@ -6,7 +6,6 @@ from softprompt.cli import guess
 from softprompt.cli.console import report
 from softprompt.errors import SoftpromptError
 from softprompt.files.atomic import check_output
-from softprompt.files.data import read_rows
 from softprompt.model import PromptModel
 from softprompt.recipes.shots import order_by_entropy
 
@@ -15,9 +14,7 @@ def run(arguments: Namespace) -> None:
     check_output(arguments.output, [arguments.data])
     if not arguments.data and (arguments.shots or not arguments.template):
         raise SoftpromptError("Give --data to take demonstrations from, or a --template alone.")
-    rows = (
-        read_rows(arguments.data, ["text", arguments.target or "label"]) if arguments.data else []
-    )
+    rows = guess.read(arguments, arguments.data, [arguments.template]) if arguments.data else []
     task = guess.with_shots(arguments, guess.task(arguments, rows, arguments.template), rows)
     model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
     if arguments.order:

@@ -122,6 +122,10 @@ class PromptEncoder(nn.Module, ABC):
         """
         return []
 
+    def voters(self) -> list["PromptEncoder"]:
+        """The encoders whose prompts answer a row: itself, unless it is an ensemble."""
+        return [self]
+
     def unfreeze(self) -> None:
         """Make a frozen prompt trainable again."""
         if not any(parameter.requires_grad for parameter in self.parameters()):

@@ -1,5 +1,6 @@
 """One small adapter per kind of backbone: where a row's tokens go, and where its answer is read."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from softprompt.engine.twin import with_attention
 from softprompt.identity import Identity
 from softprompt.tasks import Example, Frame, Ids
 from softprompt.tasks.example import Kind
+
+CACHE_BYTES = 4 * 2**30
 
 
 class Row(NamedTuple):
@@ -83,12 +86,21 @@ class Backbone(ABC):
             # Quantised and offloaded weights have no values to compare.
             if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
         )
-        return Identity.of(self.model.name_or_path, self.model.config.model_type, weights)
+        return Identity.of(self.model.config, weights)
 
     @property
     def pass_tokens(self) -> int:
         """How many tokens fill the processor without wasting memory."""
         return 2048 if self.device.type == "cpu" else 16384
+
+    def cache_keys(self) -> int:
+        """How many tokens' keys and values decoding may hold at once."""
+        room, last = CACHE_BYTES, self.stacks[-1]
+        if self.device.type == "cuda":  # A third of what is left, as caches are copied to grow.
+            whole = torch.cuda.get_device_properties(self.device).total_memory
+            room = (whole - torch.cuda.memory_allocated(self.device)) // 3
+        size = 2 * math.prod(last.sites[last.site]) * last.embedding.weight.element_size()
+        return max(room // size, 1)
 
     @abstractmethod
     def read(self, rows: Sequence[Row], record: bool = False) -> Reading:

@@ -49,6 +49,7 @@ class Decoding:
 
     def __init__(self, backbone: Backbone, decode: Decode) -> None:
         self._backbone, self._decode = backbone, decode
+        self._most_keys = backbone.cache_keys()
         self._waiting: deque[Search] = deque()
         self._cohorts: list[Cohort] = []
 
@@ -73,7 +74,7 @@ class Decoding:
         self._cohorts = [cohort for cohort in self._cohorts if cohort.keep_unanswered()]
 
     def _admit(self) -> list[Search]:
-        most_beams, most_keys = self._backbone.pass_tokens // 16, self._backbone.pass_tokens * 12
+        most_beams, most_keys = self._backbone.pass_tokens // 16, self._most_keys
         live = [search for cohort in self._cohorts for search in cohort.searches]
         beams, keys = sum(len(search.beams) for search in live), sum(map(_footprint, live))
         joining: list[Search] = []

@@ -51,7 +51,7 @@ class Graphs:
 
     def __init__(self, module: nn.Module, bytes_per_token: int) -> None:
         self._arguments = module, bytes_per_token
-        self._slots = [
+        self._slots: list[tuple[Any, str]] = [
             (held, name)
             for part in module.modules()
             for held in (part._parameters, part._buffers)

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from softprompt.errors import SoftpromptError
+from safetensors import SafetensorError
+
+from softprompt.errors import SoftpromptError, first_line
 
 
 @contextmanager
@@ -27,6 +29,25 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise SoftpromptError(f"Can't write {path}: {error.strerror}. It is as it was.") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder that appears at `path` only once the block has filled it."""
+    check_new_folder(path)
+    try:
+        with tempfile.TemporaryDirectory(".part", ".", path.resolve().parent) as scratch:
+            (draft := Path(scratch, "draft")).mkdir()
+            yield draft
+            draft.replace(path.resolve())
+    except (OSError, SafetensorError) as error:
+        raise SoftpromptError(f"Can't write {path}: {first_line(error)}") from error
+
+
+def check_new_folder(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise SoftpromptError(f"{path} already exists, and would be lost. Name a new folder.")
+    check_writable(path.resolve().with_name(secrets.token_hex(8)))
 
 
 def check_output(output: Path, inputs: Iterable[Path | None]) -> None:

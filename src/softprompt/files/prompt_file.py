@@ -4,7 +4,7 @@ Nothing here imports torch, so that looking at a file is instant.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from softprompt.tasks import Task
 
 VERSION = 1
 MOST_BYTES = 4 * 2**30
+MOST_MEMBERS = 64
 _KEY = "softprompt"
 _LEADS = ("after_bos", "before_bos")
 _PREFIXES = {"prefix_keys": "already_rotated", "prefix_bias": "relative_position"}
@@ -45,6 +46,14 @@ class PromptFile:
     """The settings of the run that trained these tensors."""
     scores: Mapping[str, float] = field(default_factory=dict)
     """That run's figures on its validation data."""
+    others: Sequence[Mapping[str, np.ndarray]] = ()
+    """The tensors of an ensemble's further prompts."""
+    path: Path | None = None
+    """Where it was read from."""
+
+    @property
+    def members(self) -> list[Mapping[str, np.ndarray]]:
+        return [self.tensors, *self.others]
 
     @property
     def length(self) -> int:
@@ -58,7 +67,7 @@ class PromptFile:
             file.write(content)
 
     def check_finite(self) -> None:
-        if not all(np.isfinite(tensor).all() for tensor in self.tensors.values()):
+        if not all(np.isfinite(tensor).all() for own in self.members for tensor in own.values()):
             raise SoftpromptError(
                 f"The prompt of {self.name!r} holds NaN or infinity, so it was not saved. "
                 "Train it again with a lower learning rate."
@@ -70,6 +79,7 @@ class PromptFile:
         header = {
             "version": VERSION,
             "name": self.name,
+            **({"members": len(self.members)} if self.others else {}),
             "method": self.method,
             "task": self.task.to_dict(),
             "backbone": asdict(self.backbone),
@@ -77,7 +87,8 @@ class PromptFile:
             "run": self.run,
             "scores": self.scores,
         }
-        tensors = {name: np.ascontiguousarray(tensor) for name, tensor in self.tensors.items()}
+        stack = np.stack if self.others else lambda own: np.ascontiguousarray(own[0])
+        tensors = {name: stack([own[name] for own in self.members]) for name in self.tensors}
         return save(tensors, {_KEY: json.dumps(header, separators=(",", ":"))})
 
     @classmethod
@@ -96,18 +107,17 @@ class PromptFile:
                 header = _header(file.metadata())
                 if unknown := set(file.keys()) - _RANKS.keys():
                     raise SoftpromptError(f"it has tensors that no prompt has: {listing(unknown)}.")
-                tensors = {name: _tensor(file, name) for name in file.keys()}
+                count = require_count("members", header.get("members", 1), most=MOST_MEMBERS)
+                stacks = {name: _tensors(file, name, count) for name in file.keys()}
+            tensors, *others = ({k: v[n] for k, v in stacks.items()} for n in range(count))
             name, method = header["name"], header["method"]
             if not isinstance(name, str) or not isinstance(method, str if tensors else type(None)):
                 raise ValueError("its name or method doesn't fit its tensors")
+            offset, before_bos = _placement(header["placement"])
+            run, scores = (_figures(header.get(key, {})) for key in ("run", "scores"))
+            task, backbone = Task.from_dict(header["task"]), Identity(**header["backbone"])
             return cls(
-                name,
-                Task.from_dict(header["task"]),
-                method,
-                Identity(**header["backbone"]),
-                tensors,
-                *_placement(header["placement"]),
-                *(_figures(header.get(key, {})) for key in ("run", "scores")),
+                name, task, method, backbone, tensors, offset, before_bos, run, scores, others, path
             )
         except SoftpromptError as error:
             raise SoftpromptError(f"Can't use {path}: {error}") from None
@@ -116,6 +126,12 @@ class PromptFile:
                 f"{path} is damaged or is not a prompt file ({type(error).__name__}: "
                 f"{first_line(error)[:200]}). Expected a file that save_task wrote."
             ) from error
+
+
+def prompt_paths(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise SoftpromptError(f"Expected a folder of prompt files, but {folder} is not a folder.")
+    return sorted(path for path in folder.glob("*") if path.suffix.lower() == ".safetensors")
 
 
 def finite(name: str, tensor: np.ndarray) -> np.ndarray:
@@ -154,11 +170,15 @@ def _figures(given: Any) -> dict[str, float]:
     return figures
 
 
-def _tensor(file: Any, name: str) -> np.ndarray:
+def _tensors(file: Any, name: str, members: int) -> np.ndarray:
+    """Each member's tensor. Only an ensemble's file has a dimension for that."""
+    lead = [members] if members > 1 else []
     dtype, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
-    if dtype != "F32" or len(shape) != _RANKS[name] or 0 in shape:
+    rank = len(lead) + _RANKS[name]
+    if dtype != "F32" or len(shape) != rank or 0 in shape or shape[: len(lead)] != lead:
         raise SoftpromptError(
-            f"expected {name} to be F32 with {_RANKS[name]} dimensions, none empty, but found "
+            f"expected {name} to be F32 with {rank} dimensions, none empty, but found "
             f"{dtype} {shape}."
         )
-    return finite(name, file.get_tensor(name).copy())  # Not left mapped to a file that can change.
+    tensor = finite(name, file.get_tensor(name).copy())  # Not mapped to a file that can change.
+    return tensor if lead else tensor[None]

@@ -7,9 +7,19 @@ _HOMES = {
     name: home
     for home, names in {
         "comparison": ["compare", "variants"],
+        "contest": ["choose"],
+        "distilling": ["distil"],
+        "ensembles": ["ensemble"],
+        "instructions": ["INSTRUCTED", "Source", "hold_out", "mixture", "with_options"],
+        "label_words": ["search_label_words"],
         "reasoning": ["chain_of_thought", "final_number", "final_words", "reason"],
         "reranking": ["fluency_scorer", "label_scorer", "rerank", "similarity_scorer"],
+        "searching": ["search"],
         "shots": ["draw", "order_by_entropy", "reorder"],
+        "splitting": ["across", "split", "splits"],
+        "templates": ["generate_templates"],
+        "transferring": ["most_similar", "start_from"],
+        "tuning": ["save_backbone", "tune_backbone"],
         "vllm": ["vllm_requests"],
         "words": ["nearest_words"],
     }.items()

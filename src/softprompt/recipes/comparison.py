@@ -25,7 +25,7 @@ def variants(
     """The task with several draws of demonstrations from the pool, each in several orders."""
     if not shots:
         return [task]
-    rows = read_rows(pool, [*task.columns, task.target])
+    rows = read_rows(pool, task.needs)
     drawn = (draw(task, rows, shots, seed=seed + n) for n in range(require_count("sets", sets)))
     return [ordered for own in drawn for ordered in reorder(own, orders, seed)]
 
@@ -38,7 +38,7 @@ def compare(
 ) -> dict[str, list[float]]:
     """Score each group's hard prompts, or names of loaded tasks, by the first of their metrics."""
     tasks = [model.binding(m).task if isinstance(m, str) else m for g in groups.values() for m in g]
-    rows = read_rows(data, [column for task in tasks for column in (*task.columns, task.target)])
+    rows = read_rows(data, [column for task in tasks for column in task.needs])
 
     def score(name: str) -> float:
         first = metrics.choose(model.tasks[name], None)[0]

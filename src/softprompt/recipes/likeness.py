@@ -14,12 +14,14 @@ def similarities(files: Sequence[PromptFile]) -> np.ndarray:
     """`[files, files]`, from -1 to 1. The prompts' lengths may differ."""
     means = [_mean_token(file) for file in files]
     for file, mean in zip(files, means, strict=True):
-        if not (mean and files[0].backbone.matches(file.backbone)) or _form(mean) != _form(
-            means[0]
+        if (
+            file.others
+            or not (mean and files[0].backbone.matches(file.backbone))
+            or _form(mean) != _form(means[0])
         ):
             raise SoftpromptError(
-                f"{file.name!r} can't be compared with {files[0].name!r}. Expected learned "
-                "prompts for one backbone, either all embeddings or all prefixes."
+                f"{file.name!r} can't be compared with {files[0].name!r}. Expected single "
+                "learned prompts for one backbone, either all embeddings or all prefixes."
             )
     vectors = np.stack([np.concatenate([*mean.values()]) for mean in means])
     return vectors @ vectors.T / len(means[0])

@@ -6,29 +6,47 @@ from collections import Counter
 from itertools import permutations, zip_longest
 from typing import Any
 
-from softprompt.errors import SoftpromptError, require_count
+from softprompt.errors import SoftpromptError, listing, require_count
 from softprompt.files.data import read_rows
 from softprompt.files.records import places
 from softprompt.model import PromptModel
 from softprompt.recipes.trying import trying
 from softprompt.tasks import Task
-from softprompt.tasks.rows import each
-from softprompt.tasks.template import Field, show
+from softprompt.tasks.rows import Row, each
+from softprompt.tasks.template import Field
 
 
 def draw(task: Task, data: Any, count: int, *, balanced: bool = True, seed: int = 0) -> Task:
     """The task with `count` random rows as demonstrations; by default, as many of each label."""
-    rows, chance = read_rows(data, [*task.columns, task.target]), random.Random(seed)
+    rows = read_rows(data, task.needs)
     if require_count("count", count, 0) > len(rows):
         raise SoftpromptError(f"Can't draw {count} demonstrations from {len(rows)} rows.")
     golds = [0] * len(rows)
     if balanced and task.labels and task.scored:
         golds = each(task.scored.gold, rows, places(rows))
+    return task.replace(demonstrations=[rows[n] for n in _evenly(golds, count, seed)])
+
+
+def labelled_sample(task: Task, data: Any, most: int) -> tuple[list[Row], list[int]]:
+    """Up to `most` rows, with some of every label, and the number of each one's label."""
+    if not task.labels or task.scored is None:
+        raise SoftpromptError("The search is for tasks with labels. Give the task labels=.")
+    rows = read_rows(data, task.needs)
+    golds = each(task.scored.gold, rows, places(rows))
+    if absent := [task.labels[n] for n in sorted({*range(len(task.labels))} - {*golds})]:
+        raise SoftpromptError(f"Expected rows of every label, but none has {listing(absent)}.")
+    kept = _evenly(golds, min(max(most, len(task.labels)), len(rows)), 0)
+    return [rows[n] for n in kept], [golds[n] for n in kept]
+
+
+def _evenly(golds: list[int], count: int, seed: int) -> list[int]:
+    """Places in `golds`, in a random order, with as many of each value as there can be."""
+    chance = random.Random(seed)
     classes: dict[int, list[int]] = {}
-    for index in chance.sample(range(len(rows)), len(rows)):
+    for index in chance.sample(range(len(golds)), len(golds)):
         classes.setdefault(golds[index], []).append(index)
     in_turn = [n for turn in zip_longest(*classes.values()) for n in turn if n is not None]
-    return task.replace(demonstrations=[rows[n] for n in chance.sample(in_turn[:count], count)])
+    return chance.sample(in_turn[:count], count)
 
 
 def reorder(task: Task, count: int, seed: int = 0) -> list[Task]:
@@ -49,7 +67,8 @@ def order_by_entropy(
     A good order spreads its predictions evenly over the labels. That is measured on `probes`,
     which need no labels. With none, the model makes up an input from each order.
     """
-    if not task.labels or task.regression or task.nearest or len(task.demonstrations) < 2:
+    varies = task.nearest or task.draws
+    if not task.labels or task.regression or varies or len(task.demonstrations) < 2:
         raise SoftpromptError("Ordering needs a task with labels and several fixed demonstrations.")
     candidates = reorder(task, orders, seed)
     rows = _invent(model, candidates, seed) if probes is None else read_rows(probes, task.columns)
@@ -73,12 +92,7 @@ def _invent(model: PromptModel, candidates: list[Task], seed: int) -> list[Any]:
     at = task.pieces.index(Field(task.columns[0]))
     opening = "".join(piece for piece in task.pieces[:at] if isinstance(piece, str)).rstrip(" ")
     after = [piece for piece in task.pieces[at + 1 : at + 2] if isinstance(piece, str)]
-    contexts = []
-    for own in candidates:
-        shots = [show(own.pieces, own.fields(r), own.answers.spelt(r)) for r in own.demonstrations]
-        contexts.append(
-            task.separator.join(filter(None, [task.instruction, *shots])) + task.separator + opening
-        )
+    contexts = [own.spell() + task.separator + opening for own in candidates]
     options = {"temperature": 2.0, "top_k": 20, "no_repeat_ngram_size": 3, "max_new_tokens": 32}
     with trying(model, Task("{context}")) as name:
         texts = model.generate(contexts, name, stop_strings=["\n", *after], seed=seed, **options)

@@ -115,10 +115,8 @@ class Desk:
                 "and the answer. Shorten the text, or ask for fewer new tokens.",
             )
         for job in jobs:
-            if not isinstance(job, Question):
-                self._check_options(
-                    job.options, job.options.max_new_tokens
-                )  # A prompt file has options of its own.
+            if not isinstance(job, Question):  # A prompt file has options of its own.
+                self._check_options(job.options, job.options.max_new_tokens)
         return jobs
 
     def _check_options(self, options: Generation, new_tokens: int) -> None:
@@ -148,7 +146,7 @@ class Desk:
     def _update(self, index: int, job: Job, news: News) -> Update:
         given = len(job.row.example.tokens)
         if isinstance(job, Question):
-            return Update(index, job.decide(news.chances or {}), news.chances, "stop", given)
+            return Update(index, job.scored.decide(news.chances or {}), news.chances, "stop", given)
         text, closed = answering.written(job, news.tokens, self.model.vocabulary.decode)
         if not news.done:
             return Update(index, _settled(job, text))

@@ -83,7 +83,7 @@ class Worker:
             ticket, question = self._questions.popleft()
             if not ticket.cancelled:
                 batch.append((ticket, question))
-                room -= self._backbone.cost(question.row.example)
+                room -= self._backbone.cost(question.row.example) * question.readings
         return batch
 
     def _classify(self, batch: list[tuple[Ticket, Question]]) -> None:

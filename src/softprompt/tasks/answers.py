@@ -3,8 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from softprompt.errors import SoftpromptError, brief, listing
 from softprompt.tasks.rows import Row, as_text, as_unicode, cell, find_column, fold
@@ -48,12 +50,34 @@ class Scored(Answers):
     def candidates(self, row: Row) -> Words: ...
 
     @abstractmethod
+    def named(self, row: Row) -> int:
+        """Which candidate the row's answer names."""
+
     def gold(self, row: Row) -> int:
         """Which candidate is right."""
+        shares = self.shares(row)
+        return shares.index(max(shares)) if shares else self.named(row)
 
     def shares(self, row: Row) -> tuple[float, ...]:
-        """The probabilities to learn, if they aren't all on the right candidate."""
-        return ()
+        """The probabilities to learn, if the row gives some in place of one answer."""
+        if not isinstance(given := cell(row, self.target), Mapping):
+            return ()
+        names, known = [*map(str, self.candidates(row))], {str(k): v for k, v in given.items()}
+        shares = tuple(known.pop(name, 0) for name in names)
+        sound = all(isinstance(share, Real) and 0 <= float(share) <= 1 for share in shares)
+        if known or not sound or abs(sum(shares) - 1) > 0.01:
+            raise SoftpromptError(
+                f"expected {self.target!r} to hold one answer, or probabilities of "
+                f"{listing(names)} that sum to 1, but found {brief(given)}."
+            )
+        return tuple(share / sum(shares) for share in shares)
+
+    def vote(self, ballots: Sequence[np.ndarray]) -> np.ndarray:
+        """From several prompts' probabilities: a vote each, and one that their mean shares out."""
+        if len(ballots) == 1:
+            return ballots[0]
+        votes = np.bincount(np.argmax(ballots, 1), minlength=len(ballots[0]))
+        return (votes + np.mean(ballots, 0)) / (len(ballots) + 1)
 
     def decide(self, probabilities: Mapping[Label, float]) -> Label:
         return max(probabilities, key=probabilities.__getitem__)
@@ -77,7 +101,7 @@ class Labels(Scored):
     def candidates(self, row: Row) -> Words:
         return self.words
 
-    def gold(self, row: Row) -> int:
+    def named(self, row: Row) -> int:
         value = cell(row, self.target)
         # A class from `datasets` has both a name and a number, and the task may use either.
         for text in (as_text(value, self.target), str(getattr(value, "number", value))):
@@ -108,13 +132,16 @@ class Scale(Scored):
     def candidates(self, row: Row) -> Words:
         return self.words
 
-    def gold(self, row: Row) -> int:
+    def named(self, row: Row) -> int:
         return int(self.shares(row)[1] > 0.5)
 
     def shares(self, row: Row) -> tuple[float, ...]:
         first, second = self._ends
         share = (self.reference(row) - first) / (second - first)
         return 1 - share, share
+
+    def vote(self, ballots: Sequence[np.ndarray]) -> np.ndarray:
+        return np.mean(ballots, 0)
 
     def decide(self, probabilities: Mapping[Label, float]) -> float:
         return sum(end * probabilities[end] for end in self._ends)
@@ -158,7 +185,7 @@ class Choices(Scored):
             raise SoftpromptError(f"expected at least two options, but found {listing(words)}.")
         return words
 
-    def gold(self, row: Row) -> int:
+    def named(self, row: Row) -> int:
         value, options = cell(row, self.target), self.options(row)
         text = as_text(value, self.target).strip()
         names = [] if isinstance(self.columns, str) else self.columns

@@ -6,7 +6,7 @@ from itertools import count
 from softprompt.errors import SoftpromptError, brief
 from softprompt.tasks.chat import Chat, read_chat
 from softprompt.tasks.example import Frame, Ids
-from softprompt.tasks.task import Task
+from softprompt.tasks.task import SEPARATOR, Task
 from softprompt.tasks.template import Field, Mask, Piece, Soft, count_soft, show
 from softprompt.tasks.vocabulary import SOFT, Vocabulary
 
@@ -41,6 +41,10 @@ class Layout:
             self._pieces.append(piece)
 
         self._separator = vocabulary.literal(task.separator)
+        # LM-BFF's masked LM reads the row first, and each demonstration as a sentence of its own.
+        self._row_first = bool(task.draws) and frame.kind == "masked"
+        if self._row_first and task.separator == SEPARATOR:
+            self._separator = vocabulary.literal(vocabulary.tokenizer.sep_token or SEPARATOR)
         self._instruction = [vocabulary.literal(task.instruction)] if task.instruction else []
         self.shots = [
             show(pieces, task.fields(row), task.answers.spelt(row), vocabulary.literal)
@@ -55,8 +59,8 @@ class Layout:
         if not self.ends and frame.kind != "masked":
             raise SoftpromptError("The tokenizer has no end token. Set its eos_token.")
 
-        # Nearest demonstrations differ by row, just as the fields do.
-        shots = ["\0"] if task.nearest else self.shots
+        # Demonstrations that are chosen by likeness differ by row, just as the fields do.
+        shots = ["\0"] if task.nearest or task.draws else self.shots
         text = self.fill(dict.fromkeys(task.columns, "\0"), shots).partition("\0")[0]
         # The last token before a field may merge with the row's text.
         lead = self.encode([text.rstrip()])[0] if text.strip() else self._frame(())
@@ -66,7 +70,8 @@ class Layout:
 
     def fill(self, fields: Mapping[str, str], shots: Sequence[str] = ()) -> str:
         text = "".join(p if isinstance(p, str) else fields[p.column] for p in self._pieces)
-        text = self._separator.join([*self._instruction, *shots, text])
+        parts = [text, *shots] if self._row_first else [*shots, text]
+        text = self._separator.join([*self._instruction, *parts])
         return self.chat.before + (text.strip() if self.chat.trims else text) + self.chat.after
 
     def uses(self, column: str) -> int:

@@ -1,6 +1,6 @@
 """Which texts are most alike, by the mean of a sentence encoder's states."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -19,10 +19,10 @@ class Neighbours:
     def _vectors(self) -> np.ndarray:
         return embed(self._embedder, self._texts)
 
-    def nearest(self, texts: Sequence[str], count: int) -> list[list[int]]:
+    def rank(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         """For each text, the indices of its neighbours, nearest first."""
         cosines = (self._vectors @ vector for vector in embed(self._embedder, texts))
-        return [np.argsort(-row, kind="stable")[:count].tolist() for row in cosines]
+        return (np.argsort(-row, kind="stable") for row in cosines)
 
 
 def embed(embedder: str, texts: Sequence[str]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Turn a task's rows into examples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,8 @@ from softprompt.tasks.example import Example, Frame, Ids
 from softprompt.tasks.fitting import Draft, Fitter, Notes
 from softprompt.tasks.generation import Generation
 from softprompt.tasks.layout import Layout
-from softprompt.tasks.neighbours import Neighbours
 from softprompt.tasks.rows import Row, each
+from softprompt.tasks.shots import Shots
 from softprompt.tasks.task import Task
 from softprompt.tasks.verbalizer import Verbalizer
 from softprompt.tasks.vocabulary import Vocabulary
@@ -43,8 +43,7 @@ class Renderer:
         usual = frame.positions or (usual if usual < 10**6 else 512)
         self.limit = min(task.max_length or usual, frame.positions or 10**9) - prefix
         self.fitter = Fitter(self.layout, task.columns, self.limit)
-        self._pool = [task.fields(row) for row in task.demonstrations]
-        self._neighbours = Neighbours(task.embedder, [*map(_plain, self._pool)])
+        self._shots = Shots(task, self.layout.shots)
         self._label_vectors = label_vectors
         self._verbalizers: dict[bool, Verbalizer] = {}
         if label_vectors:
@@ -73,13 +72,23 @@ class Renderer:
     ) -> list[Example]:
         """Inputs to generate from, with room for the new tokens."""
         self.fitter.room(new_tokens)
-        return self.fitter.fit(self._drafts(rows, places), [new_tokens] * len(rows), places, notes)
+        [drafts] = self._drafts(rows, places, [0], teaching=False)
+        return self.fitter.fit(drafts, [new_tokens] * len(rows), places, notes)
 
     def questions(
         self, rows: Sequence[Row], places: Sequence[str], notes: Notes
+    ) -> list[tuple[tuple[Example, ...], ...]]:
+        """Per row and draw, its input with every candidate and then any that calibrate it."""
+        turns = self._drafts(rows, places, range(self.task.draws or 1), teaching=False)
+        draws = [
+            self._calibrated(rows, drafts, places, Notes() if turn else notes)
+            for turn, drafts in enumerate(turns)
+        ]
+        return list(zip(*draws, strict=True))
+
+    def _calibrated(
+        self, rows: Sequence[Row], drafts: list[Draft], places: Sequence[str], notes: Notes
     ) -> list[tuple[Example, ...]]:
-        """For each row, its input with every candidate and then any inputs that calibrate it."""
-        drafts = self._drafts(rows, places)
         columns = [[example for example, _ in self._questions(rows, drafts, places, notes)]]
         for text in CONTENT_FREE if self.task.calibrate else ():
             blanks = [self.fitter.draft(dict.fromkeys(d.fields, text), d.shots) for d in drafts]
@@ -89,17 +98,25 @@ class Renderer:
         return list(zip(*columns, strict=True))
 
     def lessons(
-        self, rows: Sequence[Row], places: Sequence[str], notes: Notes, exact: bool = False
+        self,
+        rows: Sequence[Row],
+        places: Sequence[str],
+        notes: Notes,
+        exact: bool = False,
+        turn: int = 0,
     ) -> list[Example]:
-        """Inputs with their right answers. `exact` keeps every label, however costly."""
-        drafts, scored = self._drafts(rows, places, teaching=True), self.task.scored
+        """Inputs with their right answers. `exact` keeps every label, however costly.
+
+        Each `turn` has other demonstrations, if the task draws them.
+        """
+        [drafts], scored = self._drafts(rows, places, [turn], teaching=True), self.task.scored
         if scored is None:
             return self._targets(rows, drafts, places, notes)
         golds, lessons = each(scored.gold, rows, places), []
         questions = self._questions(rows, drafts, places, notes)
         for row, (example, words), gold in zip(rows, questions, golds, strict=True):
             answers, labels, shares = words.answers, words.labels, scored.shares(row)
-            if words.costly and not exact:
+            if words.costly and not (exact or shares):
                 answers, labels, gold = words.cheaper(gold, example.tokens)
             lessons.append(
                 replace(example, answers=answers, labels=labels, gold=gold, shares=shares)
@@ -107,21 +124,12 @@ class Renderer:
         return lessons
 
     def _drafts(
-        self, rows: Sequence[Row], places: Sequence[str], teaching: bool = False
-    ) -> list[Draft]:
-        fields, shots, count = (
-            each(self.task.fields, rows, places),
-            self.layout.shots,
-            self.task.nearest,
-        )
-        if not count:
-            return [self.fitter.draft(row, shots) for row in fields]
-        drafts, found = [], self._neighbours.nearest([*map(_plain, fields)], 2 * count)
-        for row, nearest in zip(fields, found, strict=True):
-            # Shown itself, a training row would only teach copying.
-            kept = [shots[n] for n in nearest if not (teaching and self._pool[n] == row)]
-            drafts.append(self.fitter.draft(row, kept[:count][::-1]))
-        return drafts
+        self, rows: Sequence[Row], places: Sequence[str], turns: Sequence[int], teaching: bool
+    ) -> Iterator[list[Draft]]:
+        """The rows' filled templates, for each turn at drawing their demonstrations."""
+        fields = each(self.task.fields, rows, places)
+        for shots in self._shots.choose(fields, turns, teaching):
+            yield [self.fitter.draft(*pair) for pair in zip(fields, shots, strict=True)]
 
     def _questions(
         self, rows: Sequence[Row], drafts: list[Draft], places: Sequence[str], notes: Notes
@@ -170,7 +178,3 @@ class Renderer:
         if self.task.labels:
             self._verbalizers[after_newline] = built
         return built
-
-
-def _plain(fields: Mapping[str, str]) -> str:
-    return " ".join(fields.values())

@@ -18,9 +18,11 @@ from softprompt.tasks.answers import (
 )
 from softprompt.tasks.generation import Generation
 from softprompt.tasks.rows import Row, as_text, as_unicode, cell, each, fold
-from softprompt.tasks.template import Field, parse
+from softprompt.tasks.template import Field, parse, show
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+SEPARATOR = "\n\n"
+MOST_DRAWS = 64
 
 
 class Task:
@@ -36,6 +38,8 @@ class Task:
         instruction: Text that comes before any demonstrations and the filled template.
         demonstrations: Rows with their answers, which are shown before each row, in this order.
         nearest: Show only this many demonstrations: the most like the row, with the nearest last.
+        draws: Show one demonstration of each label, drawn from the half most like the row, and
+            average the scores over this many draws, as in LM-BFF.
         embedder: The sentence encoder that judges that likeness.
         separator: What stands between the instruction, each demonstration and the row.
         calibrate: Divide out the probabilities that the task gives to an input with no content.
@@ -57,8 +61,9 @@ class Task:
         instruction: str | None = None,
         demonstrations: Iterable[Mapping[str, Any]] = (),
         nearest: int | None = None,
+        draws: int | None = None,
         embedder: str = EMBEDDER,
-        separator: str = "\n\n",
+        separator: str = SEPARATOR,
         calibrate: bool = False,
         chat: bool = False,
         system: str | None = None,
@@ -80,6 +85,7 @@ class Task:
         self.instruction, self.separator, self.embedder = instruction, separator, embedder
         self.chat, self.system = chat, system
         self.nearest = None if nearest is None else require_count("nearest", nearest)
+        self.draws = None if draws is None else require_count("draws", draws, most=MOST_DRAWS)
         self.max_length = None if max_length is None else require_count("max_length", max_length)
         parsed = Generation.parse(generation or {})
         self.generation = {
@@ -99,6 +105,11 @@ class Task:
     def scored(self) -> Scored | None:
         """How the task chooses its answer, unless it generates one."""
         return self.answers if isinstance(self.answers, Scored) else None
+
+    @property
+    def needs(self) -> list[str]:
+        """The columns of a row that holds its answer."""
+        return [*self.columns, self.target]
 
     def replace(self, **changes: Any) -> "Task":
         """A copy with other options, as in `task.replace(demonstrations=rows)`."""
@@ -135,6 +146,14 @@ class Task:
                 f"expected a dict with {listing(self.columns)}, but found a single string."
             )
         return {self.columns[0]: as_text(row, self.columns[0])}
+
+    def spell(self, row: Row | None = None) -> str:
+        """As plain text: the instruction, the demonstrations and then any row, less its answer."""
+        shots = [
+            show(self.pieces, self.fields(r), self.answers.spelt(r)) for r in self.demonstrations
+        ]
+        own = [] if row is None else [show(self.pieces, self.fields(row), "").rstrip(" ")]
+        return self.separator.join([*filter(None, [self.instruction]), *shots, *own])
 
     def sample_row(self, text: str = "a") -> dict[str, Any]:
         """A row that the task can answer."""
@@ -192,6 +211,8 @@ class Task:
             raise SoftpromptError("system= is a message in a chat template, so pass chat=True too.")
         if self.nearest and not self.demonstrations:
             raise SoftpromptError("nearest= picks among demonstrations=, so give some.")
+        if self.draws and (self.nearest or not (self.labels and self.demonstrations)):
+            raise SoftpromptError("draws= needs labels and demonstrations=, and no nearest=.")
         if self.calibrate and not self.scored:
             raise SoftpromptError("calibrate= corrects probabilities, so give labels or choices.")
 

@@ -49,6 +49,11 @@ def parse(template: str) -> tuple[Piece, ...]:
     return tuple(piece for piece in pieces if piece != "")
 
 
+def escape(text: str) -> str:
+    """Text as a template spells it, with no field in it."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def _placeholder(part: str) -> Piece:
     name = part[1:-1].strip()
     if not name:

@@ -14,6 +14,7 @@ from softprompt.files.data import read_rows, stream_rows
 from softprompt.files.records import places
 from softprompt.tasks import Example, Notes, Renderer
 
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 3, 100, 1000
 SAMPLE = 48
 WINDOW = 4096
 """How many streamed rows are held and shuffled at a time."""
@@ -25,16 +26,22 @@ class Feed:
     def __init__(self, data: Any, renderer: Renderer, seed: int, notes: Notes) -> None:
         self._data, self._renderer, self._seed, self._notes = data, renderer, seed, notes
         streams = isinstance(data, IterableDataset) or hasattr(data, "n_shards")
-        columns = [*renderer.task.columns, renderer.task.target]
+        columns = renderer.task.needs
         rows = list(islice(stream_rows(data), WINDOW)) if streams else read_rows(data, columns)
         if not rows:
             raise SoftpromptError("The training data has no rows.")
         self._first = self._render(rows, 0)
+        self._redrawn = rows if renderer.task.draws else None
         self.size = None if streams and len(rows) == WINDOW else len(rows)
         self.digest = digest(self._first)
         # Spread evenly, since the data may be sorted.
         spread = slice(None, None, math.ceil(len(rows) / SAMPLE))
         self.sample_rows, self.sample = rows[spread], self._first[spread]
+
+    def steps(self, batch_size: int) -> int:
+        """How many to take if the user doesn't say."""
+        passes = math.ceil(EPOCHS * self.size / batch_size) if self.size else MOST_STEPS
+        return min(max(passes, FEWEST_STEPS), MOST_STEPS)
 
     def examples(self, skip: int) -> Iterator[Example]:
         for number, window in enumerate(self._windows()):
@@ -43,8 +50,13 @@ class Feed:
             skip = max(skip - len(window), 0)
 
     def _windows(self) -> Iterator[list[Example]]:
-        while self.size is not None:
-            yield self._first
+        for turn in count() if self.size is not None else ():
+            rows = turn and self._redrawn
+            yield (
+                self._renderer.lessons(rows, places(rows), Notes(), turn=turn)
+                if rows
+                else self._first
+            )
         while True:
             stream = stream_rows(self._data)
             for start in count(0, WINDOW):

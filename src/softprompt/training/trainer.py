@@ -28,7 +28,6 @@ from softprompt.training.learner import Learner
 from softprompt.training.run import Diverged, Run
 from softprompt.training.validation import Validation
 
-EPOCHS, FEWEST_STEPS, MOST_STEPS = 3, 100, 1000
 _PRECISIONS = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -84,6 +83,7 @@ class Trainer:
             )
         for name in self._names:
             self.model.encoder(name)
+            self.model.binding(name).prompt()  # An ensemble refuses.
         self.seed = require_count("seed", self.seed, 0, 2**63)
         self.batch_size = require_count("batch_size", self.batch_size, most=10**6)
         require_count("accumulation", self.accumulation)
@@ -188,7 +188,8 @@ class Trainer:
         if accelerator.is_main_process:
             notes.warn()
         settings: dict[str, Any] = {"tasks": self._names, "seed": self.seed, "precision": precision}
-        settings["the backbone or its dtype"] = self.model.engine.identity.fingerprint
+        identity = self.model.engine.identity
+        settings["the backbone or its dtype"] = identity.fingerprint + identity.stamp
         for learner in learners:
             broadcast([parameter.data for parameter in learner.parameters])
             settings |= {f"{k} of {learner.name!r}": v for k, v in self._settings(learner).items()}
@@ -219,8 +220,7 @@ class Trainer:
 
     def _learner(self, name: str, train: Any, held_out: Any, notes: Notes) -> Learner:
         feed = Feed(train, self.model.binding(name).renderer, self.seed, notes)
-        passes = math.ceil(EPOCHS * feed.size / self.batch_size) if feed.size else MOST_STEPS
-        steps = self.steps or min(max(passes, FEWEST_STEPS), MOST_STEPS)
+        steps = self.steps or feed.steps(self.batch_size)
         validation, every = None, steps
         if held_out is not None:
             wanted = self.metrics.get(name) if isinstance(self.metrics, Mapping) else self.metrics

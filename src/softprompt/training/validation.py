@@ -39,22 +39,22 @@ class Validation:
         usual = metrics.choose(task, None)[:1] if task.scored else []
         wanted = [] if wanted == "loss" else wanted  # It is always measured.
         self.metrics = metrics.choose(task, usual if wanted is None else wanted)
-        self._rows = read_rows(data, [*task.columns, task.target])
-        if not self._rows:
+        self.rows = read_rows(data, task.needs)
+        if not self.rows:
             raise SoftpromptError("The validation data has no rows.")
-        self.size = len(self._rows)
-        where = places(self._rows)
-        self._references = each(task.answers.reference, self._rows, where)
-        self._examples = renderer.lessons(self._rows, where, notes, exact=True)
+        self.size = len(self.rows)
+        where = places(self.rows)
+        self._references = each(task.answers.reference, self.rows, where)
+        self._examples = renderer.lessons(self.rows, where, notes, exact=True)
         self.digest = digest(self._examples)
-        self.tokens = sum(map(self._backbone.cost, self._examples))
+        self.tokens = sum(map(self._backbone.cost, self._examples)) * (task.draws or 1)
 
     @torch.no_grad()
     def run(self, accelerator: Accelerator) -> Verdict:
-        own = range(len(self._rows))[accelerator.process_index :: accelerator.num_processes]
+        own = range(len(self.rows))[accelerator.process_index :: accelerator.num_processes]
         prompt, task = self._binding.prompt(), self._binding.task
         rows = [engine.Row(prompt, self._examples[index]) for index in own]
-        texts = [self._rows[index] for index in own]
+        texts = [self.rows[index] for index in own]
         losses: list[float] = []
         chances: list[list[float]] = []
         for batch in engine.batches(self._backbone, rows):
@@ -62,7 +62,7 @@ class Validation:
             losses += engine.losses([rows[index] for index in batch], table).tolist()
             chances += table.softmax(1).tolist()
         answers: list[Any] = [None] * len(own)
-        if (scored := task.scored) and not task.calibrate:
+        if (scored := task.scored) and not (task.calibrate or task.draws):
             named = map(zip, map(scored.candidates, texts), chances)
             answers = [scored.decide(dict(pairs)) for pairs in named]
         elif self.metrics:

@@ -1,0 +1,63 @@
+"""Learn a short prompt that answers as a long one does."""
+
+from typing import Any
+
+from softprompt.encoders import PrefixTuning, PromptEncoder
+from softprompt.errors import SoftpromptError
+from softprompt.files.data import read_rows
+from softprompt.files.records import located, places
+from softprompt.model import PromptModel
+from softprompt.tasks import Task
+from softprompt.tasks.rows import Row, fold
+from softprompt.training import Trainer
+from softprompt.training.history import History
+
+
+def distil(
+    model: PromptModel,
+    teacher: str,
+    name: str,
+    inputs: Any,
+    validation: Any = None,
+    *,
+    encoder: PromptEncoder | None = None,
+    **training: Any,
+) -> History:
+    """Add the teacher's task as `name`, with a learned prompt for its instruction and examples.
+
+    The prompt learns the teacher's probabilities or text for `inputs`, which need no answers. On
+    `validation` inputs, accuracy is agreement with the teacher. `training` is for the `Trainer`.
+    """
+    task = model.binding(teacher).task
+    bare = task.replace(
+        instruction=None, demonstrations=(), nearest=None, draws=None, calibrate=False
+    )
+    model.add_task(name, bare, encoder or PrefixTuning(10))
+    try:
+        trainer = Trainer(model, name, **training)
+        data = (None if d is None else _taught(model, teacher, d) for d in (inputs, validation))
+        return trainer.fit(*data)
+    except BaseException:
+        model.remove_task(name)  # So that the same call can be made again, and resume.
+        raise
+
+
+def _taught(model: PromptModel, teacher: str, data: Any) -> list[Row]:
+    task = model.tasks[teacher]
+    rows = read_rows(data, task.columns)
+    soft = task.scored and not task.regression
+    answers: list[Any] = (model.predict_proba if soft else model.predict)(rows, teacher)
+    if rows and not any(answer != "" for answer in answers):
+        raise SoftpromptError(f"{teacher!r} wrote nothing for any input, so there is no lesson.")
+    lessons = zip(rows, answers, places(rows), strict=True)
+    return [
+        located({**_cells(task, row), task.target: answer}, place)
+        for row, answer, place in lessons
+        if answer != ""
+    ]
+
+
+def _cells(task: Task, row: Row) -> dict[str, Any]:
+    if isinstance(row, str):
+        return task.fields(row)
+    return {name: value for name, value in row.items() if fold(name) != fold(task.target)}

@@ -1,0 +1,61 @@
+"""Few-shot splits, and LM-BFF's protocol of five of them (Gao, Fisch and Chen, 2021)."""
+
+import random
+import statistics
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from softprompt.errors import SoftpromptError, brief, require_count
+from softprompt.files.data import read_rows
+from softprompt.files.records import places
+from softprompt.tasks import Task
+from softprompt.tasks.rows import Row, each
+
+SEEDS = (13, 21, 42, 87, 100)
+
+
+class Split(NamedTuple):
+    train: list[Row]
+    validation: list[Row]
+
+
+class Spread(NamedTuple):
+    mean: float
+    deviation: float
+    scores: list[float]
+
+
+def split(task: Task, data: Any, shots: int | None = 16, seed: int = 0) -> Split:
+    """`shots` rows of each label to train on, and as many others to validate on.
+
+    With None, each label's rows are halved, however many there are.
+    """
+    if not task.labels or task.scored is None:
+        raise SoftpromptError("A split takes rows of each label, so give the task labels=.")
+    rows, chance = read_rows(data, task.needs), random.Random(seed)
+    classes: list[list[Row]] = [[] for _ in task.labels]
+    for row, gold in zip(rows, each(task.scored.gold, rows, places(rows)), strict=True):
+        classes[gold].append(row)
+    result, fewest = Split([], []), 2 if shots is None else 2 * require_count("shots", shots)
+    for label, own in zip(task.labels, classes, strict=True):
+        if len(own) < fewest:
+            raise SoftpromptError(
+                f"Expected at least {fewest} rows of each label, half of them to validate on, but "
+                f"{brief(label)} has {len(own)}. Add rows, or take fewer shots."
+            )
+        drawn = chance.sample(own, fewest if shots else len(own))
+        result.train.extend(drawn[::2])
+        result.validation.extend(drawn[1::2])
+    return result
+
+
+def splits(task: Task, data: Any, shots: int = 16) -> list[Split]:
+    """Five different splits."""
+    rows = read_rows(data, task.needs)
+    return [split(task, rows, shots, seed) for seed in SEEDS]
+
+
+def across(given: Iterable[Split], score: Callable[[list[Row], list[Row]], float]) -> Spread:
+    """Run `score(train, validation)` on each split. One alone can be off by many points."""
+    scores = [score(*own) for own in given]
+    return Spread(statistics.fmean(scores), statistics.pstdev(scores), scores)
