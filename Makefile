@@ -3,6 +3,7 @@ GRID ?= full
 BIN := .venv/bin
 READY := .venv/installed
 OLDEST := .venv/oldest
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install demo test test-oldest lint benchmark
 
@@ -17,7 +18,7 @@ demo: $(READY)
 	$(BIN)/softprompt demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(PYTEST)
 
 # The oldest supported transformers, laid over the same environment.
 $(OLDEST): $(READY)
@@ -26,12 +27,13 @@ $(OLDEST): $(READY)
 		transformers==5.17.0 h11==0.16.0 httpcore==1.0.9 httpx==0.29.0 huggingface-hub==1.33.0
 
 test-oldest: $(OLDEST)
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py --data $(DATA) --grid $(GRID)

@@ -5,8 +5,10 @@ from common import REVIEW, command, few_shot_protocol
 import softprompt as sp
 
 
-def main(folder, backbone="FacebookAI/roberta-large", steps=60, rows=872, splits=5):
-    model = sp.PromptModel.from_pretrained(backbone)
+def main(
+    folder, backbone="FacebookAI/roberta-large", steps=40, rows=872, splits=5, dtype="float32"
+):
+    model = sp.PromptModel.from_pretrained(backbone, dtype)
 
     def learn(train, validation):
         model.add_task("review", REVIEW, sp.PrefixTuning(), replace=True)

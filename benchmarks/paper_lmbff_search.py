@@ -15,9 +15,10 @@ def main(
     rows=872,
     candidates=4,
     learned="prefix",
+    dtype="float32",
 ):
     """`learned` is prefix or backbone."""
-    model = sp.PromptModel.from_pretrained(backbone)
+    model = sp.PromptModel.from_pretrained(backbone, dtype)
     how = {"tune": True} if learned == "backbone" else {"encoder": sp.PrefixTuning()}
     for propose in (partial(search_label_words, model), generate_templates):
 

@@ -5,7 +5,7 @@ from common import REVIEW, command, few_shot_protocol
 import softprompt as sp
 
 
-def main(folder, backbone="FacebookAI/roberta-large", steps=60, rows=872, splits=5):
+def main(folder, backbone="FacebookAI/roberta-large", steps=40, rows=872, splits=5):
     model = sp.PromptModel.from_pretrained(backbone)
     model.add_task("review", REVIEW)
 

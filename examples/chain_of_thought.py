@@ -6,8 +6,10 @@ import softprompt as sp
 from softprompt.recipes import chain_of_thought, final_number, reason
 
 
-def main(folder, backbone="HuggingFaceTB/SmolLM2-360M-Instruct", rows=200, samples=5):
-    model = sp.PromptModel.from_pretrained(backbone)
+def main(
+    folder, backbone="HuggingFaceTB/SmolLM2-360M-Instruct", rows=200, samples=5, dtype="float32"
+):
+    model = sp.PromptModel.from_pretrained(backbone, dtype)
     shots, test = read(folder, "gsm8k", "train", 4), read(folder, "gsm8k", "test", rows)
     brief = {"max_new_tokens": 8, "stop_strings": "\n"}
     direct = sp.Task("Q: {question}\nA:", target="answer", demonstrations=shots, generation=brief)

@@ -20,10 +20,11 @@ def main(
     folder,
     backbone="HuggingFaceTB/SmolLM2-360M-Instruct",
     rows=200,
-    steps=80,
+    steps=240,
     ways="direct,comment,specific,abstract,supervised",
+    dtype="float32",
 ):
-    model = sp.PromptModel.from_pretrained(backbone)
+    model = sp.PromptModel.from_pretrained(backbone, dtype)
     train, test = read(folder, "babi_qa2", "train"), read(folder, "babi_qa2", "test", rows)
     # The shortest story that shows all three actions.
     shown = min(train, key=lambda row: ("drop(" not in STYLES["abstract"](row), len(row["story"])))

@@ -10,9 +10,11 @@ import softprompt as sp
 
 def main(folder, backbone="openai-community/gpt2", rows=872, inputs=2400, steps=150):
     model, train = sp.PromptModel.from_pretrained(backbone), read(folder, "sst2", "train", inputs)
-    task = sp.Task("Review: {text}\nSentiment:", ["negative", "positive"], calibrate=True)
-    model.add_task("long", sp.recipes.draw(task, train, min(16, len(train))))
-    sp.recipes.distil(model, "long", "short", [row["text"] for row in train], steps=steps)
+    task = sp.Task("Review: {text}\nIt was", {"negative": "terrible", "positive": "great"})
+    task, texts = sp.recipes.draw(task, train, min(16, len(train))), [r["text"] for r in train]
+    # In many orders GPT-2 gives one answer to everything, which would be too easy to copy.
+    model.add_task("long", sp.recipes.order_by_entropy(model, task, texts[:32], orders=6)[0])
+    sp.recipes.distil(model, "long", "short", texts, steps=steps)
 
     held_out = read(folder, "sst2", "validation", rows)
     long, short = (model.predict(held_out, name) for name in ("long", "short"))

@@ -1,18 +1,27 @@
 import os
+import threading
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from hub import Hub
+from huggingface_hub import constants
 from hypothesis import settings
 
 from softprompt import engine
+from softprompt.cli import main
 from softprompt.tasks import neighbours
 
 # Tiny tensors only lose time to threads, and no test may need the network.
 torch.set_num_threads(1)
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+EXAMPLES = int(os.environ.get("EXAMPLES", 40))
+"""How many cases each property is tried on. Raise it to fuzz."""
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=EXAMPLES
+)
 settings.load_profile("seeded")
 
 
@@ -44,3 +53,38 @@ def stand_ins(monkeypatch):
     model, tokenizer = tiny.backbone("bert")
     monkeypatch.setattr(engine, "load", stand_in)
     monkeypatch.setattr(neighbours, "_load", lambda _: (model.bert, tokenizer))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys, folders):
+    """Runs a command in a folder that holds the model gpt2 and data.csv."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gpt2").symlink_to(folders["gpt2"])
+    tiny.write(tmp_path / "data.csv", tiny.moods())
+
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def repos(tmp_path, monkeypatch, folders):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.repos, url = {}, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", "stand-in")
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "tiny-gpt2").symlink_to(folders["gpt2"])
+        yield server.repos
+        server.shutdown()

@@ -1,4 +1,3 @@
-import csv
 import json
 import re
 import socket
@@ -10,33 +9,14 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+from tiny import write
 
 import softprompt as sp
 from softprompt import SoftpromptError
-from softprompt.cli import guess, main
+from softprompt.cli import guess
 from softprompt.files.prompt_file import PromptFile
 
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
-
-
-def write(path, rows):
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys, folders):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "gpt2").symlink_to(folders["gpt2"])
-    write(tmp_path / "data.csv", tiny.moods())
-
-    def run(line, status=0):
-        assert main(line.split()) == status
-        return capsys.readouterr()
-
-    return run
 
 
 TRAIN = "train --model gpt2 --data data.csv --steps 3"
@@ -77,7 +57,7 @@ def test_the_guessed_task_leaves_out_ids_and_the_label_in_other_words():
     rows[2]["Kind"] = " Top_up"
     assert guess.target(rows, []) == "Kind"
     assert guess.labels(rows, "Kind") == {"fee": "fee", "top_up": "top up"}
-    with pytest.raises(SoftpromptError, match=r"both 'fee' and 'fee\.'"):
+    with pytest.raises(SoftpromptError, match=r"Row 10: .*'fee\.' here, and 'fee' else"):
         guess.labels([*rows, {"Kind": "fee."}], "Kind")
     rows[0]["a_b"] = None
     assert guess.template(rows, "Kind", True) == "A b: {a_b}\nKind:"

@@ -370,7 +370,7 @@ def test_a_checkpoint_without_its_head_is_refused(tmp_path):
         (lambda m: m.predict(["a"], "nope"), "No task is named 'nope'.*'mood', 'echo'"),
         (lambda m: m.predict(["a"]), "Say which task"),
         (lambda m: m.predict(["a"], ["mood"] * 2), "one task per row"),
-        (lambda m: m.predict("the cat", "mood"), "put it in a list"),
+        (lambda m: m.predict("the cat", "mood"), "goes in a list"),
         (lambda m: m.predict({"text": "a"}, "mood"), "one row in a list"),
         (
             lambda m: m.predict(["a", {"txt": "a"}], "mood"),

@@ -87,9 +87,13 @@ def test_another_backbone_of_the_same_shape_is_refused(saved):
             other.load_task(saved[1])
 
 
-def rewrite(path, tensors=None, **changes):
+def header_of(path):
     with safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["softprompt"])
+        return json.loads(file.metadata()["softprompt"])
+
+
+def rewrite(path, tensors=None, **changes):
+    header = header_of(path)
     tensors = tensors or {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(tensors, path, {"softprompt": json.dumps(header | changes)})
 

@@ -1,5 +1,6 @@
 """Tiny random models of every family, with tokenizers made on the spot."""
 
+import csv
 import string
 from functools import cache
 
@@ -201,3 +202,10 @@ def moods(count=24):
         }
         for n in range(count)
     ]
+
+
+def write(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)

@@ -98,7 +98,7 @@ class Machine:
                 )
             case ast.Call(ast.Name("print"), [shown], []):
                 shown = self.single(shown, local)
-                return self.printed.append(shown.name if isinstance(shown, Thing) else shown)
+                return self.printed.append(shown.name if isinstance(shown, Thing) else str(shown))
             case ast.Call(ast.Name(name), arguments, []):
                 return self.call(name, [self.value(argument, local) for argument in arguments])
             case ast.Call(ast.Attribute(items, "append"), [item], []):

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ class Binding:
         if others and not task.scored:
             raise SoftpromptError("An ensemble votes on labels or choices, but this task has none.")
         if encoder is not None:
-            _check_shapes(prompt, task, backbone)
+            check_shapes(prompt.tensors(), task, backbone)
         soft = 0 if prompt.embeddings is None else len(prompt.embeddings)
         vectors = prompt.label_vectors is not None
         self.renderer = Renderer(
@@ -147,12 +148,12 @@ def _ordinary_tokens(vocabulary: Vocabulary) -> list[int]:
     ]
 
 
-def _check_shapes(prompt: Prompt, task: Task, backbone: Backbone) -> None:
+def check_shapes(tensors: Mapping[str, Any], task: Task, backbone: Backbone) -> None:
     expected: dict[str, list[object]] = {"embeddings": ["length", backbone.stacks[0].width]}
     expected["label_vectors"] = [len(task.labels), backbone.head.features]
     for site, (layers, heads, size) in backbone.sites.items():
         expected[f"prefix.{site}"] = [layers, 2, "length", heads, size]
-    for name, tensor in prompt.tensors().items():
+    for name, tensor in tensors.items():
         shape = expected.get(name, [])
         sizes = zip(shape, tensor.shape, strict=False)
         if len(shape) != tensor.ndim or any(want not in ("length", size) for want, size in sizes):

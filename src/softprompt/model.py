@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -178,7 +179,7 @@ class PromptModel(nn.Module):
                 stem = Path(source).stem
                 file = sharing.read_foreign(path, stem, task, self.engine, same_backbone)
         else:
-            file = PromptFile.read(path)
+            file = PromptFile.read(path, partial(sharing.vet, backbone=self.engine))
         with blaming(f"Can't use {file.path or file.name if file is source else source}"):
             name, task = file.name if name is None else name, task or file.task
             self.add_task(name, task, sharing.to_encoder(file, task, self.engine), replace=replace)

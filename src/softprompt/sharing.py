@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from softprompt.binding import Binding
+from softprompt.binding import Binding, check_shapes
 from softprompt.encoders import Ensemble, Prompt, PromptEncoder, SavedPrompt
 from softprompt.engine import Backbone
 from softprompt.errors import SoftpromptError, brief, listing
@@ -65,13 +65,18 @@ def read_foreign(
     return replace(file, position_offset=file.length)
 
 
-def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> PromptEncoder | None:
-    """A file's tensors, once it is sure that they mean the same for this task and backbone."""
+def vet(file: PromptFile, backbone: Backbone) -> None:
     if not backbone.identity.matches(file.backbone):
         raise SoftpromptError(
             f"it was made for {file.backbone}, but this backbone, {backbone.identity}, has other "
             "weights. Load the model that it was made for, or train the prompt again."
         )
+    check_shapes(file.tensors, file.task, backbone)
+
+
+def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> PromptEncoder | None:
+    """A file's tensors, once it is sure that they mean the same for this task and backbone."""
+    vet(file, backbone)
     placement = {"before_bos": file.before_bos, "shifts": file.position_offset > 0}
     prompt, *others = (
         Prompt.from_tensors({name: torch.tensor(own[name]) for name in own}, **placement)

@@ -1,6 +1,7 @@
 """The command line. Each command's module is imported only when it runs."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,7 +9,9 @@ from pkgutil import resolve_name
 
 from softprompt.cli.console import say
 from softprompt.cli.parser import build_parser
-from softprompt.errors import SoftpromptError
+from softprompt.errors import SoftpromptError, first_line
+
+_NO_MEMORY = re.compile("out of memory|allocate memory")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,11 +25,23 @@ def main(argv: Sequence[str] | None = None) -> int:
             resolve_name(f"softprompt.cli.{arguments.run}")(arguments)
             sys.stdout.flush()
     except SoftpromptError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+        return _fail(str(error))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # Such as a full disk under standard output.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _fail(f"Can't go on: {first_line(error)}.")
+    except (MemoryError, RuntimeError) as error:
+        # torch has a class for this on a GPU, but not on a CPU.
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
+            raise
+        return _fail("Out of memory. Try a smaller model or batch, or --dtype bfloat16.")
     return 0
+
+
+def _fail(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 1

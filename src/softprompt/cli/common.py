@@ -33,8 +33,10 @@ def open_backbone(name: str, source: Path | None, arguments: Namespace) -> Promp
     """The model that `source` names, unless `--model` names another."""
     if not (name := arguments.model or name):
         raise SoftpromptError(f"{source} doesn't name its backbone. Name it with --model.")
+    # A stranger's file may name any model, so that model's weights must not be a pickle.
+    options = {} if arguments.model else {"use_safetensors": True}
     try:
-        return PromptModel.from_pretrained(name, arguments.dtype, arguments.device)
+        return PromptModel.from_pretrained(name, arguments.dtype, arguments.device, **options)
     except SoftpromptError as error:
         advice = "" if arguments.model else " Use --model to say where it is."
         raise SoftpromptError(f"{error}{advice}") from None

@@ -1,9 +1,10 @@
 """Results go to standard output and messages to standard error, once however many processes run."""
 
-import json
 import os
 import sys
 from typing import Any
+
+from softprompt.files.results import json_line
 
 
 def is_main() -> bool:
@@ -13,11 +14,6 @@ def is_main() -> bool:
 def say(message: str) -> None:
     if is_main():
         print(message, file=sys.stderr)
-
-
-def json_line(values: Any) -> bytes:
-    text = json.dumps(values, ensure_ascii=False, default=str) + "\n"
-    return text.encode(errors="backslashreplace")
 
 
 def report(values: Any) -> None:

@@ -13,7 +13,7 @@ from softprompt.files.data import read_rows
 from softprompt.files.records import places
 from softprompt.recipes.shots import draw
 from softprompt.tasks import Label, Task
-from softprompt.tasks.rows import Row, cell, each, find_column, fold
+from softprompt.tasks.rows import Row, cell, each, find_column, fold, fold_label
 from softprompt.tasks.template import Field, escape, parse
 
 MOST_LABELS = 1000
@@ -108,11 +108,13 @@ def labels(rows: Sequence[Row], target: str) -> dict[Label, str] | None:
     repeats = 2 <= len(names) <= len(rows) / 3 and all(len(name.split()) <= 5 for name in names)
     if len(names) > MOST_LABELS or not (repeats or fold(target) == "label"):
         return None
-    if twins := [name for name in names if name.endswith(".") and name[:-1] in names]:
-        raise SoftpromptError(
-            f"{target!r} holds both {twins[0][:-1]!r} and {twins[0]!r}. "
-            "Correct the stray one or, if they do differ, list the labels with --labels."
-        )
+    for name in names:
+        if (twin := fold_label(name.removesuffix("."))) != name and twin in names:
+            place = places(rows)[[*map(fold, values)].index(name)]
+            raise SoftpromptError(
+                f"{place}: {target!r} holds {name!r} here, and {twin!r} elsewhere. "
+                "Correct the stray one or, if they do differ, list the labels with --labels."
+            )
     return {names[key]: words(names[key]) for key in sorted(names)}
 
 

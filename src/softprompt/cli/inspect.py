@@ -12,12 +12,20 @@ from softprompt.recipes import likeness
 
 
 def run(arguments: Namespace) -> None:
-    paths = [hub.locate(source) for source in arguments.files]
-    files = [PromptFile.read(path) for path in paths]
-    facts = [
-        {"file": source, **describe(file), "bytes": path.stat().st_size}
-        for source, path, file in zip(arguments.files, paths, files, strict=True)
-    ]
+    files, facts, errors = [], [], []
+    for source in arguments.files:
+        try:
+            files.append(PromptFile.read(path := hub.locate(source)))
+            facts.append({"file": source, **describe(files[-1]), "bytes": path.stat().st_size})
+        except SoftpromptError as error:  # One bad file shouldn't hide the others.
+            errors.append(str(error))
+    if files:
+        _show(facts, files, arguments)
+    if errors:
+        raise SoftpromptError("\nerror: ".join(errors))
+
+
+def _show(facts: list[dict[str, Any]], files: list[PromptFile], arguments: Namespace) -> None:
     if arguments.similarity:
         table = likeness.similarities(files)
         likeness.draw(table, [file.name for file in files], arguments.similarity)

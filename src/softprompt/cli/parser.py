@@ -7,7 +7,7 @@ from typing import Any
 
 from softprompt import __version__
 
-DATA = "a CSV, TSV, JSON, JSON Lines or Parquet file"
+DATA = "a CSV, TSV, JSON, JSON Lines, Parquet or Excel file"
 PROMPT = "a prompt file or a Hub id"
 TEMPLATE = r"text with {column} fields; \n is a new line"
 METHODS = ["prefix", "prompt", "p-tuning"]
@@ -25,7 +25,7 @@ def build_parser() -> ArgumentParser:
         ("write", "write:run", "save a hard prompt, with nothing learned", _write),
         ("compare", "compare:run", "score wordings, demonstrations and prompts", _compare),
         ("search", "search:run", "find a template and label words for a few rows", _search),
-        ("predict", "predict:run", "answer each row of a file, as JSON Lines", _predict),
+        ("predict", "predict:run", "answer each row of a file", _predict),
         ("evaluate", "evaluate:run", "score a prompt on rows that hold their answers", _evaluate),
         ("inspect", "inspect:run", "show what prompt files hold", _inspect),
         ("serve", "serve:run", "serve a folder of prompts over HTTP", _serve),
@@ -172,7 +172,12 @@ def _predict(command: ArgumentParser) -> None:
     add = command.add_argument
     several = f"{PROMPT}; repeat it for several tasks, and a `task` column names each row's"
     add("--prompt", required=True, action="append", metavar="FILE", help=several)
-    add("--output", type=_file, metavar="FILE", help="default: standard output")
+    add(
+        "--output",
+        type=_file,
+        metavar="FILE",
+        help=".jsonl, .csv or .tsv (default: JSON Lines, printed)",
+    )
     add("--probabilities", action="store_true", help="add each label's probability")
     _answering(command)
 

@@ -12,15 +12,17 @@ from typing import Any
 from tqdm import tqdm
 
 from softprompt.cli.common import decoding, open_prompts
-from softprompt.cli.console import is_main, json_line
+from softprompt.cli.console import is_main
 from softprompt.errors import SoftpromptError, brief, listing
 from softprompt.files import hub
 from softprompt.files.atomic import check_output, replacing
 from softprompt.files.data import stream_rows
 from softprompt.files.prompt_file import PromptFile
 from softprompt.files.records import places
+from softprompt.files.results import Results
 from softprompt.model import PromptModel
 from softprompt.processes import join_processes, on_main, share_out
+from softprompt.tasks import Label
 from softprompt.tasks.rows import Row, cell, each, find_column, fold
 
 WINDOW = 1024
@@ -29,22 +31,11 @@ WINDOW = 1024
 def run(arguments: Namespace) -> None:
     sources = list(dict.fromkeys(arguments.prompt))
     paths, output = [*map(hub.locate, sources)], arguments.output
-    processes = join_processes()
+    processes, results = join_processes(), Results(output)
     if output:
-        if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".safetensors"):
-            raise SoftpromptError(
-                f"predict writes JSON Lines, not {output.suffix}. Name a .jsonl file."
-            )
         on_main(processes, partial(check_output, output, [arguments.data, *paths]))
-    files = [PromptFile.read(path) for path in paths]
-    names = [file.name for file in files]
-    stems = [Path(source).stem for source in sources]
-    if len(set(names)) < len(names):
-        names = stems
-    if len(set(names)) < len(names):
-        raise SoftpromptError(
-            f"Two prompt files have one name, among {listing(names)}. Rename one."
-        )
+    files, stems = [*map(PromptFile.read, paths)], [Path(source).stem for source in sources]
+    names = _names(files, stems)
     # A row may name its task as it was saved, or by its file.
     spellings = dict(zip([*map(fold, stems + names), *names], names * 3, strict=True))
 
@@ -54,6 +45,7 @@ def run(arguments: Namespace) -> None:
     if not window:
         raise SoftpromptError(f"{arguments.data} has no rows.")
     model = open_prompts(dict(zip(names, files, strict=True)), arguments)
+    labels = [label for file in files for label in file.task.labels] if results.separator else []
     with (
         replacing(output) if output and is_main() else nullcontext(sys.stdout.buffer) as out,
         tqdm(unit=" rows", delay=2, disable=not is_main()) as bar,
@@ -64,12 +56,33 @@ def run(arguments: Namespace) -> None:
                 tasks = each(lambda row: _task(row, spellings), window, places(window))
             pairs = list(zip(window, tasks, strict=True))
             answers = share_out(processes, pairs, partial(_answers, model, arguments=arguments))
-            for row, answer in zip(window, answers, strict=True) if is_main() else ():
-                given = {"input": row} if isinstance(row, str) else row
-                out.write(json_line({**given, **answer}))
-            out.flush()
+            if is_main():
+                out.write(results.encode([*map(partial(_joined, labels), window, answers)]))
+                out.flush()
             bar.update(len(window))
             window = list(islice(rows, size))
+
+
+def _names(files: list[PromptFile], stems: list[str]) -> list[str]:
+    for names in ([file.name for file in files], stems):
+        if len(set(names)) == len(names):
+            return names
+    raise SoftpromptError(f"Two prompt files have one name, among {listing(stems)}. Rename one.")
+
+
+def _joined(labels: list[Label], row: Row, answer: dict[str, Any]) -> dict[str, Any]:
+    """The row and its answer. In a table, each of `labels` has a column for its probability."""
+    if labels and "probabilities" in answer and answer["probabilities"].keys() <= {*labels}:
+        chances = answer.pop("probabilities")
+        answer |= {f"probability of {label}": chances.get(label) for label in labels}
+    cells = {"input": row} if isinstance(row, str) else dict(row)
+    for name in answer:
+        if name in cells:  # The input may be an earlier run's output.
+            spare = name
+            while spare in cells:
+                spare = f"earlier {spare}"
+            cells[spare] = cells.pop(name)
+    return cells | answer
 
 
 def _task(row: Row, spellings: Mapping[str, str]) -> str:

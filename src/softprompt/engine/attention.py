@@ -90,10 +90,7 @@ class Plan:
                 q, k, v = q.float(), k.float(), v.float()
             mask = self.mask(index, q, window, position_bias)
             if softcap is None and s_aux is None:
-                grouped = q.shape[1] != k.shape[1]
-                out = F.scaled_dot_product_attention(
-                    q, k, v, mask, scale=scaling, enable_gqa=grouped
-                )
+                out = _fused(q, k, v, mask, scaling)
             else:
                 out = _spelled_out(q, k, v, mask, scaling, softcap, s_aux)
             outputs.append(out.to(value.dtype))
@@ -120,6 +117,17 @@ def end_to_end(outputs: Sequence[Tensor]) -> Tensor:
     """From groups' `[n, heads, tokens, size]` to one `[tokens, heads, size]`."""
     flat = [output.transpose(1, 2).flatten(0, 1) for output in outputs]
     return torch.cat(flat) if len(flat) > 1 else flat[0]
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    shape, groups = query.shape[:3], key.shape[1]
+    if shape[2] == mask.shape[1] == 1:
+        # In decoding, heads that share keys pass as one head's queries, and read those keys once.
+        query = query.reshape(shape[0], groups, -1, query.shape[3])
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, scale=scale, enable_gqa=query.shape[1] != groups
+    )
+    return output.reshape(*shape, -1)
 
 
 def _spelled_out(

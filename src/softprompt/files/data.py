@@ -8,6 +8,7 @@ from typing import Any
 
 from softprompt.errors import SoftpromptError, brief, first_line, listing
 from softprompt.files.records import located
+from softprompt.files.sheets import read_workbook
 from softprompt.files.tables import read_table
 from softprompt.tasks.rows import Row
 
@@ -66,12 +67,14 @@ def _file(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
     try:
         if suffix in (".csv", ".tsv"):
             yield from read_table(path, wanted)
+        elif suffix in (".xlsx", ".xlsm"):
+            yield from read_workbook(path, wanted)
         elif suffix in readers:
-            yield from readers[suffix](path)
+            yield from (row for row in readers[suffix](path) if not _is_blank(row))
         else:
             raise SoftpromptError(
-                f"Expected a .csv, .tsv, .json, .jsonl or .parquet file, but found "
-                f"{brief(str(path))}. To pass a text itself, put it in a list."
+                f"Expected a .csv, .tsv, .json, .jsonl, .parquet or .xlsx file, but found "
+                f"{brief(str(path))}. Save it as one of those. A text itself goes in a list."
             )
     except OSError as error:
         raise SoftpromptError(
@@ -81,6 +84,11 @@ def _file(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
         raise SoftpromptError(
             f"{path} is not UTF-8 text. Save it with the UTF-8 encoding."
         ) from None
+
+
+def _is_blank(row: Row) -> bool:
+    """What a table's empty row becomes in JSON or Parquet."""
+    return not isinstance(row, str) and all(value is None for value in row.values())
 
 
 def _json_lines(path: Path) -> Iterator[Row]:
@@ -122,7 +130,11 @@ def _parquet(path: Path) -> Iterator[Row]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+            # `datasets` stores a `ClassLabel` as its number, and the names in the file's notes.
+            notes = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            features = notes.get("info", {}).get("features", {}).items()
+            classes = {n: f["names"] for n, f in features if "_type" in f and "names" in f}
             for number, row in enumerate(rows, 1):
-                yield located(row, f"{path}, row {number}")
-    except pyarrow.ArrowException as error:
+                yield located(_name_classes(row, classes), f"{path}, row {number}")
+    except (pyarrow.ArrowException, ValueError) as error:
         raise SoftpromptError(f"{path} is not a Parquet file: {first_line(error)}") from error

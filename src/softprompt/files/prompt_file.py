@@ -4,8 +4,8 @@ Nothing here imports torch, so that looking at a file is instant.
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,15 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from softprompt.errors import SoftpromptError, brief, first_line, listing, require_count
+from softprompt.errors import SoftpromptError, blaming, brief, first_line, listing, require_count
 from softprompt.files.atomic import replacing
 from softprompt.identity import Identity
 from softprompt.tasks import Task
+from softprompt.tasks.template import MAX_SOFT_TOKENS
 
 VERSION = 1
-MOST_BYTES = 4 * 2**30
+MOST_BYTES = 2**30
+MOST_HEADER_BYTES = 2**24
 MOST_MEMBERS = 64
 _KEY = "softprompt"
 _LEADS = ("after_bos", "before_bos")
@@ -89,10 +91,14 @@ class PromptFile:
         }
         stack = np.stack if self.others else lambda own: np.ascontiguousarray(own[0])
         tensors = {name: stack([own[name] for own in self.members]) for name in self.tensors}
-        return save(tensors, {_KEY: json.dumps(header, separators=(",", ":"))})
+        content = save(tensors, {_KEY: json.dumps(header, separators=(",", ":"))})
+        with blaming(f"Can't save {self.name!r}"):
+            _check_size(content[:8], len(content))
+        return content
 
     @classmethod
-    def read(cls, path: Path) -> "PromptFile":
+    def read(cls, path: Path, vet: Callable[["PromptFile"], None] | None = None) -> "PromptFile":
+        """`vet` may refuse the file before its tensors are read: it is shown only their shapes."""
         if (path / "adapter_config.json").is_file() or path.suffix.lower() == ".npy":
             raise SoftpromptError(
                 f"{path} is a PEFT folder or an array, which holds no template. "
@@ -101,26 +107,14 @@ class PromptFile:
         if not path.is_file():
             raise SoftpromptError(f"Expected a prompt file at {path}, but there is no such file.")
         try:
-            if path.stat().st_size > MOST_BYTES:
-                raise SoftpromptError("it is over 4 GiB, the limit for a prompt.")
-            with safe_open(path, "numpy") as file:
-                header = _header(file.metadata())
-                if unknown := set(file.keys()) - _RANKS.keys():
-                    raise SoftpromptError(f"it has tensors that no prompt has: {listing(unknown)}.")
-                count = require_count("members", header.get("members", 1), most=MOST_MEMBERS)
-                stacks = {name: _tensors(file, name, count) for name in file.keys()}
-            tensors, *others = ({k: v[n] for k, v in stacks.items()} for n in range(count))
-            name, method = header["name"], header["method"]
-            if not isinstance(name, str) or not isinstance(method, str if tensors else type(None)):
-                raise ValueError("its name or method doesn't fit its tensors")
-            offset, before_bos = _placement(header["placement"])
-            run, scores = (_figures(header.get(key, {})) for key in ("run", "scores"))
-            task, backbone = Task.from_dict(header["task"]), Identity(**header["backbone"])
-            return cls(
-                name, task, method, backbone, tensors, offset, before_bos, run, scores, others, path
-            )
-        except SoftpromptError as error:
-            raise SoftpromptError(f"Can't use {path}: {error}") from None
+            with blaming(f"Can't use {path}"):
+                with path.open("rb") as raw:
+                    _check_size(raw.read(8), path.stat().st_size)
+                with safe_open(path, "numpy") as file:
+                    outline = _outline(path, file)
+                    if vet:
+                        vet(outline)
+                    return _filled(outline, file)
         except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise SoftpromptError(
                 f"{path} is damaged or is not a prompt file ({type(error).__name__}: "
@@ -138,6 +132,43 @@ def finite(name: str, tensor: np.ndarray) -> np.ndarray:
     if not np.isfinite(tensor).all():
         raise SoftpromptError(f"{name} holds NaN or infinity. Get a fresh copy, or train it again.")
     return tensor
+
+
+def _check_size(start: bytes, size: int) -> None:
+    """A safetensors file starts with its header's length."""
+    if size > MOST_BYTES or MOST_HEADER_BYTES < int.from_bytes(start, "little") <= size:
+        raise SoftpromptError(
+            "it is over the limit for a prompt file: 1 GiB, of which 16 MiB for its text. "
+            "Use a shorter prompt, or fewer demonstrations."
+        )
+
+
+def _outline(path: Path, file: Any) -> PromptFile:
+    """The file with zeros, which take no memory, in place of its tensors."""
+    header = _header(file.metadata())
+    if unknown := set(file.keys()) - _RANKS.keys():
+        raise SoftpromptError(f"it has tensors that no prompt has: {listing(unknown)}.")
+    members = require_count("members", header.get("members", 1), most=MOST_MEMBERS)
+    zeros = {name: np.broadcast_to(0.0, _shape(file, name, members)) for name in file.keys()}
+    name, method = header["name"], header["method"]
+    if not isinstance(name, str) or not isinstance(method, str if zeros else type(None)):
+        raise ValueError("its name or method doesn't fit its tensors")
+    task, backbone = Task.from_dict(header["task"]), Identity(**header["backbone"])
+    offset, before_bos = _placement(header["placement"])
+    run, scores = (_figures(header.get(key, {})) for key in ("run", "scores"))
+    others = [zeros] * (members - 1 if zeros else 0)
+    return PromptFile(
+        name, task, method, backbone, zeros, offset, before_bos, run, scores, others, path
+    )
+
+
+def _filled(outline: PromptFile, file: Any) -> PromptFile:
+    members: list[dict[str, np.ndarray]] = [{} for _ in outline.members]
+    for name, zeros in outline.tensors.items():
+        stack = finite(name, file.get_tensor(name)).reshape(-1, *zeros.shape)
+        for own, tensor in zip(members, stack, strict=True):
+            own[name] = tensor.copy()  # Not left mapped to a file that can change.
+    return replace(outline, tensors=members[0], others=members[1:])
 
 
 def _header(metadata: dict[str, str] | None) -> dict[str, Any]:
@@ -170,15 +201,15 @@ def _figures(given: Any) -> dict[str, float]:
     return figures
 
 
-def _tensors(file: Any, name: str, members: int) -> np.ndarray:
-    """Each member's tensor. Only an ensemble's file has a dimension for that."""
-    lead = [members] if members > 1 else []
+def _shape(file: Any, name: str, members: int) -> list[int]:
+    """That of one member's tensor. Only an ensemble's file has a dimension for the members."""
     dtype, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
-    rank = len(lead) + _RANKS[name]
-    if dtype != "F32" or len(shape) != rank or 0 in shape or shape[: len(lead)] != lead:
+    rank, lead = _RANKS[name], [members] if members > 1 else []
+    if dtype != "F32" or 0 in shape or len(shape) < rank or shape[:-rank] != lead:
         raise SoftpromptError(
-            f"expected {name} to be F32 with {rank} dimensions, none empty, but found "
-            f"{dtype} {shape}."
+            f"expected {name} to be F32 with {len(lead) + rank} dimensions, none empty, but found "
+            f"{dtype} {brief(shape)}."
         )
-    tensor = finite(name, file.get_tensor(name).copy())  # Not mapped to a file that can change.
-    return tensor if lead else tensor[None]
+    if name != "label_vectors":
+        require_count("its length", shape[-3 if rank == 5 else -2], most=MAX_SOFT_TOKENS)
+    return shape[-rank:]

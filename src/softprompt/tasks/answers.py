@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from softprompt.errors import SoftpromptError, brief, listing
-from softprompt.tasks.rows import Row, as_text, as_unicode, cell, find_column, fold
+from softprompt.tasks.rows import Row, as_text, as_unicode, cell, find_column, fold, fold_label
 
 Label = str | int | float
 Words = Mapping[Label, tuple[str, ...]]
@@ -96,7 +96,7 @@ class Labels(Scored):
         self._exact = {str(label): index for index, label in enumerate(words)}
         self._folded: dict[str, list[int]] = {}
         for index, label in enumerate(words):
-            self._folded.setdefault(fold(label), []).append(index)
+            self._folded.setdefault(fold_label(label), []).append(index)
 
     def candidates(self, row: Row) -> Words:
         return self.words
@@ -107,7 +107,7 @@ class Labels(Scored):
         for text in (as_text(value, self.target), str(getattr(value, "number", value))):
             if text in self._exact:
                 return self._exact[text]
-            if len(matches := self._folded.get(fold(text), [])) == 1:
+            if len(matches := self._folded.get(fold_label(text), [])) == 1:
                 return matches[0]
         raise SoftpromptError(
             f"expected one of the labels {listing(self.labels)} in {self.target!r}, but found "

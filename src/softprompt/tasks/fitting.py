@@ -11,9 +11,6 @@ from softprompt.tasks.example import Example, Ids
 from softprompt.tasks.layout import Layout
 from softprompt.tasks.rows import each
 
-CHARACTERS_PER_TOKEN = 64
-"""Text is clipped at this rate before it is tokenised, so that a huge cell costs little."""
-
 
 @dataclass
 class Notes:
@@ -59,10 +56,11 @@ class Fitter:
         self.bare = len(self._encode(dict.fromkeys(columns, ""), ()))
 
     def clip(self, text: str) -> str:
-        return text[: self.limit * CHARACTERS_PER_TOKEN]
+        return text[: self.layout.most]
 
     def draft(self, fields: dict[str, str], shots: Sequence[str]) -> Draft:
         clipped = {name: self.clip(text) for name, text in fields.items()}
+        shots = self.layout.hopeful(shots)
         return Draft(fields, shots, self.layout.fill(clipped, shots))
 
     def room(self, answer: int) -> int:

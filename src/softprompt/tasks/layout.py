@@ -13,9 +13,16 @@ from softprompt.tasks.vocabulary import SOFT, Vocabulary
 
 class Layout:
     def __init__(
-        self, task: Task, vocabulary: Vocabulary, frame: Frame, soft: int, before_bos: bool = False
+        self,
+        task: Task,
+        vocabulary: Vocabulary,
+        frame: Frame,
+        soft: int,
+        before_bos: bool,
+        most: int,
     ) -> None:
-        self.vocabulary = vocabulary
+        """Past `most` characters, a text can't fit, and so need not be tokenised."""
+        self.vocabulary, self.most = vocabulary, most
         self.frame = frame
         if task.chat and frame.kind != "decoder":
             raise SoftpromptError(f"chat=True needs a decoder, but this model is {frame.kind}.")
@@ -60,13 +67,23 @@ class Layout:
             raise SoftpromptError("The tokenizer has no end token. Set its eos_token.")
 
         # Demonstrations that are chosen by likeness differ by row, just as the fields do.
-        shots = ["\0"] if task.nearest or task.draws else self.shots
+        shots = ["\0"] if task.nearest or task.draws else self.hopeful(self.shots)
         text = self.fill(dict.fromkeys(task.columns, "\0"), shots).partition("\0")[0]
         # The last token before a field may merge with the row's text.
         lead = self.encode([text.rstrip()])[0] if text.strip() else self._frame(())
         lead = lead[: len(lead) - len(self.tail)]
         self.lead: Ids = lead[:-1] if text.strip() and lead[-1] >= 0 else lead
         """The tokens with which nearly every row begins."""
+
+    def hopeful(self, shots: Sequence[str]) -> list[str]:
+        """The last demonstrations, up to the first that can't fit."""
+        kept, room = [], self.most
+        for shot in reversed(shots):
+            if room <= 0:
+                break
+            kept.append(shot[-room:])
+            room -= len(shot) + len(self._separator)
+        return kept[::-1]
 
     def fill(self, fields: Mapping[str, str], shots: Sequence[str] = ()) -> str:
         text = "".join(p if isinstance(p, str) else fields[p.column] for p in self._pieces)

@@ -15,6 +15,8 @@ from softprompt.tasks.task import Task
 from softprompt.tasks.verbalizer import Verbalizer
 from softprompt.tasks.vocabulary import Vocabulary
 
+CHARACTERS_PER_TOKEN = 64
+"""Text is clipped at this rate before it is tokenised, so that a huge cell costs little."""
 CONTENT_FREE = ("N/A", "", "[MASK]")
 
 
@@ -38,10 +40,11 @@ class Renderer:
         self.task = task
         self.vocabulary = vocabulary
         self.kind = frame.kind
-        self.layout = Layout(task, vocabulary, frame, soft, before_bos)
         usual = vocabulary.tokenizer.model_max_length
         usual = frame.positions or (usual if usual < 10**6 else 512)
         self.limit = min(task.max_length or usual, frame.positions or 10**9) - prefix
+        most = max(self.limit, 0) * CHARACTERS_PER_TOKEN
+        self.layout = Layout(task, vocabulary, frame, soft, before_bos, most)
         self.fitter = Fitter(self.layout, task.columns, self.limit)
         self._shots = Shots(task, self.layout.shots)
         self._label_vectors = label_vectors

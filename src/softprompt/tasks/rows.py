@@ -1,6 +1,7 @@
 """Read a row's cells, whatever the case and spacing of its columns' names."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
@@ -10,6 +11,7 @@ from softprompt.errors import SoftpromptError, brief, listing
 
 T = TypeVar("T")
 Row = Mapping[str, Any] | str
+_WHOLE = re.compile(r"^(-?\d+)\.0$")
 
 
 def each(read: Callable[[Any], T], rows: Iterable[Any], places: Iterable[str]) -> list[T]:
@@ -26,6 +28,11 @@ def each(read: Callable[[Any], T], rows: Iterable[Any], places: Iterable[str]) -
 def fold(name: object) -> str:
     """A column or label's name without the case, spaces and Unicode forms that people vary."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
+
+
+def fold_label(name: object) -> str:
+    """Likewise, and without the `.0` that data frames and spreadsheets add or drop."""
+    return _WHOLE.sub(r"\1", fold(name))
 
 
 def find_column(row: Row, column: str) -> str | None:

@@ -23,6 +23,9 @@ from softprompt.tasks.template import Field, parse, show
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 SEPARATOR = "\n\n"
 MOST_DRAWS = 64
+LONGEST_TEXT = 10**6
+MOST_SHOWN = 2**25
+"""Characters in all of a task's demonstrations, once they fill its template."""
 
 
 class Task:
@@ -209,6 +212,12 @@ class Task:
             )
         if self.system is not None and not self.chat:
             raise SoftpromptError("system= is a message in a chat template, so pass chat=True too.")
+        fields = [piece.column for piece in self.pieces if isinstance(piece, Field)]
+        shown = sum(len(row[column]) for row in self.demonstrations for column in fields)
+        if shown + len(self.demonstrations) * len(self.template + self.separator) > MOST_SHOWN:
+            raise SoftpromptError(
+                f"The demonstrations fill over {MOST_SHOWN:,} characters. Give fewer."
+            )
         if self.nearest and not self.demonstrations:
             raise SoftpromptError("nearest= picks among demonstrations=, so give some.")
         if self.draws and (self.nearest or not (self.labels and self.demonstrations)):
@@ -222,5 +231,7 @@ def _require(expected: Any, **options: object) -> None:
         if not isinstance(value, expected):
             kind = getattr(expected, "__name__", expected)
             raise SoftpromptError(f"A task's {name} must be {kind}, but is {brief(value)}.")
-        if isinstance(value, str):
-            as_unicode(value, name)
+        if isinstance(value, str) and len(as_unicode(value, name)) > LONGEST_TEXT:
+            raise SoftpromptError(
+                f"A task's {name} has at most {LONGEST_TEXT:,} characters, not {len(value):,}."
+            )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from softprompt.errors import SoftpromptError, brief
 
 MAX_SOFT_TOKENS = 4096
+MOST_PLACEHOLDERS = 100
 _SYNTAX = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 
 
@@ -41,6 +42,8 @@ def parse(template: str) -> tuple[Piece, ...]:
             piece, text = _placeholder(part), "".join(literal)
             pieces += [text if isinstance(piece, Field) else text.rstrip(" "), piece]
             literal = []
+    if (count := len(pieces) // 2) > MOST_PLACEHOLDERS:
+        raise SoftpromptError(f"A template has at most {MOST_PLACEHOLDERS} fields, not {count:,}.")
     masks = pieces.count(Mask())
     if masks > 1:
         raise SoftpromptError(f"A template has at most one {{mask}}, but this one has {masks}.")

@@ -4,10 +4,11 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from softprompt.errors import SoftpromptError, brief
 from softprompt.tasks.example import Ids
-from softprompt.tasks.vocabulary import Vocabulary
+from softprompt.tasks.vocabulary import Vocabulary, common_length
 
 # Past all of these, scoring every label would cost a training row several times its input.
 MANY_LABELS = 20
@@ -46,12 +47,13 @@ class Verbalizer:
                     f"The label word {brief(word)} has {problem} in this model's vocabulary. "
                     "Give each label words that the model can tell apart: labels={name: word}."
                 )
-        stems = {ids[:n] for ids in encoded for n in range(1, len(ids))}
+        # In order, a label that begins others comes just before one of them.
+        pairs = list(pairwise([(), *sorted(owners)]))
+        stems = {first for first, second in pairs if second[: len(first)] == first}
+        branches = sum(len(second) - 1 - common_length(first, second) for first, second in pairs)
         answers = tuple((*ids, end) if end is not None and ids in stems else ids for ids in encoded)
         long = (
-            len(set(map(len, answers))) > MANY_LENGTHS
-            if end is None
-            else len(stems) > MANY_BRANCHES
+            len(set(map(len, answers))) > MANY_LENGTHS if end is None else branches > MANY_BRANCHES
         )
         costly = long and len(synonyms) > MANY_LABELS
         return cls(answers, tuple(label for label, _ in words), end is None, costly)

@@ -62,7 +62,7 @@ class Run:
                 losses, interrupted = self._step(active, bool(caught))
                 rate = sum(learner.batch_size for learner in active) / (time.monotonic() - began)
                 bar.set_postfix_str(
-                    f"loss {sum(losses) / len(losses):.3f}, {rate:.0f} rows/s", False
+                    f"loss {sum(losses) / len(losses):.3f}, {rate:.1f} rows/s", False
                 )
                 bar.update()
                 for learner, loss in zip(active, losses, strict=True):
