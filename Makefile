@@ -5,7 +5,7 @@ READY := .venv/installed
 OLDEST := .venv/oldest
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-oldest lint benchmark
+.PHONY: install demo test test-oldest lint docs benchmark
 
 install: $(READY)
 
@@ -34,6 +34,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(READY)
+	$(BIN)/python docs/write_api.py
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py --data $(DATA) --grid $(GRID)

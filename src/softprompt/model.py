@@ -79,6 +79,7 @@ class PromptModel(nn.Module):
 
     @property
     def tasks(self) -> dict[str, Task]:
+        """Each task by its name, in the order of adding."""
         return {name: binding.task for name, binding in list(self._bindings.items())}
 
     def train(self, mode: bool = True) -> Self:
@@ -112,6 +113,7 @@ class PromptModel(nn.Module):
         self._bindings[name] = binding
 
     def remove_task(self, name: str) -> None:
+        """Drop a task and its prompt."""
         self.binding(name)
         del self._bindings[name], self.prompts[_key(name)]
 
@@ -241,6 +243,7 @@ class PromptModel(nn.Module):
         return Batch(names, examples)
 
     def forward(self, batch: Batch) -> Output:
+        """A batch's mean `loss`, and each row's in `losses`."""
         if not isinstance(batch, Batch) or not batch:
             raise SoftpromptError(
                 f"Expected rows from model.collate(...), but found {brief(batch)}."

@@ -110,9 +110,11 @@ class PromptEncoder(nn.Module, ABC):
         """Create the parameters. `add_task` calls this once."""
 
     @abstractmethod
-    def forward(self) -> Prompt: ...
+    def forward(self) -> Prompt:
+        """The tensors, as the parameters now make them."""
 
     def choose_length(self, setting: Setting, usual: int) -> None:
+        """Unless a length was given, take the template's, or else `usual` if there is room."""
         self.length = self.length or setting.placed or min(usual, setting.spare)
 
     def token_parameters(self) -> list[nn.Parameter]:

@@ -25,6 +25,7 @@ _HOMES = {
     }.items()
     for name in names
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
