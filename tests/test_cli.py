@@ -64,6 +64,15 @@ def test_the_guessed_task_leaves_out_ids_and_the_label_in_other_words():
     assert guess.labels(rows[1:], "a_b") is None
 
 
+def test_an_empty_column_is_neither_input_nor_answer():
+    rows = [{"text": f"row {n}", "kind": "ab"[n % 2], "notes": " "} for n in range(6)]
+    assert guess.target(rows, []) == "kind"
+    assert guess.template(rows, "kind", True) == "Text: {text}\nKind:"
+    assert guess.target([{**row, "label": None} for row in rows], []) == "label"
+    with pytest.raises(sp.SoftpromptError, match="no column that holds input"):
+        guess.template([{**row, "text": ""} for row in rows], "kind", True)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -86,7 +86,8 @@ def target(rows: Sequence[Row], shown: Sequence[str]) -> str:
     columns = _columns(rows)
     unseen = [name for name in columns if fold(name) not in map(fold, shown)]
     named = (name for usual in _ANSWERS for name in unseen if fold(name) == usual)
-    others = [name for name in unseen if not _BOOKKEEPING.fullmatch(fold(name))]
+    filled = [name for name in unseen if columns[name] is not None]
+    others = [name for name in filled if not _BOOKKEEPING.fullmatch(fold(name))]
     if len(columns) < 2 or not (found := [*named, *reversed(others)]):
         raise SoftpromptError(
             f"Training needs a column of inputs and one of answers, but found {listing(columns)}."
@@ -140,7 +141,8 @@ def template(rows: Sequence[Row], target: str, classifies: bool, hidden: Sequenc
     ]
     if not columns:
         raise SoftpromptError(
-            f"Found no column of input among {listing(_columns(rows))}. Name it in a --template."
+            f"Found no column that holds input among {listing(_columns(rows))}. "
+            "Fill one in, or name it in a --template."
         )
     if unfit := [name for name in columns if re.search(r"[{}]|^(mask$|soft(:|$))", name.strip())]:
         raise SoftpromptError(f"A template can't name the column {unfit[0]!r}. Rename it.")
@@ -155,13 +157,16 @@ def words(name: object) -> str:
 
 
 def _columns(rows: Sequence[Row]) -> dict[str, Any]:
-    """Each column with one of its values. Any one row of JSON may lack some."""
-    found: dict[str, tuple[str, Any]] = {}
-    for row in rows[:1000]:
+    """Each column with one of its values, or None if it is empty. A row of JSON may lack some."""
+    found: dict[str, Any] = {}
+    for row in rows:
         for name, value in () if isinstance(row, str) else row.items():
-            if value is not None:
-                found.setdefault(fold(name), (name, value))
-    return dict(found.values())
+            if found.get(name) is None:
+                found[name] = value if str(value).strip() else None
+    spellings: dict[str, str] = {}
+    for name in found:
+        spellings.setdefault(fold(name), name)
+    return {name: found[name] for name in spellings.values()}
 
 
 def _answer(row: Row, target: str) -> Any:
