@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 import softprompt as sp
-from softprompt import recipes
+from softprompt import engine, recipes
 
 TASK = sp.Task("text: {text}\nit was", {"up": "good", "down": "bad"})
 
@@ -36,6 +36,18 @@ def test_a_comparison_holds_each_prompts_own_score():
     scores = recipes.compare(model, rows, {"hard": tasks, "loaded": ["last"]})
     assert len(scores["hard"]) == 6 and list(model.tasks) == ["last"]
     assert scores["hard"][-1] == scores["loaded"][0] == model.evaluate(rows)["accuracy"]
+
+
+def test_a_comparison_reads_a_row_once_for_a_prompt_and_its_calibrated_form(monkeypatch):
+    model, rows, read = tiny.model("gpt2"), tiny.moods(), []
+    plain = recipes.variants(TASK, rows, shots=2, sets=3)
+    groups = {"plain": plain, "calibrated": [task.replace(calibrate=True) for task in plain]}
+    apart = {title: recipes.compare(model, rows, {0: own})[0] for title, own in groups.items()}
+    scores = engine.scores
+    monkeypatch.setattr(engine, "scores", lambda b, own: read.extend(own) or scores(b, own))
+    assert recipes.compare(model, rows, groups) == apart
+    assert apart["plain"] != apart["calibrated"]
+    assert len(read) <= 3 * (len(rows) + 3)
 
 
 @pytest.mark.parametrize(

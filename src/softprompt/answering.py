@@ -116,13 +116,16 @@ def generate(
 
 def probabilities(backbone: engine.Backbone, questions: Sequence[Question]) -> list[Chances]:
     # Rows with the same demonstrations have the same blanks, so each input is scored only once.
-    numbers: dict[engine.Row, int] = {}
+    inputs: dict[object, tuple[int, engine.Row]] = {}
 
     def number(prompt: Prompt, draw: Sequence[Example]) -> list[int]:
-        return [numbers.setdefault(engine.Row(prompt, e), len(numbers)) for e in draw]
+        learned = prompt if prompt.tensors() else None  # Hard prompts differ only in their tokens.
+        return [
+            inputs.setdefault((learned, e), (len(inputs), engine.Row(prompt, e)))[0] for e in draw
+        ]
 
     wanted = [[[number(p, draw) for draw in q.draws] for p in q.prompts] for q in questions]
-    scores = _scores(backbone, list(numbers))
+    scores = _scores(backbone, [row for _, row in inputs.values()])
 
     def calibrated(row: int, *blanks: int) -> np.ndarray:
         return scores[row] - (np.logaddexp.reduce([scores[n] for n in blanks]) if blanks else 0)

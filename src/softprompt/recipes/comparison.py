@@ -2,19 +2,23 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from softprompt import metrics
-from softprompt.errors import require_count
+from softprompt.errors import SoftpromptError, require_count
 from softprompt.files import charts
 from softprompt.files.data import read_rows
+from softprompt.files.records import places
 from softprompt.model import PromptModel
 from softprompt.recipes.shots import draw, reorder
 from softprompt.recipes.trying import trying
 from softprompt.tasks import Task
+from softprompt.tasks.rows import Row, each
 
 Scores = Mapping[str, Sequence[float]]
 
@@ -37,24 +41,33 @@ def compare(
     progress: bool = False,
 ) -> dict[str, list[float]]:
     """Score each group's hard prompts, or names of loaded tasks, by the first of their metrics."""
-    tasks = [model.binding(m).task if isinstance(m, str) else m for g in groups.values() for m in g]
+    members = [member for group in groups.values() for member in group]
+    tasks = [model.binding(m).task if isinstance(m, str) else m for m in members]
     rows = read_rows(data, [column for task in tasks for column in task.needs])
+    if not rows:
+        raise SoftpromptError("There are no rows to compare on.")
+    # A hard prompt and its calibrated form read the same inputs, so one batch serves both.
+    batches: dict[str, dict[int, Task | str]] = {}
+    for index, member in enumerate(members):
+        key = member if isinstance(member, str) else member.replace(calibrate=False).to_dict()
+        batches.setdefault(repr(key), {})[index] = member
+    scores: dict[int, float] = {}
+    for batch in tqdm(batches.values(), unit="prompt", disable=not progress):
+        scores.update(zip(batch, _scores(model, rows, [*batch.values()]), strict=True))
+    in_order = map(scores.__getitem__, count())
+    return {title: list(islice(in_order, len(group))) for title, group in groups.items()}
 
-    def score(name: str) -> float:
-        first = metrics.choose(model.tasks[name], None)[0]
-        [value] = model.evaluate(rows, name, first).values()
-        bar.update()
-        return value
 
-    def hard(task: Task) -> float:
-        with trying(model, task) as name:
-            return score(name)
-
-    with tqdm(total=len(tasks), unit="prompt", disable=not progress) as bar:
-        return {
-            title: [score(member) if isinstance(member, str) else hard(member) for member in group]
-            for title, group in groups.items()
-        }
+def _scores(model: PromptModel, rows: list[Row], members: list[Task | str]) -> list[float]:
+    with ExitStack() as stack:
+        names = [
+            m if isinstance(m, str) else stack.enter_context(trying(model, m)) for m in members
+        ]
+        task = model.tasks[names[0]]
+        references = each(task.answers.reference, rows, places(rows))
+        answers = iter(model.predict(rows * len(names), [name for name in names for _ in rows]))
+    metric = metrics.choose(task, None)[0]
+    return [float(metric(list(islice(answers, len(rows))), references)) for _ in names]
 
 
 def table(scores: Scores) -> str:
