@@ -83,23 +83,16 @@ def _input(generator: PromptModel, fields: list[str], word: str, at: int) -> Ids
 @torch.no_grad()
 def _shared_beam(generator: PromptModel, inputs: list[Ids], width: int) -> list[tuple[float, Ids]]:
     """Fillings of the two gaps, with the highest mean of all inputs' log-probabilities."""
-    model, tokenizer, (first, second) = (
-        generator.backbone,
-        generator.tokenizer,
-        generator.vocabulary.sentinels,
-    )
-    special = generator.vocabulary.special
+    model, tokenizer = generator.backbone, generator.tokenizer
+    (first, second), special = generator.vocabulary.sentinels, generator.vocabulary.special
     batch = tokenizer.pad({"input_ids": [*map(list, inputs)]}, return_tensors="pt").to(model.device)
-    memory = model.get_encoder()(**batch).last_hidden_state
-    memory, mask = memory.repeat(width, 1, 1), batch.attention_mask.repeat(width, 1)
+    memory, mask = model.get_encoder()(**batch).last_hidden_state, batch.attention_mask
     opening, count = (*generator.engine.frame.opening, first), len(inputs)
-    beams: list[Ids] = [()] * width
-    totals = torch.tensor([0.0] + [-torch.inf] * (width - 1))
+    # The search starts from one beam, so that the inputs' keys are computed once and then copied.
+    beams: list[Ids] = [()]
     finished: list[tuple[float, Ids]] = []
-    tokens, cache = (
-        torch.tensor([opening] * width),
-        EncoderDecoderCache(DynamicCache(), DynamicCache()),
-    )
+    tokens, totals = torch.tensor([opening]), torch.zeros(1)
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
     # transformers renamed this keyword in 5.24.
     keyword = (
         "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -113,20 +106,23 @@ def _shared_beam(generator: PromptModel, inputs: list[Ids], width: int) -> list[
             **{keyword: cache},
         )
         chances = output.logits[:, -1, : len(tokenizer)].float().log_softmax(1)
-        scores = chances.unflatten(0, (width, count)).mean(1).cpu() + totals[:, None]
+        scores = chances.unflatten(0, (-1, count)).mean(1).cpu() + totals[:, None]
         # A third sentinel, or the end token, closes the second gap.
         closing = scores[:, sorted(special - {first, second})].amax(1).tolist()
         finished += [
             (score, own) for score, own in zip(closing, beams, strict=True) if second in own
         ]
-        totals, best = _forbid(scores, beams, generator).flatten().topk(width)
+        totals, best = _forbid(scores, beams, generator).flatten().topk(min(width, scores.numel()))
         parents, tokens = best // scores.shape[1], best[:, None] % scores.shape[1]
         beams = [(*beams[p], t) for p, [t] in zip(parents.tolist(), tokens.tolist(), strict=True)]
         finished = sorted((f for f in finished if f[0] > -torch.inf), reverse=True)[:width]
         if len(finished) == width and totals[0] < finished[-1][0]:
             break
-        order = (parents[:, None] * count + torch.arange(count)).flatten()
-        cache.self_attention_cache.reorder_cache(order.to(model.device))
+        order = (parents[:, None] * count + torch.arange(count)).flatten().to(model.device)
+        cache.self_attention_cache.reorder_cache(order)
+        if len(order) > len(memory):
+            cache.cross_attention_cache.reorder_cache(order)
+            memory, mask = memory[order], mask[order]
     return finished
 
 
