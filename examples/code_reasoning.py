@@ -1,12 +1,12 @@
 """Answer bAbI's two-fact questions directly, and by writing a program that is then interpreted.
 
-The three styles are one-shot, as in the paper. The last row is supervised: a prefix is trained on
-the right programs for the training stories.
+The three styles are one-shot, as in the paper. The last two rows are supervised: a prefix is
+trained on the right calls for the training stories, a whole story or one sentence at a time.
 """
 
 from data import command, read
 from stories import interpreter
-from stories.styles import LIBRARY, STYLES
+from stories.styles import LIBRARY, STYLES, calls, function, sentences
 
 import softprompt as sp
 
@@ -16,12 +16,34 @@ WORLD = "Turn each sentence into code. People have a location; objects, a carrie
 WRITING = {"max_new_tokens": 1024, "stop_strings": ["```", "\n\n"]}
 
 
+def by_story(model, train, test, steps):
+    model.add_task("story", sp.Task(TEMPLATE, generation=WRITING), sp.PrefixTuning())
+    lessons = [{**row, "target": STYLES["abstract"](row) + "\n```"} for row in train]
+    sp.Trainer(model, "story", steps, batch_size=2).fit(lessons)
+    return model.predict(test, "story")
+
+
+def by_sentence(model, train, test, steps):
+    """A small model loses its place in a long story. Here it has no place to keep."""
+    task = sp.Task("Sentence: {text}\nCode:", generation={"max_new_tokens": 16})
+    model.add_task("sentence", task, sp.PrefixTuning())
+    lessons = [{"text": text, "target": call} for row in train for text, call in calls(row)]
+    sp.Trainer(model, "sentence", steps, batch_size=8).fit(lessons)
+    stories = [[*sentences(row), row["question"]] for row in test]
+    texts = sorted({text for story in stories for text in story})
+    written = dict(zip(texts, model.predict(texts, "sentence"), strict=True))
+    return [function("story()", map(written.get, story)) for story in stories]
+
+
+SUPERVISED = {"by-story": by_story, "by-sentence": by_sentence}
+
+
 def main(
     folder,
     backbone="HuggingFaceTB/SmolLM2-360M-Instruct",
     rows=200,
-    steps=240,
-    ways="direct,comment,specific,abstract,supervised",
+    steps=80,
+    ways="direct,comment,specific,abstract,by-story,by-sentence",
     dtype="float32",
 ):
     model = sp.PromptModel.from_pretrained(backbone, dtype)
@@ -39,13 +61,12 @@ def main(
             generation=WRITING,
         )
         model.add_task(name, task)
-    model.add_task("supervised", sp.Task(TEMPLATE, generation=WRITING), sp.PrefixTuning())
 
     for way in ways.split(","):
-        if way == "supervised":
-            lessons = [{**row, "target": STYLES["abstract"](row) + "\n```"} for row in train]
-            sp.Trainer(model, way, steps, batch_size=2).fit(lessons)
-        answers = model.predict(test, way)
+        if way in SUPERVISED:
+            answers = SUPERVISED[way](model, train, test, steps)
+        else:
+            answers = model.predict(test, way)
         if way != "direct":
             answers = [interpreter.run(f"{LIBRARY}\n{program}") for program in answers]
         right = sum(answer == row["answer"] for answer, row in zip(answers, test, strict=True))

@@ -29,9 +29,13 @@ LIBRARY = "\n".join(
 )
 
 
+def sentences(row):
+    return re.findall(r"\w[^.]*\.", row["story"])
+
+
 def events(row):
     """Each sentence, with its action and that action's arguments."""
-    for sentence in re.findall(r"\w[^.]*\.", row["story"]):
+    for sentence in sentences(row):
         for action, pattern in ACTIONS.items():
             if found := re.match(pattern, sentence):
                 yield sentence, action, found[1], f'"{found[2]}"' if action == "go" else found[2]
@@ -55,9 +59,14 @@ def specific(row):
     return "\n".join([story, *(function(f"{n}()", updates(*e)) for n, e in dict(named).items())])
 
 
+def calls(row):
+    """Each sentence and then the question, with its call of the library."""
+    told = [(sentence, f"{action}({who}, {what})") for sentence, action, who, what in events(row)]
+    return [*told, (row["question"], f"find({sought(row)})")]
+
+
 def abstract(row):
-    calls = [f"{action}({who}, {what})" for _, action, who, what in events(row)]
-    return function("story()", [*calls, f"find({sought(row)})"])
+    return function("story()", [call for _, call in calls(row)])
 
 
 STYLES = {"comment": comment, "specific": specific, "abstract": abstract}
