@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from peer import Peer
 
 import softprompt as sp
-from softprompt.engine import graphs, products
+from softprompt.engine import products
 
 METHODS = {
     "prompt": (sp.PromptTuning, peft.PromptTuningConfig),
@@ -186,10 +186,7 @@ def contenders(cell, task, arguments):
             theirs(rows)
 
     def stock(rows):
-        with (
-            patch.object(products, "choose", lambda *_: torch.nn.functional.linear),
-            patch.object(graphs.Graphs, "usable", lambda _: False),
-        ):
+        with patch.object(products, "choose", lambda *_: torch.nn.functional.linear):
             ours(rows)
 
     sides = {"ours": ours, "stock": stock, "peft": theirs, "best": their_best}
@@ -220,9 +217,7 @@ def measure(cell, arguments, rate):
             times[name].append(gauges.seconds(partial(side, batch), device))
     if cell.work == "train":
         for name in ("ours", "peft", "best"):
-            # A graph holds its memory between steps, where the gauge would miss it.
-            side = sides["stock" if (name, device.type) == ("ours", "cuda") else name]
-            result[f"{name}_bytes"] = gauges.peak_bytes(partial(side, batch), device)
+            result[f"{name}_bytes"] = gauges.peak_bytes(partial(sides[name], batch), device)
         needed = gauges.operations(partial(sides["stock"], batch))
         result["share"] = needed / times["ours"][-1] / rate
     return with_best(result | times)
@@ -244,7 +239,7 @@ def gain(result, slower):
 
 HEADER = (
     "| Work | PEFT, ms | Its best, ms | Ours, ms | Gain (range) | Over its best "
-    "| From the matrix routine or graphs | PEFT, MB | Its best, MB | Ours, MB | Rate |\n"
+    "| From the matrix routine | PEFT, MB | Its best, MB | Ours, MB | Rate |\n"
     f"|---{'|--:' * 10}|"
 )
 

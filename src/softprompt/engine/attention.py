@@ -45,8 +45,8 @@ class Plan:
     arrangement: Arrangement
     given: Sequence[Sequence[Tensor]] = ()
     """Keys and values that aren't computed: per block and layer, `[2, length, heads, size]`."""
-    record: list[Tensor] | None = None
-    """If a list, it receives each layer's `[1, 2, keys, heads, size]`, the given keys first."""
+    record: list[tuple[Tensor, Tensor]] | None = None
+    """If a list, it receives each layer's keys and values, the given ones first."""
     _masks: dict[object, Tensor] = field(default_factory=dict)
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,7 +54,7 @@ class Plan:
             keys, values = zip(*(block[layer].to(key) for block in self.given), strict=True)
             key, value = torch.cat([*keys, key]), torch.cat([*values, value.to(key)])
         if self.record is not None:
-            self.record.append(torch.stack([key, value.to(key)])[None])
+            self.record.append((key, value))
         return key, value
 
     def mask(self, index: int, like: Tensor, window: Any, bias: PositionRule | None) -> Tensor:

@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from softprompt.engine import stepping
+from softprompt.engine.attention import Pass, Plan
 from softprompt.engine.backbones import Backbone
-from softprompt.engine.cache import Cache
+from softprompt.engine.cache import Cache, Caches
 from softprompt.engine.scoring import batches
 from softprompt.engine.search import Decode, Request, Search, advance
 from softprompt.errors import SoftpromptError
@@ -122,7 +123,7 @@ def _start(backbone: Backbone, joining: list[Search]) -> Iterator[Cohort]:
             beams, caches = searches[members[0]].request.options.num_beams, {}
             for site, keys in reading.encoded.keys.items() if goes_on else ():
                 seen = [keys.spans.seen_by(last) for last in lasts[members]]
-                caches[site] = Cache.of(keys, seen, beams, grows=site == "decoder")
+                caches[site] = Cache(keys, seen, beams, grows=site == "decoder")
             first = logits[reading.places[members]][:, None].expand(-1, beams, -1)
             yield Cohort([searches[index] for index in members], caches, first)
 
@@ -137,7 +138,20 @@ def _alike(searches: list[Search]) -> Iterator[list[int]]:
 
 
 def _step(backbone: Backbone, cohorts: list[Cohort]) -> None:
-    tokens = [beam[-1] for own in cohorts for search in own.searches for beam in search.beams]
-    logits = stepping.step(backbone, [cohort.caches for cohort in cohorts], tokens)
-    for cohort, own in zip(cohorts, logits, strict=True):
-        cohort.logits = own
+    """Run every beam's newest token in one pass."""
+    stack = backbone.stacks[-1]
+    tokens: list[int] = []
+    for cohort in cohorts:
+        start = len(tokens)
+        tokens += [beam[-1] for search in cohort.searches for beam in search.beams]
+        for cache in cohort.caches.values():
+            cache.step(slice(start, len(tokens)))
+    positions = torch.cat([c.caches["decoder"].query_positions.flatten() for c in cohorts])
+    plans = {site: Plan(Caches([c.caches[site] for c in cohorts])) for site in stack.sites}
+    embeddings = stack.embed(tokens)
+    # The encoder's keys are cached, but the layers still want something to project.
+    memory = embeddings.new_zeros(1, backbone.stacks[0].hidden) if "cross" in plans else None
+    logits = backbone.head(stack(embeddings, positions.to(stack.device), Pass(plans), memory))
+    for cohort in cohorts:
+        own = logits[cohort.caches["decoder"].tokens]
+        cohort.logits = own.unflatten(0, (len(cohort.searches), -1))

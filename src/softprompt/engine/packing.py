@@ -1,22 +1,36 @@
 """Gather rows and their prompts into one pass through a stack."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from operator import add
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from softprompt.encoders import Prompt
-from softprompt.engine import dense, folding
+from softprompt.engine import folding
 from softprompt.engine.attention import Pass, Plan
-from softprompt.engine.cache import Keys
 from softprompt.engine.forest import GROUND, Array, Forest, Order, Spans
 from softprompt.engine.stack import Stack
 from softprompt.engine.tiles import tile
 from softprompt.engine.transfer import send
 from softprompt.errors import SoftpromptError
+
+
+@dataclass
+class Keys:
+    """All the keys of one site in a finished pass."""
+
+    spans: Spans
+    layers: list[tuple[Tensor, Tensor]] | None
+
+    def select(self, index: Array) -> Tensor:
+        """Recorded keys and values as `[layers, 2, keys, heads, size]`."""
+        assert self.layers is not None
+        device = self.layers[0][0].device
+        at = send(index, device)
+        picked = [part[at.to(part.device)].to(device) for pair in self.layers for part in pair]
+        return torch.stack(picked).unflatten(0, (-1, 2))
 
 
 @dataclass
@@ -82,51 +96,36 @@ class Packing:
             computed["cross"] = Spans(
                 order.start[owners], order.stop[owners], np.zeros_like(owners)
             )
-        spans = {s: (self._given_spans(s, order), own) for s, own in computed.items()}
-        given = {site: list(self._given.get(site, {}).values()) for site in computed}
-        embeddings, positions = self._embed(order.tokens), order.spans.positions
-        attended = None if memory is None else memory[0]
-        wanted = None if read is None else send(order.start[read], device)
-        if not checkpoint and dense.suits(self.stack, len(positions), spans):
-            states, keys = dense.run(
-                self.stack, embeddings, positions, spans, given, attended, record
-            )
-        else:
-            plans, attended = self._plans(positions, spans, given, attended, record)
-            few = wanted is not None and len(wanted) < 0.8 * len(positions)
-            state = Pass(plans, wanted if few else None, checkpoint and not record)
-            states = self.stack(embeddings, send(positions, device), state, attended).to(device)
-            keys = {s: Keys(add(*spans[s]), plan.record or []) for s, plan in plans.items()}
-        return Encoded(states if wanted is None else states.index_select(0, wanted), order, keys)
-
-    def _plans(
-        self,
-        positions: Array,
-        spans: Mapping[str, tuple[Spans, Spans]],
-        given: Mapping[str, list[Tensor]],
-        memory: Tensor | None,
-        record: bool,
-    ) -> tuple[dict[str, Plan], Tensor | None]:
-        """Each site's tiles, and the memory that the layers should project."""
         plans: dict[str, Plan] = {}
-        for site, (before, own) in spans.items():
-            blocks, device = [block.unbind() for block in given[site]], self.stack.device
-            if site == "cross" and memory is not None and self._folds(memory, own, record):
+        keys, positions = {}, order.spans.positions
+        attended = None if memory is None else memory[0]
+        for site, own in computed.items():
+            given = self._given.get(site, {})
+            spans = self._given_spans(given, order) + own
+            blocks = [block.unbind() for block in given.values()]
+            if site == "cross" and attended is not None and self._folds(attended, own, record):
                 rows = np.union1d(own.first, [len(positions)])
-                tiling = tile(before + own, positions, device, rows)
-                plans[site] = folding.FoldedPlan(arrangement=tiling, given=blocks, memory=memory)
-                memory = memory.new_zeros(1, memory.shape[1])
+                tiling = tile(spans, positions, device, rows)
+                plans[site] = folding.FoldedPlan(arrangement=tiling, given=blocks, memory=attended)
+                attended = attended.new_zeros(1, attended.shape[1])
             else:
-                tiling = tile(before + own, positions, device)
-                plans[site] = Plan(tiling, blocks, [] if record else None)
-        return plans, memory
+                plans[site] = Plan(tile(spans, positions, device), blocks, [] if record else None)
+            keys[site] = Keys(spans, plans[site].record)
+        wanted = None if read is None else send(order.start[read], device)
+        few = wanted is not None and len(wanted) < 0.8 * len(order.tokens)
+        states = self.stack(
+            self._embed(order.tokens),
+            send(positions, device),
+            Pass(plans, wanted if few else None, checkpoint and not record),
+            attended,
+        ).to(device)
+        return Encoded(states if wanted is None else states.index_select(0, wanted), order, keys)
 
     def _folds(self, memory: Tensor, spans: Spans, record: bool) -> bool:
         size, queries = self.stack.sites["cross"][2], spans.last.max()
         return self.stack.folds and not record and folding.pays(memory, spans, queries, size)
 
-    def _given_spans(self, site: str, order: Order) -> Spans:
-        given = self._given.get(site, {})
+    def _given_spans(self, given: dict[int, Tensor], order: Order) -> Spans:
         lengths = np.array([block.shape[2] for block in given.values()], np.int64)
         nodes = np.repeat(np.array(list(given), np.int64), lengths)
         # Given keys stand just before their root's first token.

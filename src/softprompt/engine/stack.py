@@ -11,7 +11,6 @@ from transformers.pytorch_utils import Conv1D
 
 from softprompt.engine import quirks
 from softprompt.engine.attention import NAME, Pass
-from softprompt.engine.graphs import Graphs
 from softprompt.engine.products import is_plain_linear
 from softprompt.engine.transfer import send
 from softprompt.engine.twin import clone, current_forward, override
@@ -35,9 +34,6 @@ class Stack:
         self.sites: dict[str, tuple[int, int, int]] = {}
         """The layers, key heads and head size of each attention site."""
         self._survey(memory_width)
-        parts = nn.ModuleList([twin, *filter(None, [self._positions])])
-        # A layer keeps about twenty vectors of each token for the backward pass.
-        self.graphs = Graphs(parts, 20 * self.hidden * self.sites[site][0] * 4)
 
     @property
     def device(self) -> torch.device:

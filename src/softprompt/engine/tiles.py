@@ -27,21 +27,15 @@ class Tiles:
     query_positions: Tensor
     key_positions: Tensor
 
-    @classmethod
-    def of(cls, asking: Tensor, at: Tensor, first: Tensor, last: Tensor, seen: Tensor) -> "Tiles":
-        """From the queries' places and positions, and the keys' spans and positions."""
-        asking = asking[..., None]
-        return cls((first[:, None] <= asking) & (asking < last[:, None]), at, seen)
-
 
 @dataclass(frozen=True)
 class Tiling:
     """Each index covers all the groups, so that a layer takes one gather and one scatter."""
 
     groups: list[Tiles]
-    queries: Tensor | None = None
-    keys: Tensor | None = None
-    places: Tensor | None = None
+    queries: Tensor | None
+    keys: Tensor | None
+    places: Tensor | None
     """Where each token is among the groups' outputs. An index is None if it would move nothing."""
 
     def of_queries(self, states: Tensor) -> list[Tensor]:
@@ -89,7 +83,8 @@ def tile(spans: Spans, positions: Array, device: torch.device, cuts: Array | Non
             np.stack([spans.first[seen], spans.last[seen] * real_keys, spans.positions[seen]]),
             device,
         )
-        groups.append(Tiles.of(asking, asking_at, first, last, seen_at))
+        visible = (first[:, None] <= asking[..., None]) & (asking[..., None] < last[:, None])
+        groups.append(Tiles(visible, asking_at, seen_at))
 
     def index(array: Array, among: int) -> Tensor | None:
         return None if np.array_equal(array, np.arange(among)) else send(array, device)
