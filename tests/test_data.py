@@ -30,8 +30,8 @@ def test_files_as_people_save_them(name, text, wanted, tmp_path):
 
 
 def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
-    (tmp_path / "a.tsv").write_text('text\tlabel\n"so good\tup\nso bad"\tdown\n')
-    assert [row["text"] for row in read_rows(tmp_path / "a.tsv")] == ['"so good', 'so bad"']
+    (tmp_path / "a.tsv").write_text('text\tlabel\n"so" good\tup\nso bad"\tdown\n')
+    assert [row["text"] for row in read_rows(tmp_path / "a.tsv")] == ['"so" good', 'so bad"']
 
 
 def test_frames_data_sets_and_parquet(tmp_path):

@@ -27,10 +27,10 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's r
 def test_a_failed_run_leaves_the_earlier_output(command, content, run):
     run(TRAIN)
     Path("bad.csv").write_text(content)
-    Path("out").write_text("earlier")
+    Path("out").write_bytes(earlier := Path("p").read_bytes())
     before = set(Path().iterdir())
     assert "bad.csv" in run(f"{command} --data bad.csv --output out", 1).err.splitlines()[-1]
-    assert Path("out").read_text() == "earlier" and set(Path().iterdir()) == before
+    assert Path("out").read_bytes() == earlier and set(Path().iterdir()) == before
 
 
 def test_odd_cells_are_answered_in_order(run):
@@ -129,3 +129,22 @@ def test_a_file_cannot_bring_in_a_pickle_or_code(run):
     Path("theirs/config.json").write_text(json.dumps(config))
     assert "custom code" in run("predict --prompt p --data data.csv", 1).err
     assert not Path("ran").exists()
+
+
+def test_a_prompt_replaces_only_a_prompt(tmp_path):
+    model, weights = tiny.model("gpt2"), tmp_path / "model.safetensors"
+    model.backbone.save_pretrained(tmp_path)
+    model.add_task("mood", sp.Task("{text}", ["good", "bad"]), sp.PromptTuning(2))
+    before = weights.read_bytes()
+    with pytest.raises(sp.SoftpromptError, match="not a prompt file, and would be lost"):
+        model.save_task("mood", weights)
+    with pytest.raises(sp.SoftpromptError, match="not a prompt file, and would be lost"):
+        sp.Trainer(model, "mood", output=weights).fit([])
+    assert weights.read_bytes() == before
+
+    model.save_task("mood", own := tmp_path / "mood.safetensors")
+    whole = own.read_bytes()
+    for kept in (0, 100):
+        own.write_bytes(whole[:kept])
+        model.save_task("mood", own)
+        assert own.read_bytes() == whole

@@ -133,13 +133,10 @@ def test_each_row_has_its_own_options(normalize):
 def test_how_the_right_option_is_named():
     answers = sp.Task("{q}", choices=["a", "b", "c"]).answers
     row = {"a": "1", "b": "7", "c": ""}
-    assert [answers.reference({**row, "label": g}) for g in ("B", "7", "1", 0)] == [
-        "7",
-        "7",
-        "1",
-        "1",
-    ]
-    for gold in (1, "c", 3):
+    assert [answers.reference({**row, "label": g}) for g in ("B", "7", "0", 0)] == [*"7711"]
+    shown = sp.Task("{q}", choices=["a", "b"], demonstrations=[{**row, "q": "?", "label": "a"}])
+    assert sp.Task.from_dict(shown.to_dict()).spell() == "? 1"
+    for gold in (1, "1", "c", 3):
         with pytest.raises(sp.SoftpromptError, match="to name one of"):
             answers.reference({**row, "label": gold})
 

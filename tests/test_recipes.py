@@ -38,6 +38,29 @@ def test_a_comparison_holds_each_prompts_own_score():
     assert scores["hard"][-1] == scores["loaded"][0] == model.evaluate(rows)["accuracy"]
 
 
+def test_a_comparison_needs_one_metric():
+    model, rows = tiny.model("gpt2"), tiny.moods(4)
+    with pytest.raises(sp.SoftpromptError, match="'accuracy', 'exact_match' can't be compared"):
+        recipes.compare(model, rows, {"labels": TASK, "text": sp.Task("{text}", target="label")})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: recipes.compare(m, tiny.moods(), [TASK]), "title: tasks or names"),
+        (lambda m: recipes.draw("t", tiny.moods(), 2), "Expected a Task"),
+        (lambda m: recipes.across([([], [])], lambda *_: {}), "one number"),
+        (lambda m: recipes.rerank(m, ["a"], "t", len), "list of scorers"),
+        (lambda m: recipes.rerank(m, ["a"], "t", [lambda *_: 1], seed=0), "a score for each"),
+    ],
+)
+def test_a_misused_recipe_says_what_it_expected(call, message):
+    model = tiny.model("gpt2")
+    model.add_task("t", sp.Task("{text}", generation={"max_new_tokens": 4}))
+    with pytest.raises(sp.SoftpromptError, match=message):
+        call(model)
+
+
 def test_a_comparison_reads_a_row_once_for_a_prompt_and_its_calibrated_form(monkeypatch):
     model, rows, read = tiny.model("gpt2"), tiny.moods(), []
     plain = recipes.variants(TASK, rows, shots=2, sets=3)
@@ -54,6 +77,7 @@ def test_a_comparison_reads_a_row_once_for_a_prompt_and_its_calibrated_form(monk
     ("chain", "number", "words"),
     [
         ("3 + 4 = 7. The answer is $1,200.50. Then 9", "1200.5", "$1,200.50"),
+        ("The answer is 1/2.", "0.5", "1/2"),
         ("The Answer is: -3.0\nQ: 5", "-3", "-3.0"),
         ("It is 10-2", "2", None),
         ("so 100. The answer is New York.", "100", "new york"),

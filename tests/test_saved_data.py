@@ -122,3 +122,34 @@ def test_no_text_in_a_written_table_is_a_formula(run):
     for row in written:
         assert (row["'=name"], row["earlier prediction"]) == ("", "mine")
         assert row["prediction"] == ("'@up" if float(row["probability of @up"]) > 0.5 else "down")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", 'text\na\n""\n\nb\n', ["a", "", "b"]),
+        ("a.jsonl", '{"text": "a"}\n{"text": null}\n', ["a", None]),
+        ("a.csv", "sentence\nhello\nText\nhi\n", ["hello", "Text", "hi"]),
+        ("a.csv", "ticket,topic\na,b\nc,d\n\ne,label\nf,g\n", ["a", "c", "e", "f"]),
+        ("a.csv", "By,Ann\nOn,Monday\n\ntext,label\na,b\n", ["a"]),
+    ],
+)
+def test_no_row_is_taken_for_a_blank_or_a_title(name, text, expected, tmp_path):
+    (tmp_path / name).write_text(text)
+    rows = read_rows(tmp_path / name, ["text", "label"])
+    assert [next(iter(row.values())) for row in rows] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "By,Ann\n\nreview,mood\na,b\n", "line 1.*a title or the header"),
+        ("a.csv", "text,label\na,b\ntext,label\nc,d\n", "line 3: the header comes again"),
+        ("a.tsv", 'text\tlabel\n"so\tup\nbad"\tdown\n', "line 2.*one cell or several rows"),
+        ("a.json", '{"text": {"0": "a"}, "label": {"0": "b"}}', "orient='records'"),
+    ],
+)
+def test_an_ambiguous_file_is_refused(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(sp.SoftpromptError, match=message):
+        read_rows(tmp_path / name, ["text", "label"])

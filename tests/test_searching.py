@@ -136,11 +136,15 @@ def test_where_the_generated_words_go(template, mask_last, expected, monkeypatch
 
 
 @pytest.mark.parametrize("how", [{}, {"encoder": sp.PromptTuning(2)}, {"tune": True}])
-def test_the_winner_of_a_search_is_kept_with_what_it_learned(how):
-    model, rows = tiny.model("bert"), tiny.moods(48)
-    options = {"templates": 2, "words": 2, "draws": 2, "steps": 2, "generator": tiny.model("t5")}
+def test_the_winner_of_a_search_is_kept_with_what_it_learned(how, monkeypatch):
+    model, rows, generator = tiny.model("bert"), tiny.moods(48), tiny.model("t5")
+    # A random T5 never closes its gaps.
+    ids = (*generator.vocabulary.encode(["a"])[0], generator.vocabulary.sentinels[1])
+    monkeypatch.setattr(templates, "_shared_beam", lambda *_: [(0, ids)])
+    options = {"templates": 2, "words": 2, "draws": 2, "steps": 2, "generator": generator}
     found = recipes.search(model, "best", TASK, rows[:16], rows[16:], **options, **how)
     assert found.trials[0].task == TASK and found.trials[-1].task.draws == 2
+    assert found.trials[1].task.template == "{text} a {mask}"
     assert found.model.tasks == {"best": found.best.task}
     assert (found.model is model) == ("tune" not in how) == bool(model.tasks)
     best = max(trial.scores["accuracy"] for trial in found.trials)

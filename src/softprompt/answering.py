@@ -12,7 +12,7 @@ import torch
 from softprompt import engine
 from softprompt.binding import Binding
 from softprompt.encoders import Prompt
-from softprompt.errors import SoftpromptError
+from softprompt.errors import SoftpromptError, overflow
 from softprompt.files.records import places
 from softprompt.tasks import Example, Generation, Ids, Label, Notes
 from softprompt.tasks.answers import Scored, Words
@@ -159,7 +159,7 @@ def _scores(backbone: engine.Backbone, rows: Sequence[engine.Row]) -> list[np.nd
     for batch in engine.batches(backbone, rows):
         table = engine.scores(backbone, [rows[index] for index in batch]).cpu().double()
         if table.softmax(1).isnan().any():
-            raise SoftpromptError("The model's scores are NaN. Load it with dtype='float32'.")
+            raise overflow()
         for index, own in zip(batch, table.numpy(), strict=True):
             results[index] = own[: rows[index].example.labels[-1] + 1]
     return [results[index] for index in range(len(rows))]

@@ -14,6 +14,13 @@ class SoftpromptWarning(UserWarning):
     """The work went on, but its result may not be what was meant."""
 
 
+def overflow() -> SoftpromptError:
+    return SoftpromptError(
+        "The model's scores are NaN. Load it with dtype='float32' or, if it already is, replace "
+        "the prompt, whose values are too large."
+    )
+
+
 @contextmanager
 def blaming(place: str) -> Iterator[None]:
     """Say in an error where it came from."""

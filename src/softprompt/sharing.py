@@ -85,7 +85,7 @@ def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> PromptEncode
     if file.position_offset != (offset := backbone.offset(prompt)):
         raise SoftpromptError(
             f"it starts its tokens at position {file.position_offset}, but this release would "
-            f"start them at {offset}. Upgrade softprompt."
+            f"start them at {offset}. Get a fresh copy, or upgrade softprompt."
         )
     if prompt.label_vectors is not None and task.labels != file.task.labels:
         raise SoftpromptError(

@@ -40,10 +40,11 @@ def run(arguments: Namespace) -> None:
         groups[repr(source)] = [model.load_task(file, source, replace=True)]
 
     scores = comparison.compare(model, rows, groups, progress=True)
+    say(f"Metric:   {(metric := comparison.metric_of(task).__name__)}")
     if arguments.json:
         report(scores)
     else:
         print(comparison.table(scores))
     if arguments.plot:
-        comparison.box_plot(scores, arguments.plot)
+        comparison.box_plot(scores, arguments.plot, metric)
         say(f"Drew {arguments.plot}.")

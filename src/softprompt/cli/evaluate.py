@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from softprompt.cli.common import decoding, open_prompts
 from softprompt.cli.console import report, say
+from softprompt.errors import SoftpromptError
 from softprompt.files import hub
 from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
@@ -11,7 +12,8 @@ from softprompt.files.prompt_file import PromptFile
 
 def run(arguments: Namespace) -> None:
     file = PromptFile.read(hub.locate(arguments.prompt))
-    rows = read_rows(arguments.data, file.task.needs)
+    if not (rows := read_rows(arguments.data, file.task.needs)):
+        raise SoftpromptError(f"{arguments.data} has no rows.")
     model = open_prompts({file.name: file}, arguments)
     say(f"Evaluating {file.name} on {len(rows):,} rows.")
     report(model.evaluate(rows, **decoding(arguments)))

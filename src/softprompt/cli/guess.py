@@ -17,9 +17,11 @@ from softprompt.tasks.rows import Row, cell, each, find_column, fold, fold_label
 from softprompt.tasks.template import Field, escape, parse
 
 MOST_LABELS = 1000
-_ANSWERS = ("label", "target", "references", "labels", "answer", "output", "completion", "response")
+_ANSWERS = ["label", "target", "references", "labels", "answer", "output", "completion", "response"]
+_ANSWERS += ["prediction"]  # An earlier run's output may be all the labels that there are.
 _BOOKKEEPING = re.compile(
     r"(.*[ _-])?(id|idx|index|uid|guid)|task|split|references|unnamed.*|__.*|#|"
+    r"|(earlier )*(prediction|probability of .*)"
 )
 
 

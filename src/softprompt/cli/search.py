@@ -7,7 +7,8 @@ from softprompt.cli import guess
 from softprompt.cli.common import encoder
 from softprompt.cli.console import report, say
 from softprompt.errors import SoftpromptError
-from softprompt.files.atomic import check_new_folder, check_output
+from softprompt.files.atomic import check_new_folder
+from softprompt.files.prompt_file import check_prompt_output
 from softprompt.model import PromptModel
 from softprompt.recipes.contest import Trial
 from softprompt.recipes.searching import search
@@ -15,7 +16,7 @@ from softprompt.recipes.searching import search
 
 def run(arguments: Namespace) -> None:
     output, folder = arguments.output, arguments.tune
-    check_output(output, [arguments.data, arguments.validation])
+    check_prompt_output(output, [arguments.data, arguments.validation])
     if folder:
         if arguments.method or arguments.length:
             raise SoftpromptError("--tune learns no prompt. Leave out --method and --length.")

@@ -7,8 +7,7 @@ from softprompt.cli.common import open_backbone, open_prompts
 from softprompt.cli.console import report
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub, peft
-from softprompt.files.atomic import check_output
-from softprompt.files.prompt_file import PromptFile
+from softprompt.files.prompt_file import PromptFile, check_prompt_output
 from softprompt.tasks import Task
 
 
@@ -23,7 +22,7 @@ def export(arguments: Namespace) -> None:
 
 def import_(arguments: Namespace) -> None:
     path = hub.locate(arguments.source)
-    check_output(arguments.output, [path, path / peft.WEIGHTS, path / peft.CONFIG])
+    check_prompt_output(arguments.output, [path, path / peft.WEIGHTS, path / peft.CONFIG])
     labels = arguments.labels and guess.given_labels(arguments.labels)
     task = Task(arguments.template, labels, arguments.target)
     model = open_backbone(peft.backbone_name(path), path, arguments)

@@ -9,9 +9,8 @@ from softprompt.cli.common import encoder, open_backbone
 from softprompt.cli.console import report, say
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub
-from softprompt.files.atomic import check_output
 from softprompt.files.data import read_rows
-from softprompt.files.prompt_file import PromptFile
+from softprompt.files.prompt_file import PromptFile, check_prompt_output
 from softprompt.files.records import places
 from softprompt.model import PromptModel
 from softprompt.recipes.transferring import most_similar, start_from
@@ -25,7 +24,7 @@ _OF_THE_TASK += ["chat", "system", "shots", "nearest", "transfer"]
 
 
 def run(arguments: Namespace) -> None:
-    check_output(arguments.output, [arguments.data, arguments.validation])
+    check_prompt_output(arguments.output, [arguments.data, arguments.validation])
     if not (arguments.model or arguments.start):
         raise SoftpromptError("Name the backbone to train for, with --model.")
     _refuse_beside(arguments, "start", [*_OF_THE_TASK, *_OF_THE_METHOD])

@@ -5,17 +5,22 @@ from argparse import Namespace
 from softprompt.cli import guess
 from softprompt.cli.console import report
 from softprompt.errors import SoftpromptError
-from softprompt.files.atomic import check_output
+from softprompt.files.prompt_file import check_prompt_output
+from softprompt.files.records import places
 from softprompt.model import PromptModel
 from softprompt.recipes.shots import order_by_entropy
+from softprompt.tasks.rows import each
 
 
 def run(arguments: Namespace) -> None:
-    check_output(arguments.output, [arguments.data])
+    check_prompt_output(arguments.output, [arguments.data])
     if not arguments.data and (arguments.shots or not arguments.template):
         raise SoftpromptError("Give --data to take demonstrations from, or a --template alone.")
     rows = guess.read(arguments, arguments.data, [arguments.template]) if arguments.data else []
     task = guess.with_shots(arguments, guess.task(arguments, rows, arguments.template), rows)
+    each(task.fields, rows, places(rows))
+    if arguments.order and not arguments.shots:
+        raise SoftpromptError("--order goes with --shots, which says how many to order.")
     model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
     if arguments.order:
         task = order_by_entropy(model, task, rows[:: len(rows) // 48 + 1], seed=arguments.seed)[0]

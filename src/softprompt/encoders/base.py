@@ -87,13 +87,14 @@ class Setting:
 class PromptEncoder(nn.Module, ABC):
     """The base of every method: create parameters in `build`, and return a `Prompt` in `forward`.
 
+    The class's `learning_rate`, 0.05 unless you set it, is the trainer's default for the method.
+
     Args:
         length: The number of learned tokens. With None, `build` sets it through `choose_length`.
         seed: Seeds whatever `build` draws at random.
     """
 
     learning_rate: float = 0.05
-    """The trainer's rate for this method, unless it is given another."""
 
     source = ""
     """A digest of the saved prompt that it starts from, if any."""

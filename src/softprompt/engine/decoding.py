@@ -12,7 +12,7 @@ from softprompt.engine.backbones import Backbone
 from softprompt.engine.cache import Cache, Caches
 from softprompt.engine.scoring import batches
 from softprompt.engine.search import Decode, Request, Search, advance
-from softprompt.errors import SoftpromptError
+from softprompt.errors import overflow
 from softprompt.tasks import Ids
 
 
@@ -26,7 +26,7 @@ class Cohort:
 
     def advance(self) -> None:
         if self.logits[..., 0].isnan().any():
-            raise SoftpromptError("The model's logits are NaN. Load it with dtype='float32'.")
+            raise overflow()
         if (parents := advance(self.searches, self.logits)) is not None:
             for cache in self.caches.values():
                 cache.reorder(parents)

@@ -29,6 +29,8 @@ def stream_rows(data: Any, wanted: Sequence[str] = ()) -> Iterator[Row]:
         yield from _file(Path(data), wanted)
         return
     if hasattr(data, "iloc") and hasattr(data, "columns"):
+        if twice := [*data.columns[data.columns.duplicated()]]:
+            raise SoftpromptError(f"The data has two columns named {listing(twice)}. Rename one.")
         data = data.to_dict("records")
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         found = (
@@ -87,8 +89,10 @@ def _file(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
 
 
 def _is_blank(row: Row) -> bool:
-    """What a table's empty row becomes in JSON or Parquet."""
-    return not isinstance(row, str) and all(value is None for value in row.values())
+    """What a table's empty row becomes in JSON or Parquet. A lone null may be a missing text."""
+    return (
+        not isinstance(row, str) and len(row) > 1 and all(value is None for value in row.values())
+    )
 
 
 def _json_lines(path: Path) -> Iterator[Row]:
@@ -121,6 +125,11 @@ def _parse(text: str, place: str) -> Any:
 
 def _located(row: Any, place: str) -> Row:
     _check_row(row, place)
+    if isinstance(row, dict) and row and all(isinstance(v, dict | list) for v in row.values()):
+        raise SoftpromptError(
+            f"{place}: expected a row, but {listing(row)} each hold a whole column or table. "
+            "Save a list of rows, as pandas does with orient='records'."
+        )
     return located(row, place)
 
 

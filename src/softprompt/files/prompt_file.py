@@ -4,7 +4,7 @@ Nothing here imports torch, so that looking at a file is instant.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from softprompt.errors import SoftpromptError, blaming, brief, first_line, listing, require_count
-from softprompt.files.atomic import replacing
+from softprompt.files.atomic import check_output, replacing
 from softprompt.identity import Identity
 from softprompt.tasks import Task
 from softprompt.tasks.template import MAX_SOFT_TOKENS
@@ -65,6 +65,7 @@ class PromptFile:
 
     def write(self, path: Path) -> None:
         content = self.to_bytes()
+        check_prompt_output(path)
         with replacing(path) as file:
             file.write(content)
 
@@ -120,6 +121,18 @@ class PromptFile:
                 f"{path} is damaged or is not a prompt file ({type(error).__name__}: "
                 f"{first_line(error)[:200]}). Expected a file that save_task wrote."
             ) from error
+
+
+def check_prompt_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """A prompt may replace another, even a damaged one, but no other file, such as a model's."""
+    check_output(path, inputs)
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start and f'{{"__metadata__":{{"{_KEY}":'.encode() not in start:
+            raise SoftpromptError(
+                f"{path} is not a prompt file, and would be lost. Name another file, or delete it."
+            )
 
 
 def prompt_paths(folder: Path) -> list[Path]:

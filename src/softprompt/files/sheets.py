@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from softprompt.errors import SoftpromptError, first_line, listing
-from softprompt.files.tables import SAMPLE_ROWS, Line, best_header, filled, under_header
+from softprompt.files.headers import SAMPLE_ROWS, Line, best_header, filled, under_header
 from softprompt.tasks.rows import Row
 
 
@@ -24,17 +24,15 @@ def read_workbook(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
             if sheet.sheet_state == "visible"
             and (sample := list(islice(_lines(path, sheets, index, stack), SAMPLE_ROWS)))
         }
-        most = max((rank[0] for rank, _ in found.values()), default=0)
-        best = [index for index, (rank, _) in found.items() if rank[0] == most]
+        most = max((header.found for header in found.values()), default=0)
+        best = [index for index, header in found.items() if header.found == most]
         if best[1:]:
             raise SoftpromptError(
                 f"{path} has several sheets that could be the data: "
                 f"{listing(sheets[index].title for index in best)}. Hide or remove all but one."
             )
         for index in best:
-            yield from under_header(
-                path, "row", _lines(path, sheets, index, stack), found[index][1]
-            )
+            yield from under_header(path, "row", _lines(path, sheets, index, stack), found[index])
 
 
 def _open(path: Path, stack: ExitStack, values: bool) -> list[Any]:
@@ -86,7 +84,7 @@ def _shown(cell: Any) -> str:
     if isinstance(value, int | float) and re.fullmatch(r"0+(\.0+)?", style := cell.number_format):
         text = f"{value:0{len(style)}.{len(style.partition('.')[2])}f}"
         return text if float(text) == value else str(value)
-    return "" if value is None else str(value)
+    return "" if value is None else str(value).replace("_x000D_", "\r")  # Excel's own escape.
 
 
 def _damaged(path: Path, error: Exception) -> SoftpromptError:

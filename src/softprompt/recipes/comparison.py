@@ -1,7 +1,7 @@
 """How much the wording matters, and what training buys."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import count, islice
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from softprompt import metrics
-from softprompt.errors import SoftpromptError, require_count
+from softprompt.errors import SoftpromptError, brief, listing, require_count
 from softprompt.files import charts
 from softprompt.files.data import read_rows
 from softprompt.files.records import places
@@ -37,12 +37,20 @@ def variants(
 def compare(
     model: PromptModel,
     data: Any,
-    groups: Mapping[str, Sequence[Task | str]],
+    groups: Mapping[str, Sequence[Task | str] | Task | str],
     progress: bool = False,
 ) -> dict[str, list[float]]:
     """Score each group's hard prompts, or names of loaded tasks, by the first of their metrics."""
-    members = [member for group in groups.values() for member in group]
+    if not isinstance(groups, Mapping):
+        raise SoftpromptError(f"Expected {{title: tasks or names}}, but found {brief(groups)}.")
+    listed = {title: [g] if isinstance(g, Task | str) else g for title, g in groups.items()}
+    members = [member for group in listed.values() for member in group]
     tasks = [model.binding(m).task if isinstance(m, str) else m for m in members]
+    if len(used := {metric_of(task).__name__ for task in tasks}) > 1:
+        raise SoftpromptError(
+            f"Scores of {listing(sorted(used))} can't be compared. Give every task one kind of "
+            "answer: labels, choices, a scale or text."
+        )
     rows = read_rows(data, [column for task in tasks for column in task.needs])
     if not rows:
         raise SoftpromptError("There are no rows to compare on.")
@@ -55,7 +63,11 @@ def compare(
     for batch in tqdm(batches.values(), unit="prompt", disable=not progress):
         scores.update(zip(batch, _scores(model, rows, [*batch.values()]), strict=True))
     in_order = map(scores.__getitem__, count())
-    return {title: list(islice(in_order, len(group))) for title, group in groups.items()}
+    return {title: list(islice(in_order, len(group))) for title, group in listed.items()}
+
+
+def metric_of(task: Task) -> Callable[..., float]:
+    return metrics.choose(task, None)[0]
 
 
 def _scores(model: PromptModel, rows: list[Row], members: list[Task | str]) -> list[float]:
@@ -66,8 +78,7 @@ def _scores(model: PromptModel, rows: list[Row], members: list[Task | str]) -> l
         task = model.tasks[names[0]]
         references = each(task.answers.reference, rows, places(rows))
         answers = iter(model.predict(rows * len(names), [name for name in names for _ in rows]))
-    metric = metrics.choose(task, None)[0]
-    return [float(metric(list(islice(answers, len(rows))), references)) for _ in names]
+    return [float(metric_of(task)(list(islice(answers, len(rows))), references)) for _ in names]
 
 
 def table(scores: Scores) -> str:
@@ -78,7 +89,7 @@ def table(scores: Scores) -> str:
     return "\n".join(lines)
 
 
-def box_plot(scores: Scores, path: Path) -> None:
+def box_plot(scores: Scores, path: Path, metric: str) -> None:
     figure = charts.figure(9, 1.2 + 0.35 * len(scores))
     axes = figure.subplots()
     axes.boxplot(list(scores.values()), orientation="horizontal", showfliers=False, widths=0.6)
@@ -86,5 +97,5 @@ def box_plot(scores: Scores, path: Path) -> None:
         axes.plot(own, [place] * len(own), "o", color="C0", alpha=0.5, markersize=4)
     axes.set_yticks(range(1, len(scores) + 1), [charts.label(title, 70) for title in scores])
     axes.invert_yaxis()
-    axes.set_xlabel("score")
+    axes.set_xlabel(metric)
     charts.save(figure, path)

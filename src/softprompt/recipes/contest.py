@@ -1,6 +1,7 @@
 """Let each of several tasks learn from the same rows, and keep the best."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -95,7 +96,9 @@ class Contest:
 
                 owner = tune_backbone(owner, name, *self.data, **self._training)
             elif learned is not None:
-                Trainer(owner, name, **self._training).fit(*self.data)
+                with warnings.catch_warnings():  # A candidate that is stuck just loses.
+                    warnings.filterwarnings("ignore", f"'{name}' predicts")
+                    Trainer(owner, name, **self._training).fit(*self.data)
             metrics = self._training.get("metrics")
             held_out = Validation(owner, name, self.data.validation, metrics, Notes())
             verdict = held_out.run(start_accelerator(None, None))

@@ -21,6 +21,7 @@ def distil(
     validation: Any = None,
     *,
     encoder: PromptEncoder | None = None,
+    replace: bool = False,
     **training: Any,
 ) -> History:
     """Add the teacher's task as `name`, with a learned prompt for its instruction and examples.
@@ -32,7 +33,7 @@ def distil(
     bare = task.replace(
         instruction=None, demonstrations=(), nearest=None, draws=None, calibrate=False
     )
-    model.add_task(name, bare, encoder or PrefixTuning(10))
+    model.add_task(name, bare, encoder or PrefixTuning(10), replace=replace and name != teacher)
     try:
         trainer = Trainer(model, name, **training)
         data = (None if d is None else _taught(model, teacher, d) for d in (inputs, validation))

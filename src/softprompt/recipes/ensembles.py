@@ -1,8 +1,8 @@
 """Let several prompts for one task vote, in a single batch."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
 from softprompt import sharing
 from softprompt.errors import SoftpromptError, brief
@@ -11,7 +11,13 @@ from softprompt.model import PromptModel
 from softprompt.recipes.trying import prompt_of
 
 
-def ensemble(model: PromptModel, name: str, members: Sequence[str | os.PathLike[str]]) -> None:
+def ensemble(
+    model: PromptModel,
+    name: str,
+    members: Sequence[str | os.PathLike[str]],
+    *,
+    replace: bool = False,
+) -> None:
     """Add copies of loaded tasks, files or Hub ids as one task that answers by their majority.
 
     They need the same task, method and length. Ties go to the higher mean probability.
@@ -23,14 +29,16 @@ def ensemble(model: PromptModel, name: str, members: Sequence[str | os.PathLike[
     first, *others = files = [prompt_of(model, member) for member in members]
     for member, file in zip(members, files, strict=True):
         if not file.tensors or file.others:
-            raise SoftpromptError(f"{member} can't vote: it is a hard prompt or an ensemble.")
+            kind = "an ensemble" if file.others else "a hard prompt"
+            raise SoftpromptError(f"{member} can't vote: it is {kind}. Give learned prompts.")
         if _form(file) != _form(first) or not file.backbone.matches(first.backbone):
             raise SoftpromptError(
                 f"{member} differs from {members[0]} in its task, method, length or backbone. "
                 "Train an ensemble's prompts alike, with different seeds."
             )
-    whole = replace(first, others=[file.tensors for file in others])
-    model.add_task(name, first.task, sharing.to_encoder(whole, first.task, model.engine))
+    whole = dataclasses.replace(first, others=[file.tensors for file in others])
+    encoder = sharing.to_encoder(whole, first.task, model.engine)
+    model.add_task(name, first.task, encoder, replace=replace)
 
 
 def _form(file: PromptFile) -> object:

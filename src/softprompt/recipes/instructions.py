@@ -66,13 +66,15 @@ def hold_out(sources: Sequence[Source], cluster: str) -> tuple[list[Source], lis
 def mixture(
     sources: Sequence[Source], size: int, *, most: int = 30_000, cap: int = 3000, seed: int = 0
 ) -> list[dict[str, Any]]:
-    """`size` rows for `INSTRUCTED`, each asked in one of its source's ways.
+    """`size` rows for the task `sp.recipes.INSTRUCTED`, each asked in one of its source's ways.
 
     A source gives up to `most` different rows, and is drawn in proportion to its size, which
     counts only up to `cap`.
     """
-    if not sources:
-        raise SoftpromptError("A mixture needs at least one source.")
+    if not sources or not all(isinstance(source, Source) for source in sources):
+        raise SoftpromptError(
+            f"A mixture needs a list of at least one source, but found {brief(sources)}."
+        )
     chance = random.Random(seed)
     pools = [_sample(source, require_count("most", most), chance) for source in sources]
     weights = [min(len(pool), require_count("cap", cap)) for pool in pools]

@@ -14,7 +14,9 @@ from softprompt.recipes.trying import trying
 from softprompt.tasks import Task
 from softprompt.tasks.rows import cell, each
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
+)
 _MARKER = re.compile(r"answer is:?", re.IGNORECASE)
 
 
@@ -48,7 +50,10 @@ def final_number(chain: str) -> str | None:
     """The number after "answer is" or else the last one, in one spelling for each value."""
     _, *after = _MARKER.split(chain, 1)
     found = (after and _NUMBER.findall(after[0])[:1]) or _NUMBER.findall(chain)[-1:]
-    return f"{Decimal(found[0].replace(',', '')).normalize() + 0:f}" if found else None
+    if not found:
+        return None
+    above, _, below = found[0].replace(",", "").partition("/")
+    return f"{(Decimal(above) / Decimal(below or 1)).normalize() + 0:f}"
 
 
 def final_words(chain: str) -> str | None:

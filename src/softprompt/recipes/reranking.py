@@ -1,7 +1,7 @@
 """Draw several candidates and rank them (Suzgun, Melas-Kyriazi and Jurafsky, 2022)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from softprompt.model import PromptModel
 from softprompt.recipes.trying import trying
 from softprompt.tasks import Label, Task
 from softprompt.tasks.neighbours import embed
+from softprompt.tasks.rows import cell
 from softprompt.tasks.task import EMBEDDER
 
 Scorer = Callable[[Sequence[dict[str, str]], Sequence[str]], Sequence[float]]
@@ -28,12 +29,20 @@ def rerank(
 ) -> list[list[tuple[str, float]]]:
     """Each row's different candidates with the product of their scores, best first."""
     spec, samples = model.binding(task).task, require_count("samples", samples, most=1000)
+    if not isinstance(scorers, Sequence) or not all(map(callable, scorers)):
+        raise SoftpromptError(f"Expected a list of scorers, but found {brief(scorers)}.")
     rows = read_rows(rows, spec.columns)
     repeated = [row for row in rows for _ in range(samples)]
     texts = model.generate(repeated, task, **{"temperature": 0.9, **options})
     pairs = list(dict.fromkeys((n // samples, text) for n, text in enumerate(texts) if text))
     fields, candidates = [spec.fields(rows[n]) for n, _ in pairs], [text for _, text in pairs]
     columns = [scorer(fields, candidates) for scorer in scorers] if pairs else []
+    for column in columns:
+        if not isinstance(column, Sized) or len(column) != len(pairs):
+            raise SoftpromptError(
+                f"A scorer takes lists of rows and candidates, and returns a score for each. "
+                f"Expected {len(pairs)} scores, but found {brief(column)}."
+            )
     ranked: list[list[tuple[str, float]]] = [[] for _ in rows]
     for (index, text), *scores in zip(pairs, *columns, strict=True):
         if not all(score >= 0 for score in scores):
@@ -56,7 +65,7 @@ def similarity_scorer(column: str, embedder: str = EMBEDDER) -> Scorer:
     """The cosine between the candidate and a field of its row, by sentence embedding."""
 
     def score(rows: Sequence[dict[str, str]], texts: Sequence[str]) -> list[float]:
-        sources = embed(embedder, [row[column] for row in rows])
+        sources = embed(embedder, [cell(row, column) for row in rows])
         return (sources * embed(embedder, texts)).sum(1).clip(min=0).tolist()
 
     return score

@@ -1,8 +1,9 @@
 """From a few labelled rows to the best wording and prompt that can be found for them."""
 
+import warnings
 from typing import Any
 
-from softprompt.errors import require_count
+from softprompt.errors import SoftpromptWarning, require_count
 from softprompt.model import PromptModel
 from softprompt.recipes.contest import Contest, Found
 from softprompt.recipes.label_words import search_label_words
@@ -44,6 +45,11 @@ def search(
     if templates:
         how: Any = {"beams": max(templates, 20), "mask_last": model.engine.kind == "decoder"}
         generated = generate_templates(task, rows, generator, **how)[:templates]
+        if not generated:
+            message = (
+                "The generator wrote no template. Use a T5 that fills in spans, as t5-base does."
+            )
+            warnings.warn(message, SoftpromptWarning, stacklevel=2)
     contest.enter([task, *generated])
     if words:
         contest.enter(search_label_words(model, contest.best.task, rows, words))

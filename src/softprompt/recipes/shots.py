@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import permutations, zip_longest
 from typing import Any
 
-from softprompt.errors import SoftpromptError, listing, require_count
+from softprompt.errors import SoftpromptError, brief, listing, require_count
 from softprompt.files.data import read_rows
 from softprompt.files.records import places
 from softprompt.model import PromptModel
@@ -17,14 +17,20 @@ from softprompt.tasks.template import Field
 
 
 def draw(task: Task, data: Any, count: int, *, balanced: bool = True, seed: int = 0) -> Task:
-    """The task with `count` random rows as demonstrations; by default, as many of each label."""
-    rows = read_rows(data, task.needs)
+    """The task with `count` random rows as demonstrations; by default, evenly of the labels."""
+    rows = read_rows(data, _checked(task).needs)
     if require_count("count", count, 0) > len(rows):
         raise SoftpromptError(f"Can't draw {count} demonstrations from {len(rows)} rows.")
     golds = [0] * len(rows)
     if balanced and task.labels and task.scored:
         golds = each(task.scored.gold, rows, places(rows))
     return task.replace(demonstrations=[rows[n] for n in _evenly(golds, count, seed)])
+
+
+def _checked(task: Task) -> Task:
+    if not isinstance(task, Task):
+        raise SoftpromptError(f"Expected a Task, such as model.tasks[name], not {brief(task)}.")
+    return task
 
 
 def labelled_sample(task: Task, data: Any, most: int) -> tuple[list[Row], list[int]]:
@@ -67,7 +73,7 @@ def order_by_entropy(
     A good order spreads its predictions evenly over the labels. That is measured on `probes`,
     which need no labels. With none, the model makes up an input from each order.
     """
-    varies = task.nearest or task.draws
+    varies = _checked(task).nearest or task.draws
     if not task.labels or task.regression or varies or len(task.demonstrations) < 2:
         raise SoftpromptError("Ordering needs a task with labels and several fixed demonstrations.")
     candidates = reorder(task, orders, seed)

@@ -56,6 +56,10 @@ def splits(task: Task, data: Any, shots: int = 16) -> list[Split]:
 
 
 def across(given: Iterable[Split], score: Callable[[list[Row], list[Row]], float]) -> Spread:
-    """Run `score(train, validation)` on each split. One alone can be off by many points."""
-    scores = [score(*own) for own in given]
+    """Get a number from `score(train, validation)` for each split. One alone can be far off."""
+    scores: list[float] = []
+    for own in given:
+        if not hasattr(result := score(*own), "__float__"):
+            raise SoftpromptError(f"Expected one number from score, but found {brief(result)}.")
+        scores.append(float(result))
     return Spread(statistics.fmean(scores), statistics.pstdev(scores), scores)

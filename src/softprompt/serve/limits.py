@@ -10,13 +10,21 @@ from softprompt.errors import require_count
 
 @dataclass(frozen=True)
 class Limits:
+    """The most that a server accepts.
+
+    Attributes:
+        body_bytes: Of one request.
+        rows: In one request.
+        new_tokens: For one row.
+        beams: For one row.
+        queue: Rows that have been accepted and not yet answered.
+    """
+
     body_bytes: int = 2**20
     rows: int = 256
-    """In one request."""
     new_tokens: int = 512
     beams: int = 8
     queue: int = 1024
-    """Rows that have been accepted and not yet answered."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

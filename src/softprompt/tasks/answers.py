@@ -58,6 +58,10 @@ class Scored(Answers):
         shares = self.shares(row)
         return shares.index(max(shares)) if shares else self.named(row)
 
+    def kept(self, row: Row) -> Any:
+        """The row's answer as a saved demonstration holds it."""
+        return self.reference(row)
+
     def shares(self, row: Row) -> tuple[float, ...]:
         """The probabilities to learn, if the row gives some in place of one answer."""
         if not isinstance(given := cell(row, self.target), Mapping):
@@ -112,7 +116,7 @@ class Labels(Scored):
         raise SoftpromptError(
             f"expected one of the labels {listing(self.labels)} in {self.target!r}, but found "
             f"{brief(value)}. Correct the row, or name the labels as the data does, as in "
-            "labels={0: 'bad', 1: 'good'}."
+            "labels={0: 'bad', 1: 'good'} or --labels 0=bad 1=good."
         )
 
 
@@ -185,18 +189,27 @@ class Choices(Scored):
             raise SoftpromptError(f"expected at least two options, but found {listing(words)}.")
         return words
 
+    def kept(self, row: Row) -> Any:
+        answer = str(self.reference(row))
+        if answer.isdigit() and not isinstance(self.columns, str):  # It could pass for a place.
+            return self.columns[self.options(row).index(answer)]
+        return answer
+
     def named(self, row: Row) -> int:
         value, options = cell(row, self.target), self.options(row)
         text = as_text(value, self.target).strip()
         names = [] if isinstance(self.columns, str) else self.columns
         meant = {option for option in options if option == text}
         meant = meant or {o for n, o in zip(names, options, strict=False) if fold(n) == fold(text)}
-        if isinstance(value, Integral) or not meant:
+        # In a table a number is text too, and so may be either.
+        if isinstance(value, Integral) or names or not meant:
             meant |= {option for index, option in enumerate(options) if str(index) == text}
         if len(meant := meant - {""}) != 1:
             raise SoftpromptError(
                 f"expected {self.target!r} to name one of {listing(options)}, by its text, its "
                 f"column or its place from 0, but {brief(value)} names {listing(sorted(meant))}."
+                + " Give the column's name instead."
+                * bool(meant)
             )
         return list(self.candidates(row)).index(meant.pop())
 

@@ -99,7 +99,9 @@ class Task:
         self._check()
 
     def __repr__(self) -> str:
-        return f"Task({self.template!r}, labels={self.labels or None}, target={self.target!r})"
+        options = {**self.to_dict(), "labels": self.labels or None}
+        shown = (f"{name}={brief(value)}" for name, value in options.items() if name != "template")
+        return f"Task({self.template!r}, {', '.join(shown)})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Task) and self.to_dict() == other.to_dict()
@@ -194,7 +196,7 @@ class Task:
             if not isinstance(row, Mapping):
                 raise SoftpromptError(f"expected a dict with its answer, but found {brief(row)}.")
             options = self.answers.options(row) if isinstance(self.answers, Choices) else ()
-            answer = self.answers.reference(row) if self.scored else self.answers.spelt(row)
+            answer = self.scored.kept(row) if self.scored else self.answers.spelt(row)
             return {**self.fields(row), **self._as_cells(options), self.target: answer}
 
         rows = list(rows)

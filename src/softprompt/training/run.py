@@ -118,6 +118,11 @@ class Run:
             names, examples = zip(*rows[part], strict=True)
             with self._precision():
                 shares = self.model(Batch(names, examples)).losses / active[0].batch_size
+            if not shares.requires_grad:
+                raise SoftpromptError(
+                    f"No gradient reaches the prompt of {names[0]!r}. Its method's forward must "
+                    "compute the tensors from its parameters, without detaching them."
+                )
             (shares.sum() * self.scale).backward()
             sums.index_add_(0, torch.tensor(owners[part], device=self.device), shares.detach())
         return sums

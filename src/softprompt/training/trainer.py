@@ -17,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 
 from softprompt.errors import SoftpromptError, SoftpromptWarning, brief, listing, require_count
-from softprompt.files.atomic import check_output
+from softprompt.files.prompt_file import check_prompt_output
 from softprompt.metrics import Metric
 from softprompt.model import PromptModel
 from softprompt.processes import check_joined, on_main, start_accelerator
@@ -118,7 +118,7 @@ class Trainer:
         given = [*train.values(), *validation.values()]
         inputs = [Path(data) for data in given if isinstance(data, str | os.PathLike)]
         for path in outputs.values():
-            on_main(accelerator, partial(check_output, path, inputs))
+            on_main(accelerator, partial(check_prompt_output, path, inputs))
         run = self._prepare(accelerator, train, validation, checkpoint)
 
         backbone, was_training = self.model.engine, self.model.training

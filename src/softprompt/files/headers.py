@@ -1,0 +1,82 @@
+"""Find a table's header under any title, and name each row's cells by it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from softprompt.errors import SoftpromptError, listing
+from softprompt.files.records import located
+from softprompt.tasks.rows import Row, fold
+
+SAMPLE_ROWS = 50
+LONGEST_NAME = 1000
+Line = tuple[int, list[str]]
+"""The number and cells of a row that isn't blank."""
+
+
+class Header(NamedTuple):
+    found: int
+    """How many of the wanted columns it has. This and the next two rank it."""
+    alike: int
+    earliness: int
+    doubtful: bool
+    """It has no wanted column, and a blank row sets it apart from the table as if a title."""
+
+
+def best_header(sample: Sequence[Line], wanted: Sequence[str]) -> Header:
+    """The line with the most wanted columns, or else the first of the usual width."""
+    [(usual, count)] = Counter(len(cells) for _, cells in sample).most_common(1)
+    sought, numbers, headers = {*map(fold, wanted)}, {number for number, _ in sample}, []
+    for index, (number, cells) in enumerate(sample):
+        # What lies above the header is skipped, so that must not be the table's own rows.
+        above = [at for at, own in sample[:index] if filled(own) >= filled(cells)]
+        if len(above) > 2 or above == [number - 2, number - 1]:
+            continue
+        names = {fold(cell.strip('"')) for cell in cells if len(cell) <= LONGEST_NAME} - {""}
+        found, tabular = len(sought & names), len(cells) == usual and len(names) > 1
+        below = [at for at, _ in sample[index + 1 : index + 2]]
+        apart = any(at > number + 1 and at + 1 in numbers for at in below)
+        headers.append(
+            Header(found, tabular * count, -number, bool(sought) and apart and not found)
+        )
+    return max(headers)
+
+
+def under_header(
+    path: Path, unit: str, lines: Iterator[Line], best: Header, separator: str | None = None
+) -> Iterator[Row]:
+    """The rows below the header. Where no `separator` parts the cells, the last may be absent."""
+    first = -best.earliness
+    lines = (line for line in lines if line[0] >= first)
+    header = [name.strip() for name in next(lines, (0, []))[1]]
+    if best.doubtful:
+        raise SoftpromptError(
+            f"{path}, {unit} {first}: {listing(header)} could be a title or the header. "
+            "Remove it if it is a title, and otherwise the blank row under it."
+        )
+    width = filled(header)
+    if twice := [name for name, n in Counter(map(fold, header)).items() if name and n > 1]:
+        raise SoftpromptError(f"{path} has two columns named {listing(twice)}. Rename one.")
+    for number, cells in lines:
+        place = f"{path}, {unit} {number}"
+        if separator and (filled(cells) > len(header) or len(cells) < width):
+            raise SoftpromptError(
+                f"{place}: expected a cell for each of {listing(header[:width])}, but found "
+                f"{len(cells)}. Put quotation marks around text that holds {separator!r}."
+            )
+        if filled(cells) > width:
+            raise SoftpromptError(
+                f"{place}: a cell lies past the last named column. Name its column."
+            )
+        if width > 1 and cells == header:
+            raise SoftpromptError(
+                f"{place}: the header comes again, as in joined files. Remove it."
+            )
+        yield located((pair for pair in zip_longest(header, cells, fillvalue="") if pair[0]), place)
+
+
+def filled(cells: list[str]) -> int:
+    """How many cells there are, up to the last that isn't empty."""
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
