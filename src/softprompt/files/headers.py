@@ -17,10 +17,9 @@ Line = tuple[int, list[str]]
 
 
 class Header(NamedTuple):
-    found: int
-    """How many of the wanted columns it has. This and the next two rank it."""
-    alike: int
-    earliness: int
+    rank: tuple[int, int, int]
+    """Higher is likelier: by its wanted columns, the rows of its width, and coming early."""
+    number: int
     doubtful: bool
     """It has no wanted column, and a blank row sets it apart from the table as if a title."""
 
@@ -38,9 +37,8 @@ def best_header(sample: Sequence[Line], wanted: Sequence[str]) -> Header:
         found, tabular = len(sought & names), len(cells) == usual and len(names) > 1
         below = [at for at, _ in sample[index + 1 : index + 2]]
         apart = any(at > number + 1 and at + 1 in numbers for at in below)
-        headers.append(
-            Header(found, tabular * count, -number, bool(sought) and apart and not found)
-        )
+        doubtful = bool(sought) and apart and not found
+        headers.append(Header((found, tabular * count, -number), number, doubtful))
     return max(headers)
 
 
@@ -48,12 +46,11 @@ def under_header(
     path: Path, unit: str, lines: Iterator[Line], best: Header, separator: str | None = None
 ) -> Iterator[Row]:
     """The rows below the header. Where no `separator` parts the cells, the last may be absent."""
-    first = -best.earliness
-    lines = (line for line in lines if line[0] >= first)
+    lines = (line for line in lines if line[0] >= best.number)
     header = [name.strip() for name in next(lines, (0, []))[1]]
     if best.doubtful:
         raise SoftpromptError(
-            f"{path}, {unit} {first}: {listing(header)} could be a title or the header. "
+            f"{path}, {unit} {best.number}: {listing(header)} could be a title or the header. "
             "Remove it if it is a title, and otherwise the blank row under it."
         )
     width = filled(header)

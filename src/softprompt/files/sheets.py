@@ -24,8 +24,8 @@ def read_workbook(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
             if sheet.sheet_state == "visible"
             and (sample := list(islice(_lines(path, sheets, index, stack), SAMPLE_ROWS)))
         }
-        most = max((header.found for header in found.values()), default=0)
-        best = [index for index, header in found.items() if header.found == most]
+        most = max((header.rank[0] for header in found.values()), default=0)
+        best = [index for index, header in found.items() if header.rank[0] == most]
         if best[1:]:
             raise SoftpromptError(
                 f"{path} has several sheets that could be the data: "

@@ -22,7 +22,7 @@ def read_table(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
         if (sample := list(islice(_lines(path, separator, separator != "\t", False), SAMPLE_ROWS)))
     }
     if headers:
-        separator = max(headers, key=lambda own: headers[own][:3])
+        separator = max(headers, key=lambda own: headers[own].rank)
         lines = _lines(path, separator, separator != "\t" or _quotes_cells(path))
         yield from under_header(path, "line", lines, headers[separator], separator)
 
