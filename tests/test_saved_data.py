@@ -131,6 +131,7 @@ def test_no_text_in_a_written_table_is_a_formula(run):
         ("a.jsonl", '{"text": "a"}\n{"text": null}\n', ["a", None]),
         ("a.csv", "sentence\nhello\nText\nhi\n", ["hello", "Text", "hi"]),
         ("a.csv", "ticket,topic\na,b\nc,d\n\ne,label\nf,g\n", ["a", "c", "e", "f"]),
+        ("a.csv", "review,mood\n\na,up\nb,up\n", ["a", "b"]),
         ("a.csv", "By,Ann\nOn,Monday\n\ntext,label\na,b\n", ["a"]),
     ],
 )
@@ -144,6 +145,7 @@ def test_no_row_is_taken_for_a_blank_or_a_title(name, text, expected, tmp_path):
     ("name", "text", "message"),
     [
         ("a.csv", "By,Ann\n\nreview,mood\na,b\n", "line 1.*a title or the header"),
+        ("a.csv", "review,label\na,b\ntext,label\nc,d\n", "line 3.*look like rows"),
         ("a.csv", "text,label\na,b\ntext,label\nc,d\n", "line 3: the header comes again"),
         ("a.tsv", 'text\tlabel\n"so\tup\nbad"\tdown\n', "line 2.*one cell or several rows"),
         ("a.json", '{"text": {"0": "a"}, "label": {"0": "b"}}', "orient='records'"),

@@ -20,26 +20,41 @@ class Header(NamedTuple):
     rank: tuple[int, int, int]
     """Higher is likelier: by its wanted columns, the rows of its width, and coming early."""
     number: int
-    doubtful: bool
-    """It has no wanted column, and a blank row sets it apart from the table as if a title."""
+    doubt: str
+    """Why it may not be the header after all, if there is a reason."""
 
 
 def best_header(sample: Sequence[Line], wanted: Sequence[str]) -> Header:
     """The line with the most wanted columns, or else the first of the usual width."""
     [(usual, count)] = Counter(len(cells) for _, cells in sample).most_common(1)
-    sought, numbers, headers = {*map(fold, wanted)}, {number for number, _ in sample}, []
+    sought, headers = {*map(fold, wanted)}, []
     for index, (number, cells) in enumerate(sample):
-        # What lies above the header is skipped, so that must not be the table's own rows.
-        above = [at for at, own in sample[:index] if filled(own) >= filled(cells)]
-        if len(above) > 2 or above == [number - 2, number - 1]:
-            continue
         names = {fold(cell.strip('"')) for cell in cells if len(cell) <= LONGEST_NAME} - {""}
-        found, tabular = len(sought & names), len(cells) == usual and len(names) > 1
-        below = [at for at, _ in sample[index + 1 : index + 2]]
-        apart = any(at > number + 1 and at + 1 in numbers for at in below)
-        doubtful = bool(sought) and apart and not found
-        headers.append(Header((found, tabular * count, -number), number, doubtful))
+        found, tabular, doubt = len(sought & names), len(cells) == usual and len(names) > 1, ""
+        if _lies_under_rows(sample[: index + 1]):
+            if not sought or found < len(sought):
+                continue
+            doubt = "looks like the header, but the lines above it look like rows. Remove them"
+        elif sought and not found and _stands_apart(sample[index:]):
+            doubt = "could be a title or the header. Remove it, or else the blank row under it"
+        headers.append(Header((found, tabular * count, -number), number, doubt))
     return max(headers)
+
+
+def _lies_under_rows(lines: Sequence[Line]) -> bool:
+    """Whether the lines before the last are too like a table to be skipped as its title."""
+    *earlier, (number, cells) = lines
+    alike = [at for at, own in earlier if filled(own) >= filled(cells)]
+    return len(alike) > 2 or alike == [number - 2, number - 1]
+
+
+def _stands_apart(lines: Sequence[Line]) -> bool:
+    """Whether a blank row parts the first line from what could be another header and its rows."""
+    if len(lines) < 3:
+        return False
+    (first, _), (second, names), (third, _) = lines[:3]
+    recurs = any({*names} & {*cells} - {""} for _, cells in lines[2:])  # As labels do.
+    return first + 1 < second == third - 1 and not recurs
 
 
 def under_header(
@@ -48,11 +63,8 @@ def under_header(
     """The rows below the header. Where no `separator` parts the cells, the last may be absent."""
     lines = (line for line in lines if line[0] >= best.number)
     header = [name.strip() for name in next(lines, (0, []))[1]]
-    if best.doubtful:
-        raise SoftpromptError(
-            f"{path}, {unit} {best.number}: {listing(header)} could be a title or the header. "
-            "Remove it if it is a title, and otherwise the blank row under it."
-        )
+    if best.doubt:
+        raise SoftpromptError(f"{path}, {unit} {best.number}: {listing(header)} {best.doubt}.")
     width = filled(header)
     if twice := [name for name, n in Counter(map(fold, header)).items() if name and n > 1]:
         raise SoftpromptError(f"{path} has two columns named {listing(twice)}. Rename one.")
