@@ -86,7 +86,7 @@ def test_the_most_similar_prompt_of_a_folder(tmp_path):
     (tmp_path / "broken.safetensors").write_text("no")
     for name, task in model.tasks.items():
         with pytest.warns(sp.SoftpromptWarning, match="Skipped.*broken"):
-            ranked = recipes.most_similar(model, task, tiny.moods(), tmp_path, steps=3)
+            ranked = recipes.most_similar(model, task, tiny.moods(), tmp_path, rows=8)
         assert ranked[0][0].stem == name and len(ranked) == len(model.tasks) == 2
 
 

@@ -78,8 +78,8 @@ def _refuse_beside(arguments: Namespace, option: str, others: Sequence[str]) -> 
 def _source(model: PromptModel, task: Task, rows: Sequence[Row], given: str) -> str | Path:
     if not Path(given).is_dir():
         return given
-    path, cosine = most_similar(model, task, rows, given)[0]
-    say(f"Start:    {path}, the most similar (cosine {cosine:.2f})")
+    path, likeness = most_similar(model, task, rows, given)[0]
+    say(f"Start:    {path}, the most similar (likeness {likeness:.2f})")
     return path
 
 

@@ -1,21 +1,24 @@
 """Start a prompt from another task's (SPoT; Vu and others, 2022)."""
 
 import os
+import random
 import warnings
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from softprompt import sharing
-from softprompt.encoders import PrefixTuning, PromptEncoder, PromptTuning
-from softprompt.errors import SoftpromptError, SoftpromptWarning, blaming
+from softprompt.encoders import PromptEncoder
+from softprompt.errors import SoftpromptError, SoftpromptWarning, blaming, require_count
+from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile, prompt_paths
+from softprompt.files.records import places
 from softprompt.model import PromptModel
-from softprompt.recipes.likeness import similarities
 from softprompt.recipes.trying import prompt_of, trying
 from softprompt.tasks import Task
-from softprompt.training import Trainer
+from softprompt.tasks.rows import each
 
 
 def start_from(model: PromptModel, source: str | os.PathLike[str]) -> PromptEncoder:
@@ -30,35 +33,33 @@ def start_from(model: PromptModel, source: str | os.PathLike[str]) -> PromptEnco
     return encoder
 
 
+@torch.no_grad()
 def most_similar(
-    model: PromptModel, task: Task, data: Any, folder: str | os.PathLike[str], steps: int = 20
+    model: PromptModel, task: Task, data: Any, folder: str | os.PathLike[str], rows: int = 32
 ) -> list[tuple[Path, float]]:
     """A folder's prompts for this backbone, each with its likeness to the task, the best first.
 
-    A prompt is trained on the task for a few `steps`, and its mean token compared with theirs.
+    Likeness is the probability that the prompt, as it is, gives to the right answers: their
+    geometric mean over a sample of `rows`.
     """
-    files = {}
+    # The prompts' own vectors would mostly tell which of them began alike.
+    every = read_rows(data, task.needs)
+    sample = random.Random(0).sample(every, min(require_count("rows", rows), len(every)))
+    if not sample:
+        raise SoftpromptError("There are no rows to judge the prompts on.")
+    each(lambda row: (task.fields(row), task.answers.reference(row)), sample, places(sample))
+    likeness = {}
     for path in prompt_paths(Path(folder)):
         try:
-            start_from(model, path)
-            files[path] = _bare(PromptFile.read(path))
+            encoder = start_from(model, path)
+            with blaming(f"Can't use {path}"), trying(model, task, encoder) as name:
+                loss = model(model.collate(sample, name)).loss
+            likeness[path] = loss.neg().exp().nan_to_num().item()
         except SoftpromptError as error:
-            warnings.warn(f"Skipped: {error}", SoftpromptWarning, stacklevel=2)
-    if not files:
+            warnings.warn(f"Skipped: {error}", SoftpromptWarning, stacklevel=3)
+    if not likeness:
         raise SoftpromptError(f"{folder} has no learned prompt for {model.engine.identity}.")
-    # Embeddings and prefixes have no common measure, so the folder's commonest form is taken.
-    [(form, _)] = Counter(frozenset(file.tensors) for file in files.values()).most_common(1)
-    if others := [path.name for path, file in files.items() if file.tensors.keys() != form]:
-        message = f"Skipped, as their method is not the folder's commonest: {', '.join(others)}."
-        warnings.warn(message, SoftpromptWarning, stacklevel=2)
-    files = {path: file for path, file in files.items() if file.tensors.keys() == form}
-    only = form == {"prefix.decoder"}
-    probe = PromptTuning() if "embeddings" in form else PrefixTuning(decoder_only=only)
-    with trying(model, task, probe) as name, warnings.catch_warnings(action="ignore"):
-        Trainer(model, name, steps, progress=False).fit(data)
-        own = model.prompt_file(name)
-    cosines = [float(similarities([own, file])[0, 1]) for file in files.values()]
-    return sorted(zip(files, cosines, strict=True), key=lambda pair: -pair[1])
+    return sorted(likeness.items(), key=lambda pair: -pair[1])
 
 
 def _bare(file: PromptFile) -> PromptFile:
