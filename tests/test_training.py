@@ -179,13 +179,14 @@ def test_a_saved_prompt_trains_further(tmp_path):
 
 def test_a_non_finite_loss_stops_the_run_and_loses_nothing(tmp_path):
     model, path = fresh(), tmp_path / "mood.safetensors"
-    path.write_bytes(b"an earlier result")
+    model.save_task("mood", path)
+    earlier = path.read_bytes()
     interrupt_at(
         model, 4, lambda: next(model.prompts.parameters()).data.fill_(torch.nan) is None or None
     )
     with pytest.raises(sp.SoftpromptError, match=r"not finite after 3 steps.*last-good"):
         fit(model, output=path)
-    assert path.read_bytes() == b"an earlier result"
+    assert path.read_bytes() == earlier
     model.load_task(tmp_path / "mood.last-good.safetensors", "spare")
     torch.testing.assert_close(tensors(model), tensors(model, "spare"))
 

@@ -21,8 +21,9 @@ def test_the_padded_loss_is_the_engines(family):
     model.add_task("mood", tiny.MOOD)
     model.add_task("echo", tiny.ECHO)
     batch = model.collate(rows_for(family) * 2, ["mood"] * 5 + ["echo"] * 5)
-    head = model.backbone.get_output_embeddings()
-    close(padded.loss(model.backbone, head, model.engine.kind, batch.examples), model(batch).loss)
+    own = padded.copy_of(model.backbone)
+    head = own.get_output_embeddings()
+    close(padded.loss(own, head, model.engine.kind, batch.examples), model(batch).loss)
 
 
 @pytest.mark.parametrize("family", tiny.KINDS)

@@ -1,5 +1,6 @@
 """A task's loss by transformers' own padded forward pass, which gives the weights a gradient."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,14 @@ from softprompt import engine
 from softprompt.encoders import Prompt
 from softprompt.tasks import Example, Ids
 from softprompt.tasks.example import Kind
+
+
+def copy_of(model: Any) -> Any:
+    """An fp32 copy to train, whose forward pass is the one that the engine computes."""
+    own = copy.deepcopy(model).float()
+    if getattr(own.config, "attn_logit_softcapping", None):  # SDPA may leave out Gemma's cap.
+        own.set_attn_implementation("eager")
+    return own
 
 
 def loss(model: Any, head: torch.nn.Module, kind: Kind, examples: Sequence[Example]) -> Tensor:

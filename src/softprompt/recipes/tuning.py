@@ -63,7 +63,7 @@ def tune_backbone(
     if output is not None:
         check_new_folder(Path(output))
 
-    tuned = PromptModel(copy.deepcopy(model.backbone).float(), model.tokenizer)
+    tuned = PromptModel(padded.copy_of(model.backbone), model.tokenizer)
     tuned.add_task(task, binding.task)
     backbone = tuned.backbone.requires_grad_(True)
     keeper = _Keeper(tuned, task, held_out and held_out.rows, metrics)
