@@ -110,3 +110,12 @@ def test_a_student_comes_closer_to_its_teacher(task):
     history = recipes.distil(model, "long", "short", TEXTS, TEXTS, **options)
     assert model.tasks["short"] == task and model.encoder("short").length == 10
     assert history.best["short"]["loss"] < 0.8 * history.validations[0]["loss"]
+
+
+def test_a_failed_distillation_keeps_the_task_that_it_would_replace():
+    model, earlier = tiny.model("gpt2"), sp.PromptTuning(2)
+    model.add_task("long", TASK)
+    model.add_task("short", TASK, earlier)
+    with pytest.raises(SoftpromptError, match="no rows"):
+        recipes.distil(model, "long", "short", [], replace=True)
+    assert model.encoder("short") is earlier

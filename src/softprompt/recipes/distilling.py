@@ -33,6 +33,7 @@ def distil(
     bare = task.replace(
         instruction=None, demonstrations=(), nearest=None, draws=None, calibrate=False
     )
+    earlier = model.binding(name) if name in model.tasks else None
     model.add_task(name, bare, encoder or PrefixTuning(10), replace=replace and name != teacher)
     try:
         trainer = Trainer(model, name, **training)
@@ -40,6 +41,8 @@ def distil(
         return trainer.fit(*data)
     except BaseException:
         model.remove_task(name)  # So that the same call can be made again, and resume.
+        if earlier is not None:
+            model.add_task(name, earlier.task, earlier.encoder)
         raise
 
 
