@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
         task = guess.with_shots(arguments, guess.task(arguments, rows, arguments.template), rows)
     validation = arguments.validation and read_rows(arguments.validation, task.needs)
     for data in filter(None, [rows, validation]):  # Now, since loading the model takes long.
-        each(lambda row: (task.fields(row), task.answers.reference(row)), data, places(data))
+        each(task.check_row, data, places(data))
 
     fresh = encoder(arguments)
     model = open_backbone(start.backbone.name if start else "", arguments.data, arguments)

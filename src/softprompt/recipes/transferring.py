@@ -47,7 +47,7 @@ def most_similar(
     sample = random.Random(0).sample(every, min(require_count("rows", rows), len(every)))
     if not sample:
         raise SoftpromptError("There are no rows to judge the prompts on.")
-    each(lambda row: (task.fields(row), task.answers.reference(row)), sample, places(sample))
+    each(task.check_row, sample, places(sample))
     likeness = {}
     for path in prompt_paths(Path(folder)):
         try:

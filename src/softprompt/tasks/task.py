@@ -152,6 +152,11 @@ class Task:
             )
         return {self.columns[0]: as_text(row, self.columns[0])}
 
+    def check_row(self, row: Row) -> None:
+        """Refuse a row that lacks a field or a usable answer. This needs no model."""
+        self.fields(row)
+        self.answers.reference(row)
+
     def spell(self, row: Row | None = None) -> str:
         """As plain text: the instruction, the demonstrations and then any row, less its answer."""
         shots = [
