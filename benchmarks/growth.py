@@ -123,10 +123,10 @@ def main(data):
     for name, (usual, words) in COMMANDS.items():
         times = []
         for count in (32, usual, 10 * usual):  # The first warms up.
-            frame = pandas.DataFrame(rows[:count])
-            frame.to_csv("rows.csv", index=False)
+            spec = pandas.DataFrame(rows[:count])
+            spec.to_csv("rows.csv", index=False)
             if "xlsx" in words:
-                frame.to_excel("rows.xlsx", index=False)
+                spec.to_excel("rows.xlsx", index=False)
             times.append(seconds(partial(run, words)))
         line(name, f"{usual:,} rows", times)
     for name, (usual, work) in of_rows(model, task).items():

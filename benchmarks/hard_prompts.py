@@ -64,13 +64,14 @@ def speed(data, **_):
     model, task = sp.PromptModel(backbone, tokenizer), draw(REVIEW, read(data, "sst2", "train"), 16)
     model.add_task("task", task)
     shots = [
-        f"{task.template.format(**row)} {task.answers.spelt(row)}" for row in task.demonstrations
+        f"{task.template.format(**row)} {task.answers.answer_text(row)}"
+        for row in task.demonstrations
     ]
     words = backbone.lm_head.weight[tokenizer.encode(" Negative Positive")]
-    chances = {}
+    probs = {}
 
     def plain(batch):
-        texts, chances["plain"] = (
+        texts, probs["plain"] = (
             ["\n\n".join([*shots, task.template.format(**r)]) for r in batch],
             [],
         )
@@ -78,10 +79,10 @@ def speed(data, **_):
             inputs = tokenizer(texts[start : start + 8], padding=True, return_tensors="pt")
             states = backbone.transformer(**inputs, use_cache=False)[0]
             last = states[range(len(states)), inputs.attention_mask.sum(1) - 1]
-            chances["plain"] += (last @ words.T).softmax(1)[:, 1].tolist()
+            probs["plain"] += (last @ words.T).softmax(1)[:, 1].tolist()
 
     def ours(batch):
-        chances["ours"] = [row["positive"] for row in model.predict_proba(batch)]
+        probs["ours"] = [row["positive"] for row in model.predict_proba(batch)]
 
     test, gains, errors = read(data, "sst2", "validation"), [], []
     ours(test[-1:])  # This computes the demonstrations, once for every later call.
@@ -89,7 +90,7 @@ def speed(data, **_):
         batch = sorted(test[start : start + 16], key=lambda row: len(row["text"]))
         theirs, own = (gauges.seconds(partial(f, batch), backbone.device) for f in (plain, ours))
         gains.append(theirs / own)
-        errors += [abs(a - b) for a, b in zip(*chances.values(), strict=True)]
+        errors += [abs(a - b) for a, b in zip(*probs.values(), strict=True)]
     spread = f"{min(gains):.1f} to {max(gains):.1f}"
     print(f"16-shot: {statistics.median(gains):.1f} times as fast ({spread}),")
     print(f"with probabilities that differ by at most {max(errors):.0e}.")

@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from peer import Peer
 
 import softprompt as sp
-from softprompt.engine import products
+from softprompt.engine.cpu import linear as products
 
 METHODS = {
     "prompt": (sp.PromptTuning, peft.PromptTuningConfig),
@@ -149,7 +149,7 @@ def training(cell, model, peer):
     return ours, stepper(peer.model, peer.backward)
 
 
-def answering(cell, model, peer):
+def inference(cell, model, peer):
     """Rows take the tasks in turn. PEFT can't mix prompts, so it runs one batch per task."""
     names, options = list(model.requires_grad_(False).tasks), {**FIXED, "num_beams": cell.beams}
     for name in names:
@@ -177,7 +177,7 @@ def contenders(cell, task, arguments):
             f"task{seed}", task, encoder(cell.length, init=sp.init.vocabulary, seed=seed)
         )
     peer = Peer(*parts, task, partial(config, num_virtual_tokens=cell.length))
-    ours, theirs = (training if cell.work == "train" else answering)(cell, model, peer)
+    ours, theirs = (training if cell.work == "train" else inference)(cell, model, peer)
     eager = peer.model.forward
     compiled = torch.compile(eager, dynamic=True) if arguments.compile else eager
 

@@ -48,9 +48,9 @@ AttentionMaskInterface.register("plain", eager_mask)
 class Plain:
     def __init__(self, model, name):
         self.model = copy.deepcopy(model.backbone)
-        self.kind = model.engine.kind
+        self.kind = model.runner.kind
         self.seq2seq = self.kind == "encoder-decoder"
-        self.prompt = model.binding(name).prompt()
+        self.prompt = model.bound_task(name).prompt()
         self.calls = Counter()
         for name, module in self.model.named_modules():
             if self.seq2seq and name.endswith("embed_positions"):
@@ -98,18 +98,18 @@ class Plain:
         """For each (example, answer), the logits that predict the answer's tokens."""
         if self.seq2seq:
             encoded = self._encode([e.tokens for e, _ in pairs])
-            ids, _, skip = self._padded([e.opening + a for e, a in pairs], "decoder")
+            ids, _, skip = self._padded([e.decoder_start_ids + a for e, a in pairs], "decoder")
             logits = self.model(**encoded, decoder_input_ids=ids, use_cache=False).logits
-            starts = [len(e.opening) - 1 for e, _ in pairs]
+            starts = [len(e.decoder_start_ids) - 1 for e, _ in pairs]
         else:
             if self.kind == "masked":
                 rows = [
-                    e.tokens[: e.mask]
-                    + e.tokens[e.mask : e.mask + 1] * len(a)
-                    + e.tokens[e.mask + 1 :]
+                    e.tokens[: e.mask_index]
+                    + e.tokens[e.mask_index : e.mask_index + 1] * len(a)
+                    + e.tokens[e.mask_index + 1 :]
                     for e, a in pairs
                 ]
-                starts = [e.mask for e, _ in pairs]
+                starts = [e.mask_index for e, _ in pairs]
             else:
                 rows, starts = (
                     [e.tokens + a for e, a in pairs],
@@ -149,16 +149,16 @@ class Plain:
         ).mean()
 
     @torch.no_grad()
-    def generate(self, example, ends, **options):
+    def generate(self, example, eos_ids, **options):
         self.model.generation_config = GenerationConfig(
-            eos_token_id=list(ends),
+            eos_token_id=list(eos_ids),
             pad_token_id=PAD,
             decoder_start_token_id=PLACEHOLDER,
             use_cache=False,
         )
         if self.seq2seq:
             encoded = self._encode([example.tokens])
-            ids, _, _ = self._padded([example.opening], "decoder")
+            ids, _, _ = self._padded([example.decoder_start_ids], "decoder")
             self.model.generation_config.decoder_start_token_id = ids[0, 0].item()
             output = self.model.generate(**encoded, decoder_input_ids=ids, **options)
         else:

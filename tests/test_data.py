@@ -5,7 +5,7 @@ import pandas
 import pytest
 
 import softprompt as sp
-from softprompt.files.data import read_rows
+from softprompt.data.sources import read_rows
 
 ROWS = [{"text": "a, b", "label": "NA"}, {"text": "é; c", "label": "007"}]
 
@@ -35,9 +35,9 @@ def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
 
 
 def test_frames_data_sets_and_parquet(tmp_path):
-    frame = pandas.DataFrame(ROWS)
-    frame.to_parquet(tmp_path / "a.parquet")
-    for data in (frame, datasets.Dataset.from_list(ROWS), str(tmp_path / "a.parquet")):
+    spec = pandas.DataFrame(ROWS)
+    spec.to_parquet(tmp_path / "a.parquet")
+    for data in (spec, datasets.Dataset.from_list(ROWS), str(tmp_path / "a.parquet")):
         assert read_rows(data) == ROWS
 
 

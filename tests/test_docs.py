@@ -87,7 +87,7 @@ def reader(monkeypatch, stand_ins, repos):
     tiny.write(Path("rows.csv"), [{"text": "a cat", "task": name} for name in ("topic", "french")])
     check = sp.Trainer.__post_init__
     monkeypatch.setattr(sp.Trainer, "__post_init__", partialmethod(briefly, check))
-    monkeypatch.setattr("softprompt.training.feeds.FEWEST_STEPS", 2)
+    monkeypatch.setattr("softprompt.training.sampler.FEWEST_STEPS", 2)
     with ExitStack() as stack:
         yield Reader(monkeypatch, stack)
 

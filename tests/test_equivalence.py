@@ -12,8 +12,9 @@ from plain import Plain
 
 import softprompt as sp
 from softprompt import engine
-from softprompt.engine import folding, products
-from softprompt.tasks import Example, Generation, Notes
+from softprompt.engine.cpu import folding
+from softprompt.engine.cpu import linear as products
+from softprompt.tasks import Example, GenerationOptions, TruncationStats
 
 INLINE = "{soft:2} review: {text} {soft} it {soft:1} was"
 METHODS = {
@@ -79,9 +80,14 @@ def test_loss_gradient_and_logits(family, method):
         if method != "hard":
             assert_same_gradients(loss, expected, list(model.encoder(name).parameters()))
         with torch.no_grad():
-            reading = model.engine.read([engine.Row(plain.prompt, e) for e in batch.examples])
+            reading = model.runner.forward(
+                [engine.ModelInput(plain.prompt, e) for e in batch.examples]
+            )
             pairs = [(e, answer) for e in batch.examples for answer in e.answers]
-            close(model.engine.head(reading.states)[reading.places], torch.cat(plain.logits(pairs)))
+            close(
+                model.runner.head(reading.states)[reading.answer_index],
+                torch.cat(plain.logits(pairs)),
+            )
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -99,20 +105,23 @@ def test_a_mixed_batch_gives_each_row_its_plain_loss_and_probabilities(family):
 
     moods = range(0, len(names), 2)
     for _ in range(2):  # The second call finds the hard prompt's start in the cache.
-        chances = model.predict_proba([rows[n % 5] for n in moods], names[::2])
-        for n, row in zip(moods, chances, strict=True):
+        probs = model.predict_proba([rows[n % 5] for n in moods], names[::2])
+        for n, row in zip(moods, probs, strict=True):
             [scores] = plains[names[n]].scores([batch.examples[n]])
             close(torch.tensor(list(row.values())), scores.softmax(0))
 
 
-def requests_for(model, names, texts, options, ends):
+def requests_for(model, names, texts, options, eos_ids):
     return [
-        engine.Request(
-            engine.Row(binding.prompt(), *binding.renderer.prompts([text], [""], Notes(), 8)),
-            Generation.parse(options),
-            ends,
+        engine.GenerationRequest(
+            engine.ModelInput(
+                bound_task.prompt(),
+                *bound_task.renderer.encode_for_generation([text], [""], TruncationStats(), 8),
+            ),
+            GenerationOptions.parse(options),
+            eos_ids,
         )
-        for binding, text in zip(map(model.binding, names), texts, strict=True)
+        for bound_task, text in zip(map(model.bound_task, names), texts, strict=True)
     ]
 
 
@@ -123,14 +132,14 @@ def assert_generates_alike(family, options):
     texts = [*tiny.TEXTS, tiny.TEXTS[0]]
     options = {"max_new_tokens": 8, **options}
     # A random model never ends by itself, so tokens that it does write serve as the ends.
-    free = engine.generate(model.engine, requests_for(model, names, texts, options, (2,)), str)
-    ends = tuple({free[0][-1], free[3][len(free[3]) // 2]})
-    requests = requests_for(model, names, texts, options, ends)
+    free = engine.generate(model.runner, requests_for(model, names, texts, options, (2,)), str)
+    eos_ids = tuple({free[0][-1], free[3][len(free[3]) // 2]})
+    requests = requests_for(model, names, texts, options, eos_ids)
     expected = [
-        Plain(model, name).generate(request.row.example, ends, **options)
+        Plain(model, name).generate(request.row.example, eos_ids, **options)
         for name, request in zip(names, requests, strict=True)
     ]
-    assert engine.generate(model.engine, requests, str) == expected
+    assert engine.generate(model.runner, requests, str) == expected
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -184,12 +193,12 @@ def test_random_forests(family, forest):
     rows, expected = [], []
     for method, pieces, candidates in forest:
         ids = tuple(token for token, count in pieces for _ in range(count))
-        example = Example(ids, opening=(1,), answers=tuple(candidates))
+        example = Example(ids, decoder_start_ids=(1,), answers=tuple(candidates))
         if len(candidates) > 1:
             example = replace(example, labels=tuple(range(len(candidates))))
-        rows.append(engine.Row(plains[method].prompt, example))
+        rows.append(engine.ModelInput(plains[method].prompt, example))
         expected.append(plains[method].loss([example]))
-    close(engine.losses(rows, engine.scores(model.engine, rows)), torch.stack(expected))
+    close(engine.losses(rows, engine.scores(model.runner, rows)), torch.stack(expected))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "t5", "bart", "albert"])
@@ -224,9 +233,9 @@ def test_a_widened_product_rounds_once(dtype, monkeypatch):
 @pytest.mark.parametrize("family", tiny.ENCODER_DECODERS)
 def test_cross_attention_folded_and_not(family, folds, monkeypatch):
     model = loaded(family)
-    assert model.engine.stacks[1].folds
+    assert model.runner.stacks[1].folds
     monkeypatch.setattr(folding, "pays", lambda *_: folds)
-    monkeypatch.setattr(model.engine, "checkpointing", True)
+    monkeypatch.setattr(model.runner, "checkpointing", True)
     names = list(model.tasks)
     batch = model.collate([rows_for(family)[n % 5] for n in range(len(names))], names)
     pairs = zip(names, batch.examples, strict=True)
@@ -286,7 +295,7 @@ def test_gradient_checkpointing_recomputes_the_same_gradient(family, monkeypatch
             return model(batch).loss, len(saved)
 
     expected, stored = run()
-    monkeypatch.setattr(model.engine, "checkpointing", True)
+    monkeypatch.setattr(model.runner, "checkpointing", True)
     loss, kept = run()
     assert kept < stored
     assert_same_gradients(loss, expected, list(model.prompts.parameters()))

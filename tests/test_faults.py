@@ -65,8 +65,8 @@ def test_a_kill_while_saving_leaves_the_earlier_file(tmp_path):
     (path := tmp_path / "p").write_text("earlier")
     code = """
 import os, pathlib, sys
-from softprompt.files.atomic import replacing
-with replacing(pathlib.Path(sys.argv[1])) as file:
+from softprompt.files.atomic import atomic_write
+with atomic_write(pathlib.Path(sys.argv[1])) as file:
     file.write(bytes(10**6))
     os.kill(os.getpid(), 9)
 """

@@ -55,10 +55,10 @@ def test_demonstrations_are_computed_once_and_combine_with_a_learned_prompt():
     model, tokens = tiny.model("gpt2"), []
     model.add_task("few", FEW, sp.PromptTuning(3))
     model.requires_grad_(False).predict(["a"])
-    model.engine.stacks[0].embedding.register_forward_pre_hook(
+    model.runner.stacks[0].embedding.register_forward_pre_hook(
         lambda _, x: tokens.append(len(x[0]))
     )
-    [chances] = model.predict_proba(["a cat"])
+    [probs] = model.predict_proba(["a cat"])
     assert tokens[0] < 10 and ids(model, "a cat")[:4] == [
         -1,
         -2,
@@ -66,7 +66,7 @@ def test_demonstrations_are_computed_once_and_combine_with_a_learned_prompt():
         model.tokenizer(SHOWN).input_ids[0],
     ]
     [scores] = Plain(model, "few").scores([model.inputs(["a cat"])[0].example])
-    assert list(chances.values()) == pytest.approx(scores.softmax(0).tolist(), abs=1e-5)
+    assert list(probs.values()) == pytest.approx(scores.softmax(0).tolist(), abs=1e-5)
 
 
 def test_demonstrations_that_do_not_fit_go_whole_before_the_row_is_cut():
@@ -106,8 +106,8 @@ def test_calibration_divides_by_the_mean_raw_probability(words):
         ).exp()
 
     expected = raw("a cat") / (raw("N/A") + raw("") + raw("[MASK]"))
-    [chances] = model.predict_proba(["a cat"])
-    assert list(chances.values()) == pytest.approx((expected / expected.sum()).tolist(), abs=1e-5)
+    [probs] = model.predict_proba(["a cat"])
+    assert list(probs.values()) == pytest.approx((expected / expected.sum()).tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("normalize", [True, False])
@@ -120,14 +120,14 @@ def test_each_row_has_its_own_options(normalize):
         {"text": "a dog", "options": ["yes", "no"], "label": "yes"},
     ]
     *results, _ = model.predict_proba([*rows, "a"], ["t", "t", "mood"])
-    for row, chances, gold in zip(rows, results, ["no", "yes"], strict=True):
+    for row, probs, gold in zip(rows, results, ["no", "yes"], strict=True):
         each = [log_probabilities(model, row["text"], f" {option}") for option in row["options"]]
         expected = torch.stack([own.mean() if normalize else own.sum() for own in each]).softmax(0)
-        assert chances == pytest.approx(
+        assert probs == pytest.approx(
             dict(zip(row["options"], expected.tolist(), strict=True)), abs=1e-5
         )
         loss = model(model.collate([row], "t")).loss
-        assert loss.neg().exp().item() == pytest.approx(chances[gold], abs=1e-5)
+        assert loss.neg().exp().item() == pytest.approx(probs[gold], abs=1e-5)
 
 
 def test_how_the_right_option_is_named():

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 
 import softprompt as sp
 from softprompt.engine import tiles
-from softprompt.engine.backbones import Backbone
 from softprompt.engine.forest import GROUND, Forest
+from softprompt.engine.runner import ModelRunner
 from softprompt.engine.stack import Stack
 
 
@@ -57,7 +57,7 @@ def test_a_row_answers_the_same_alone_mixed_and_in_small_passes(family, monkeypa
     model, rows, names = several(family)
     alone = [model.predict([row], name)[0] for row, name in zip(rows, names, strict=True)]
     assert model.predict(rows, names) == alone
-    monkeypatch.setattr(Backbone, "pass_tokens", 64)
+    monkeypatch.setattr(ModelRunner, "max_batch_tokens", 64)
     assert model.predict(rows[::-1], names[::-1]) == alone[::-1]
 
 

@@ -41,8 +41,8 @@ def adapter(model, method, folder):
 def peft_logits(model, folder, text):
     peer = peft.PeftModel.from_pretrained(copy.deepcopy(model.backbone), folder).eval()
     ids = model.tokenizer(tiny.ECHO.template.format(text=text)).input_ids
-    if opening := model.engine.frame.opening:
-        inputs = {"input_ids": ids, "decoder_input_ids": [*opening, *ANSWER[:-1]]}
+    if decoder_start_ids := model.runner.spec.decoder_start_ids:
+        inputs = {"input_ids": ids, "decoder_input_ids": [*decoder_start_ids, *ANSWER[:-1]]}
     else:
         inputs = {"input_ids": [*ids, *ANSWER[:-1]]}
     inputs = {name: torch.tensor([values]) for name, values in inputs.items()}
@@ -52,11 +52,11 @@ def peft_logits(model, folder, text):
 @torch.no_grad()
 def our_logits(model, texts, names):
     rows = [
-        engine.Row(prompt, replace(example, answers=(ANSWER,)))
+        engine.ModelInput(prompt, replace(example, answers=(ANSWER,)))
         for prompt, example in model.inputs(texts, names)
     ]
-    reading = model.engine.read(rows)
-    return model.engine.head(reading.states)[reading.places].split(3)
+    reading = model.runner.forward(rows)
+    return model.runner.head(reading.states)[reading.answer_index].split(3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

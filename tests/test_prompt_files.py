@@ -44,7 +44,7 @@ def test_a_reloaded_prompt_equals_the_trained_one(family, encoder, tmp_path):
     assert fresh.load_task(path) == "mood" and fresh.tasks == {"mood": task}
     assert fresh.predict_proba(tiny.TEXTS) == model.predict_proba(tiny.TEXTS)
     assert not any(parameter.requires_grad for parameter in fresh.parameters())
-    assert load_file(path).keys() == model.binding("mood").prompt().tensors().keys()
+    assert load_file(path).keys() == model.bound_task("mood").prompt().tensors().keys()
     with pytest.raises(sp.SoftpromptError, match="replace=True"):
         fresh.load_task(path)
 

@@ -92,7 +92,7 @@ def test_samples_vote_and_share_one_reading_of_their_question():
     model, tokens = tiny.model("gpt2"), []
     worked = {"question": "one", "rationale": "it is", "answer": 1}
     model.add_task("t", recipes.chain_of_thought([worked], generation={"max_new_tokens": 1}))
-    model.engine.stacks[0].embedding.register_forward_pre_hook(
+    model.runner.stacks[0].embedding.register_forward_pre_hook(
         lambda _, x: tokens.append(len(x[0]))
     )
     [result] = recipes.reason(model, ["a cat " * 30], "t", 100, extract=lambda c: c[:1], seed=0)

@@ -32,8 +32,8 @@ def test_an_ensemble_votes_in_one_pass_and_is_saved_as_one_task(family, tmp_path
     model.save_task("all", tmp_path / "all.safetensors")
     model.load_task(tmp_path / "all.safetensors", replace=True)
 
-    passes, read = [], model.engine.read
-    monkeypatch.setattr(model.engine, "read", lambda rows: passes.append(1) or read(rows))
+    passes, read = [], model.runner.forward
+    monkeypatch.setattr(model.runner, "forward", lambda rows: passes.append(1) or read(rows))
     for answer, own in zip(model.answer(TEXTS, "all"), votes, strict=True):
         assert own.count(answer["prediction"]) == max(Counter(own).values())
         assert sum(answer["probabilities"].values()) == pytest.approx(1)

@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 import softprompt as sp
-from softprompt.files.data import read_rows
+from softprompt.data.sources import read_rows
 
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 LABELS = ["NA", "None", "007", "1.0", "true"]
@@ -39,7 +39,7 @@ def workbook(path, *sheets):
 
 
 def save(name, lines):
-    frame = pandas.DataFrame(lines[1:], columns=lines[0], dtype=object)
+    spec = pandas.DataFrame(lines[1:], columns=lines[0], dtype=object)
     if name.endswith("sv"):
         separator = {"commas.csv": ",", "semicolons.csv": ";", "a.tsv": "\t"}[name]
         with Path(name).open("w", encoding="utf-8-sig", newline="") as file:
@@ -47,9 +47,9 @@ def save(name, lines):
     elif name == "a.xlsx":
         workbook(name, [["Notes"], ["none"]], lines)
     elif name == "a.parquet":
-        frame.to_parquet(name)
+        spec.to_parquet(name)
     else:
-        text = frame.to_json(orient="records", lines=name == "a.jsonl")
+        text = spec.to_json(orient="records", lines=name == "a.jsonl")
         Path(name).write_text(text, encoding="utf-8-sig", newline="\r\n")
 
 

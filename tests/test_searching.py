@@ -11,8 +11,8 @@ import torch
 import softprompt as sp
 from softprompt import SoftpromptError, engine, recipes
 from softprompt.recipes import label_words, templates
-from softprompt.tasks import Notes, neighbours
-from softprompt.training.feeds import Feed
+from softprompt.tasks import TruncationStats, neighbours
+from softprompt.training.sampler import Sampler
 
 TASK = sp.Task("{text} it was {mask}", {"up": "good", "down": "bad"})
 
@@ -51,15 +51,15 @@ POOL = [
 def test_a_masked_lm_reads_a_similar_demonstration_of_each_label_after_the_row():
     model = tiny.model("bert")
     model.add_task("mood", TASK.replace(demonstrations=POOL, draws=12))
-    renderer = model.binding("mood").renderer
-    [draws] = renderer.questions(["a dog"], [""], Notes())
+    renderer = model.bound_task("mood").renderer
+    [draws] = renderer.encode_for_scoring(["a dog"], [""], TruncationStats())
     texts = {model.tokenizer.decode(example.tokens) for [example] in draws}
     assert texts == {
         f"[CLS] a dog it was [MASK] [SEP] {a}good it was good [SEP] {b}bad it was bad [SEP]"
         for a in ("", "cat ")
         for b in ("", "cat ")
     }
-    lessons = Feed(POOL[:1], renderer, 0, Notes()).examples(0)
+    lessons = Sampler(POOL[:1], renderer, 0, TruncationStats()).examples(0)
     shown = {model.tokenizer.decode(next(lessons).tokens) for _ in range(20)}
     assert len(shown) > 1 and not any("[SEP] good it" in text for text in shown)
 
@@ -70,9 +70,11 @@ def test_scores_are_averaged_over_the_draws(family, tmp_path):
     model.add_task("mood", TASK.replace(demonstrations=POOL, draws=3), sp.PrefixTuning(2))
     model.save_task("mood", tmp_path / "m.safetensors")
     model.load_task(tmp_path / "m.safetensors", replace=True)
-    [draws] = model.binding("mood").renderer.questions(["a dog"], [""], Notes())
-    rows = [engine.Row(model.binding("mood").prompt(), example) for [example] in draws]
-    expected = engine.scores(model.engine, rows).mean(0).softmax(0).tolist()
+    [draws] = model.bound_task("mood").renderer.encode_for_scoring(
+        ["a dog"], [""], TruncationStats()
+    )
+    rows = [engine.ModelInput(model.bound_task("mood").prompt(), example) for [example] in draws]
+    expected = engine.scores(model.runner, rows).mean(0).softmax(0).tolist()
     assert list(model.predict_proba(["the mat", "a dog"])[1].values()) == pytest.approx(
         expected, 1e-4
     )

@@ -22,7 +22,7 @@ import softprompt as sp
 from softprompt import engine
 from softprompt.cli import main
 from softprompt.engine import decoding
-from softprompt.serve import Limits, create_app, guard
+from softprompt.serve import Limits, access, create_app
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 LONG = {"task": "echo", "rows": ["a"], "options": {"min_new_tokens": 100, "max_new_tokens": 100}}
@@ -220,7 +220,7 @@ def test_the_openai_client(model, port):
 
 
 def test_a_stalled_body_is_given_up_on(port, monkeypatch):
-    monkeypatch.setattr(guard, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(access, "BODY_SECONDS", 0.05)
     assert call(port, "/predict", b"{", **{"Content-Length": "99"})[0] == 408
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import softprompt as sp
-from softprompt.tasks import Frame, Notes, Renderer, Vocabulary
+from softprompt.tasks import ModelSpec, Renderer, TruncationStats, Vocabulary
 from softprompt.tasks.template import parse
 
 KINDS = {
@@ -28,17 +28,17 @@ def vocabulary(style):
 
 def renderer(style, task, soft=0, prefix=0, limit=160, kind=None):
     kind = kind or KINDS[style]
-    frame = Frame(
-        kind, limit, (1, *vocabulary(style).head) if kind == "encoder-decoder" else (), ()
+    spec = ModelSpec(
+        kind, limit, (1, *vocabulary(style).leading_ids) if kind == "encoder-decoder" else (), ()
     )
-    return Renderer(task, vocabulary(style), frame, soft, prefix)
+    return Renderer(task, vocabulary(style), spec, soft, prefix)
 
 
-def example(style, task, row, notes=None, **options):
+def example(style, task, row, stats=None, **options):
     made = renderer(style, task, **options)
     if isinstance(row, str):
-        return made.prompts([row], ["Row 1"], notes or Notes(), 1)[0]
-    return made.lessons([row], ["Row 1"], notes or Notes())[0]
+        return made.encode_for_generation([row], ["Row 1"], stats or TruncationStats(), 1)[0]
+    return made.encode_for_training([row], ["Row 1"], stats or TruncationStats())[0]
 
 
 def ids(style, text, special=True):
@@ -102,9 +102,9 @@ def test_only_a_label_that_begins_another_is_closed():
 def test_an_encoder_decoder_answers_after_its_sentinel_or_the_text_before_the_mask():
     task, row = sp.Task("{text} was {mask}."), {"text": "it", "target": "fun"}
     t5 = example("unigram", task, row)
-    assert (t5.opening, t5.answers) == ((1, 4), ((*ids("unigram", "fun", False), 5),))
+    assert (t5.decoder_start_ids, t5.answers) == ((1, 4), ((*ids("unigram", "fun", False), 5),))
     bart = example("roberta", task, row, kind="encoder-decoder", soft=2)
-    assert bart.opening == (1, 0, *ids("roberta", "it was", False))
+    assert bart.decoder_start_ids == (1, 0, *ids("roberta", "it was", False))
 
 
 def test_chat_tasks_use_the_models_template():
@@ -123,16 +123,16 @@ def test_chat_tasks_use_the_models_template():
 @pytest.mark.parametrize("style", KINDS)
 @pytest.mark.parametrize("repeats", [100, 200_000])
 def test_a_long_row_is_cut_in_its_longest_field(style, repeats):
-    task, notes = sp.Task("one {a} two {b} three", ["very good", "bad"]), Notes()
+    task, stats = sp.Task("one {a} two {b} three", ["very good", "bad"]), TruncationStats()
     row = {"a": "dog", "b": "red" + " cat" * repeats, "label": "bad"}
-    made = example(style, task, row, notes, soft=2, limit=24)
+    made = example(style, task, row, stats, soft=2, limit=24)
     text = tiny.tokenizer(style).decode(
         [t for t in made.tokens if t >= 0], skip_special_tokens=True
     )
     assert text.startswith("one dog two red cat") and "cat three" in text
     assert 22 <= len(made.tokens) <= 24
     with pytest.warns(sp.SoftpromptWarning, match="1 of 1 rows were too long"):
-        notes.warn()
+        stats.warn()
 
 
 @given(st.text(max_size=200), st.text(max_size=200), st.sampled_from(list(KINDS)))

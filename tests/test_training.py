@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import softprompt as sp
-from softprompt.training import feeds
+from softprompt.training import sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*for every row")
 MOOD = sp.Task("{text}", {"up": "yes", "down": "no"})
@@ -29,7 +29,7 @@ def fit(model, tasks="mood", train=ROWS, validation=None, **options):
 
 def tensors(model, name="mood"):
     with torch.no_grad():
-        return model.binding(name).prompt().tensors()
+        return model.bound_task(name).prompt().tensors()
 
 
 def same(first, second, name="mood", within=0.0):
@@ -192,7 +192,7 @@ def test_a_non_finite_loss_stops_the_run_and_loses_nothing(tmp_path):
 
 
 def test_a_stream_is_read_a_window_at_a_time(monkeypatch):
-    monkeypatch.setattr(feeds, "WINDOW", 10)
+    monkeypatch.setattr(sampler, "WINDOW", 10)
     read = []
 
     class Endless(torch.utils.data.IterableDataset):

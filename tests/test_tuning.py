@@ -10,7 +10,7 @@ from test_equivalence import close, rows_for
 
 import softprompt as sp
 from softprompt import SoftpromptError, recipes
-from softprompt.recipes import padded
+from softprompt.training import padded
 
 TASK = sp.Task("{text} it was", {"up": "good", "down": "bad"})
 
@@ -23,7 +23,7 @@ def test_the_padded_loss_is_the_engines(family):
     batch = model.collate(rows_for(family) * 2, ["mood"] * 5 + ["echo"] * 5)
     own = padded.copy_of(model.backbone)
     head = own.get_output_embeddings()
-    close(padded.loss(own, head, model.engine.kind, batch.examples), model(batch).loss)
+    close(padded.loss(own, head, model.runner.kind, batch.examples), model(batch).loss)
 
 
 @pytest.mark.parametrize("family", tiny.KINDS)

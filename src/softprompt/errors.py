@@ -22,7 +22,7 @@ def overflow() -> SoftpromptError:
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def error_context(place: str) -> Iterator[None]:
     """Say in an error where it came from."""
     try:
         yield
@@ -30,13 +30,13 @@ def blaming(place: str) -> Iterator[None]:
         raise SoftpromptError(f"{place}: {error}") from None
 
 
-def listing(names: Iterable[object], most: int = 12) -> str:
+def format_list(names: Iterable[object], most: int = 12) -> str:
     """Name a few things in a message."""
-    shown = [brief(name) for name in islice(names, most + 1)]
+    shown = [short_repr(name) for name in islice(names, most + 1)]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "") or "none"
 
 
-def brief(value: object, most: int = 80) -> str:
+def short_repr(value: object, most: int = 80) -> str:
     """Quote a user's value without flooding the message."""
     text = repr(value).replace("\n", " ")
     return text if len(text) <= most else text[:most] + "..."
@@ -53,6 +53,6 @@ def require_count(name: str, value: object, least: int = 1, most: int = 10**9) -
         or not least <= int(value) <= most
     ):
         raise SoftpromptError(
-            f"{name} must be a whole number from {least} to {most:,}, but is {brief(value)}."
+            f"{name} must be a whole number from {least} to {most:,}, but is {short_repr(value)}."
         )
     return int(value)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from softprompt.errors import SoftpromptError, brief
+from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks import Task
 from softprompt.tasks.answers import Choices, Labels, Scale, Text
 
@@ -91,7 +91,7 @@ def choose(task: Task, metrics: Metric | Sequence[Metric] | None) -> list[Callab
         if not callable(function):
             raise SoftpromptError(
                 f"Expected a function or, for this task, one of the metrics {', '.join(named)}, "
-                f"but found {brief(metric)}."
+                f"but found {short_repr(metric)}."
             )
         chosen.append(function)
     return chosen
@@ -111,7 +111,9 @@ def measure(
             result = {getattr(metric, "__name__", "metric"): result}
         numbers = {name: float(v) for name, v in result.items() if hasattr(v, "__float__")}
         if not numbers:
-            raise SoftpromptError(f"Expected a number from a metric, but found {brief(result)}.")
+            raise SoftpromptError(
+                f"Expected a number from a metric, but found {short_repr(result)}."
+            )
         for name, number in numbers.items():
             while name in results or name in taken:
                 name += "_"

@@ -10,17 +10,17 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from softprompt import answering, engine, sharing
-from softprompt.binding import Binding
+from softprompt import engine, inference
+from softprompt.bound_task import BoundTask
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows
 from softprompt.encoders import PromptEncoder
-from softprompt.errors import SoftpromptError, blaming, brief, listing
-from softprompt.files import hub
-from softprompt.files.data import read_rows
+from softprompt.errors import SoftpromptError, error_context, format_list, short_repr
+from softprompt.files import hub, sharing
 from softprompt.files.prompt_file import PromptFile
-from softprompt.files.records import places
 from softprompt.metrics import Metric, choose, measure
-from softprompt.tasks import Example, Label, Notes, Task, Vocabulary
-from softprompt.tasks.rows import Row, each
+from softprompt.tasks import Example, Label, Task, TruncationStats, Vocabulary
+from softprompt.tasks.rows import Row, map_rows
 
 Names = str | Iterable[str] | None
 T = TypeVar("T")
@@ -55,12 +55,12 @@ class PromptModel(nn.Module):
 
     def __init__(self, backbone: Any, tokenizer: Any) -> None:
         super().__init__()
-        self.engine = engine.wrap(backbone)
+        self.runner = engine.wrap(backbone)
         self.vocabulary = Vocabulary(tokenizer)
         self.backbone = backbone
         self.tokenizer = tokenizer
         self.prompts = nn.ModuleDict()
-        self._bindings: dict[str, Binding] = {}
+        self._bound_tasks: dict[str, BoundTask] = {}
 
     @classmethod
     def from_pretrained(
@@ -80,7 +80,7 @@ class PromptModel(nn.Module):
     @property
     def tasks(self) -> dict[str, Task]:
         """Each task by its name, in the order of adding."""
-        return {name: binding.task for name, binding in list(self._bindings.items())}
+        return {name: bound_task.task for name, bound_task in list(self._bound_tasks.items())}
 
     def train(self, mode: bool = True) -> Self:
         """Set the prompts' mode. The backbone's dropout stays off."""
@@ -93,33 +93,35 @@ class PromptModel(nn.Module):
     ) -> None:
         """Add a task whose prompt `encoder` learns or, with none, a hard prompt."""
         if not isinstance(name, str) or not name:
-            raise SoftpromptError(f"A task's name must be text, but is {brief(name)}.")
+            raise SoftpromptError(f"A task's name must be text, but is {short_repr(name)}.")
         if not isinstance(task, Task) or not isinstance(encoder, PromptEncoder | None):
             raise SoftpromptError(
                 "Expected add_task(name, sp.Task(...), sp.PrefixTuning()) or the like, but found "
-                f"{brief(encoder if isinstance(task, Task) else task)}. Mind the parentheses."
+                f"{short_repr(encoder if isinstance(task, Task) else task)}. Mind the parentheses."
             )
-        if name in self._bindings and not replace:
+        if name in self._bound_tasks and not replace:
             raise SoftpromptError(
                 f"There is already a task named {name!r}. Choose another, or pass replace=True."
             )
-        owners = [n for n, b in list(self._bindings.items()) if b.encoder is encoder and n != name]
+        owners = [
+            n for n, b in list(self._bound_tasks.items()) if b.encoder is encoder and n != name
+        ]
         if encoder is not None and owners:
             raise SoftpromptError(
                 f"That encoder belongs to {owners[0]!r}. Make a new one for {name!r}."
             )
-        binding = Binding(task, encoder, self.engine, self.vocabulary)
+        bound_task = BoundTask(task, encoder, self.runner, self.vocabulary)
         self.prompts[_key(name)] = encoder.train(self.training) if encoder else nn.Module()
-        self._bindings[name] = binding
+        self._bound_tasks[name] = bound_task
 
     def remove_task(self, name: str) -> None:
         """Drop a task and its prompt."""
-        self.binding(name)
-        del self._bindings[name], self.prompts[_key(name)]
+        self.bound_task(name)
+        del self._bound_tasks[name], self.prompts[_key(name)]
 
     def encoder(self, name: str) -> PromptEncoder:
         """The module that holds a task's learned parameters."""
-        encoder = self.binding(name).encoder
+        encoder = self.bound_task(name).encoder
         if encoder is None:
             raise SoftpromptError(
                 f"{name!r} is a hard prompt, with nothing to learn. "
@@ -127,16 +129,16 @@ class PromptModel(nn.Module):
             )
         return encoder
 
-    def binding(self, name: str) -> Binding:
-        if not isinstance(name, str) or name not in self._bindings:
+    def bound_task(self, name: str) -> BoundTask:
+        if not isinstance(name, str) or name not in self._bound_tasks:
             raise SoftpromptError(
-                f"No task is named {brief(name)}. The model has: {listing(self.tasks)}."
+                f"No task is named {short_repr(name)}. The model has: {format_list(self.tasks)}."
             )
-        return self._bindings[name]
+        return self._bound_tasks[name]
 
     def prompt_file(self, name: str) -> PromptFile:
         """What `save_task` would write, in memory."""
-        return sharing.to_file(name, self.binding(name), self.engine)
+        return sharing.to_file(name, self.bound_task(name), self.runner)
 
     def save_task(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write a task and its finished prompt to one file, whole or not at all."""
@@ -144,7 +146,7 @@ class PromptModel(nn.Module):
 
     def export_task(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write a prompt as a PEFT folder or, to a path that ends in `.npy`, as an array."""
-        sharing.export(self.prompt_file(name), self.binding(name), self.engine, Path(path))
+        sharing.export(self.prompt_file(name), self.bound_task(name), self.runner, Path(path))
 
     def push_task(
         self, name: str, repository: str, *, private: bool = True, backbone: str | None = None
@@ -177,104 +179,108 @@ class PromptModel(nn.Module):
         if isinstance(source, PromptFile):
             file = source
         elif sharing.is_foreign(path := hub.locate(source, revision)):
-            with blaming(f"Can't use {source}"):
+            with error_context(f"Can't use {source}"):
                 stem = Path(source).stem
-                file = sharing.read_foreign(path, stem, task, self.engine, same_backbone)
+                file = sharing.read_foreign(path, stem, task, self.runner, same_backbone)
         else:
-            file = PromptFile.read(path, partial(sharing.vet, backbone=self.engine))
-        with blaming(f"Can't use {file.path or file.name if file is source else source}"):
+            file = PromptFile.read(path, partial(sharing.vet, backbone=self.runner))
+        with error_context(f"Can't use {file.path or file.name if file is source else source}"):
             name, task = file.name if name is None else name, task or file.task
-            self.add_task(name, task, sharing.to_encoder(file, task, self.engine), replace=replace)
+            self.add_task(name, task, sharing.to_encoder(file, task, self.runner), replace=replace)
         if task == file.task and file.run:
-            self.binding(name).record(file.run, file.scores)
+            self.bound_task(name).record(file.run, file.scores)
         return name
 
     def predict(self, rows: Any, task: Names = None, **options: Any) -> list[Any]:
         """Each row's answer, in order: a label's name, or text generated with the `options`."""
-        return [answer for answer, _ in self._answer(answering.answer, rows, task, options)]
+        return [answer for answer, _ in self._answer(inference.answer, rows, task, options)]
 
     def answer(self, rows: Any, task: Names = None, **options: Any) -> list[dict[str, Any]]:
         """Each row's `"prediction"` and, where its task has labels, their `"probabilities"`."""
         return [
-            {"prediction": answer} | ({} if chances is None else {"probabilities": chances})
-            for answer, chances in self._answer(answering.answer, rows, task, options)
+            {"prediction": answer} | ({} if probs is None else {"probabilities": probs})
+            for answer, probs in self._answer(inference.answer, rows, task, options)
         ]
 
-    def inputs(self, rows: Any, task: Names = None, **options: Any) -> list[engine.Row]:
+    def inputs(self, rows: Any, task: Names = None, **options: Any) -> list[engine.ModelInput]:
         """What the backbone is given for each row: its task's `prompt`, and its `example`'s ids."""
-        jobs = self._answer(lambda _, *args: answering.prepare(*args), rows, task, options)
-        if any(isinstance(job, answering.Question) and job.readings > 1 for job in jobs):
+        jobs = self._answer(lambda _, *args: inference.prepare(*args), rows, task, options)
+        if any(isinstance(job, inference.ScoringRequest) and job.readings > 1 for job in jobs):
             raise SoftpromptError("An ensemble, or a task with draws=, has several inputs a row.")
         return [job.row for job in jobs]
 
     def logits(self, rows: Any, task: Names = None) -> Tensor:
         """`[rows, vocabulary]`, on the CPU: the logits of the first token of each row's answer."""
-        return self._answer(answering.logits, rows, task)
+        return self._answer(inference.logits, rows, task)
 
     def predict_proba(self, rows: Any, task: Names = None) -> list[dict[Label, float]]:
         """Each row's probability for each of its task's labels."""
-        return self._answer(answering.classify, rows, task)
+        return self._answer(inference.classify, rows, task)
 
     def generate(self, rows: Any, task: Names = None, **options: Any) -> list[str]:
         """Free text, without the input. Options override each task's own."""
-        return self._answer(answering.generate, rows, task, options)
+        return self._answer(inference.generate, rows, task, options)
 
     def evaluate(
         self, data: Any, task: str | None = None, metrics: Metric | None = None, **options: Any
     ) -> dict[str, float]:
         """Score a task's predictions on rows that hold their answers."""
         name = self._name(task)
-        spec = self.binding(name).task
+        spec = self.bound_task(name).task
         chosen = choose(spec, metrics)
         rows = read_rows(data, spec.needs)
         if not rows:
             raise SoftpromptError("There are no rows to evaluate on.")
-        references = each(spec.answers.reference, rows, places(rows))
+        references = map_rows(spec.answers.reference, rows, row_locations(rows))
         return measure(chosen, self.predict(rows, name, **options), references)
 
     def collate(self, rows: Any, task: Names = None) -> Batch:
         """Make a batch for `forward` from rows that hold their answers."""
         rows, names = self._read(rows, task)
-        notes = Notes()
-        examples = answering.per_task(
-            rows, [*map(self.binding, names)], lambda b, own, at: b.renderer.lessons(own, at, notes)
+        stats = TruncationStats()
+        examples = inference.per_task(
+            rows,
+            [*map(self.bound_task, names)],
+            lambda b, own, at: b.renderer.encode_for_training(own, at, stats),
         )
-        notes.warn()
+        stats.warn()
         return Batch(names, examples)
 
     def forward(self, batch: Batch) -> Output:
         """A batch's mean `loss`, and each row's in `losses`."""
         if not isinstance(batch, Batch) or not batch:
             raise SoftpromptError(
-                f"Expected rows from model.collate(...), but found {brief(batch)}."
+                f"Expected rows from model.collate(...), but found {short_repr(batch)}."
             )
-        prompts = {name: self.binding(name).prompt() for name in dict.fromkeys(batch.tasks)}
+        prompts = {name: self.bound_task(name).prompt() for name in dict.fromkeys(batch.tasks)}
         rows = [
-            engine.Row(prompts[name], e)
+            engine.ModelInput(prompts[name], e)
             for name, e in zip(batch.tasks, batch.examples, strict=True)
         ]
-        losses = engine.losses(rows, engine.scores(self.engine, rows))
+        losses = engine.losses(rows, engine.scores(self.runner, rows))
         return Output(losses.mean(), losses)
 
     def _answer(self, work: Callable[..., T], rows: Any, task: Names, *args: Any) -> T:
         rows, names = self._read(rows, task)
-        bindings = {name: self.binding(name) for name in dict.fromkeys(names)}
-        notes = Notes()
+        bound_tasks = {name: self.bound_task(name) for name in dict.fromkeys(names)}
+        stats = TruncationStats()
         with torch.no_grad():
-            answers = work(self.engine, rows, [bindings[name] for name in names], notes, *args)
-        notes.warn()
+            answers = work(self.runner, rows, [bound_tasks[name] for name in names], stats, *args)
+        stats.warn()
         return answers
 
     def _read(self, data: Any, task: Names) -> tuple[list[Row], list[str]]:
         """The rows, and the name of each one's task."""
         if task is None or isinstance(task, str):
             name = self._name(task)
-            rows = read_rows(data, self.binding(name).task.columns)
+            rows = read_rows(data, self.bound_task(name).task.columns)
             return rows, [name] * len(rows)
         if not isinstance(task, Iterable) or isinstance(task, Mapping | set):
-            raise SoftpromptError(f"task must be a name or a list of names, but is {brief(task)}.")
+            raise SoftpromptError(
+                f"task must be a name or a list of names, but is {short_repr(task)}."
+            )
         names = list(task)
-        columns = {column for name in names for column in self.binding(name).task.columns}
+        columns = {column for name in names for column in self.bound_task(name).task.columns}
         rows = read_rows(data, list(columns))
         if len(names) != len(rows):
             raise SoftpromptError(
@@ -283,11 +289,11 @@ class PromptModel(nn.Module):
         return rows, names
 
     def _name(self, task: str | None) -> str:
-        if task is None and len(self._bindings) != 1:
+        if task is None and len(self._bound_tasks) != 1:
             raise SoftpromptError(
-                f"Say which task with task=. The model has: {listing(self.tasks)}."
+                f"Say which task with task=. The model has: {format_list(self.tasks)}."
             )
-        return next(iter(self._bindings)) if task is None else task
+        return next(iter(self._bound_tasks)) if task is None else task
 
 
 def _key(name: str) -> str:

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from softprompt.files.results import json_line
+from softprompt.data.results import json_line
 
 
 def is_main() -> bool:

@@ -5,8 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from softprompt.cli.console import say
+from softprompt.data.sources import read_rows
 from softprompt.encoders import PrefixTuning
-from softprompt.files.data import read_rows
 from softprompt.model import PromptModel
 from softprompt.tasks import Task
 from softprompt.training import Trainer

@@ -4,9 +4,9 @@ from argparse import Namespace
 
 from softprompt.cli.common import decoding, open_prompts
 from softprompt.cli.console import report, say
+from softprompt.data.sources import read_rows
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub
-from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile
 
 

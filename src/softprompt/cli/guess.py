@@ -8,12 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from softprompt.cli.console import say
-from softprompt.errors import SoftpromptError, listing
-from softprompt.files.data import read_rows
-from softprompt.files.records import places
-from softprompt.recipes.shots import draw
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows
+from softprompt.errors import SoftpromptError, format_list
+from softprompt.recipes.demonstrations import draw
 from softprompt.tasks import Label, Task
-from softprompt.tasks.rows import Row, cell, each, find_column, fold, fold_label
+from softprompt.tasks.rows import (
+    Row,
+    find_column,
+    get_cell,
+    map_rows,
+    normalize_label,
+    normalize_name,
+)
 from softprompt.tasks.template import Field, escape, parse
 
 MOST_LABELS = 1000
@@ -60,7 +67,7 @@ def task(arguments: Namespace, rows: Sequence[Row], text: str | None) -> Task:
         system=arguments.system,
     )
     say(f"Template: {made.template!r}" + ", in the model's chat template" * made.chat)
-    kind = f"one of {len(made.labels)} labels: {listing(made.labels)}" if names else "free text"
+    kind = f"one of {len(made.labels)} labels: {format_list(made.labels)}" if names else "free text"
     kind = "a number" if made.regression else "one of its row's options" if choices else kind
     say(f"Answer:   the column {made.target!r}, as {kind}")
     return made
@@ -79,20 +86,20 @@ def _scale(ends: Sequence[str]) -> dict[float, list[str]]:
         return {float(name): own for name, own in given_labels(ends).items()}
     except ValueError:
         raise SoftpromptError(
-            f"Expected numbers with their words, as in --scale 0=No 5=Yes, not {listing(ends)}."
+            f"Expected numbers with their words, as in --scale 0=No 5=Yes, not {format_list(ends)}."
         ) from None
 
 
 def target(rows: Sequence[Row], shown: Sequence[str]) -> str:
     """A column with a usual name for answers, or else the last; never one that the model sees."""
     columns = _columns(rows)
-    unseen = [name for name in columns if fold(name) not in map(fold, shown)]
-    named = (name for usual in _ANSWERS for name in unseen if fold(name) == usual)
+    unseen = [name for name in columns if normalize_name(name) not in map(normalize_name, shown)]
+    named = (name for usual in _ANSWERS for name in unseen if normalize_name(name) == usual)
     filled = [name for name in unseen if columns[name] is not None]
-    others = [name for name in filled if not _BOOKKEEPING.fullmatch(fold(name))]
+    others = [name for name in filled if not _BOOKKEEPING.fullmatch(normalize_name(name))]
     if len(columns) < 2 or not (found := [*named, *reversed(others)]):
         raise SoftpromptError(
-            f"Training needs a column of inputs and one of answers, but found {listing(columns)}."
+            f"Training needs a column of inputs and one of answers, but found {format_list(columns)}."
         )
     return found[0]
 
@@ -101,19 +108,19 @@ def labels(rows: Sequence[Row], target: str) -> dict[Label, str] | None:
     """Each label with its words, if the answers are a few short values that repeat."""
     if not find_column(rows[0], target) and find_column(rows[0], "references"):
         return None
-    values = each(lambda row: _answer(row, target), rows, places(rows))
+    values = map_rows(lambda row: _answer(row, target), rows, row_locations(rows))
     if not all(isinstance(value, Label) for value in values):
         return None
     # The commonest spelling speaks for those that differ only in case or spaces.
     names: dict[str, Any] = {}
     for value, _ in Counter(v.strip() if isinstance(v, str) else v for v in values).most_common():
-        names.setdefault(fold(value), value)
+        names.setdefault(normalize_name(value), value)
     repeats = 2 <= len(names) <= len(rows) / 3 and all(len(name.split()) <= 5 for name in names)
-    if len(names) > MOST_LABELS or not (repeats or fold(target) == "label"):
+    if len(names) > MOST_LABELS or not (repeats or normalize_name(target) == "label"):
         return None
     for name in names:
-        if (twin := fold_label(name.removesuffix("."))) != name and twin in names:
-            place = places(rows)[[*map(fold, values)].index(name)]
+        if (twin := normalize_label(name.removesuffix("."))) != name and twin in names:
+            place = row_locations(rows)[[*map(normalize_name, values)].index(name)]
             raise SoftpromptError(
                 f"{place}: {target!r} holds {name!r} here, and {twin!r} elsewhere. "
                 "Correct the stray one or, if they do differ, list the labels with --labels."
@@ -135,15 +142,15 @@ def template(rows: Sequence[Row], target: str, classifies: bool, hidden: Sequenc
     columns = [
         name
         for name, value in _columns(rows).items()
-        if fold(name) not in map(fold, [target, *hidden])
-        and fold(name) not in ("label", "target")
-        and not _BOOKKEEPING.fullmatch(fold(name))
+        if normalize_name(name) not in map(normalize_name, [target, *hidden])
+        and normalize_name(name) not in ("label", "target")
+        and not _BOOKKEEPING.fullmatch(normalize_name(name))
         and isinstance(value, Label)
         and not (classifies and _restates(rows, name, target))
     ]
     if not columns:
         raise SoftpromptError(
-            f"Found no column that holds input among {listing(_columns(rows))}. "
+            f"Found no column that holds input among {format_list(_columns(rows))}. "
             "Fill one in, or name it in a --template."
         )
     if unfit := [name for name in columns if re.search(r"[{}]|^(mask$|soft(:|$))", name.strip())]:
@@ -167,12 +174,12 @@ def _columns(rows: Sequence[Row]) -> dict[str, Any]:
                 found[name] = value if str(value).strip() else None
     spellings: dict[str, str] = {}
     for name in found:
-        spellings.setdefault(fold(name), name)
+        spellings.setdefault(normalize_name(name), name)
     return {name: found[name] for name in spellings.values()}
 
 
 def _answer(row: Row, target: str) -> Any:
-    value = cell(row, target)
+    value = get_cell(row, target)
     if value is None or value != value or not str(value).strip():
         raise SoftpromptError(
             f"expected an answer in {target!r}, but it is empty. Fill it in or remove the row."
@@ -182,5 +189,9 @@ def _answer(row: Row, target: str) -> Any:
 
 def _restates(rows: Sequence[Row], column: str, target: str) -> bool:
     """Whether a column is the label in other words, as `label_text` is beside `label`."""
-    pairs = {(fold(cell(r, column)), fold(cell(r, target))) for r in rows if find_column(r, column)}
+    pairs = {
+        (normalize_name(get_cell(r, column)), normalize_name(get_cell(r, target)))
+        for r in rows
+        if find_column(r, column)
+    }
     return len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}) < len(rows)

@@ -5,10 +5,9 @@ from typing import Any
 
 from softprompt.cli.console import report, say
 from softprompt.errors import SoftpromptError
-from softprompt.files import hub
+from softprompt.files import hub, similarity
 from softprompt.files.card import as_text, describe
 from softprompt.files.prompt_file import PromptFile
-from softprompt.recipes import likeness
 
 
 def run(arguments: Namespace) -> None:
@@ -27,8 +26,8 @@ def run(arguments: Namespace) -> None:
 
 def _show(facts: list[dict[str, Any]], files: list[PromptFile], arguments: Namespace) -> None:
     if arguments.similarity:
-        table = likeness.similarities(files)
-        likeness.draw(table, [file.name for file in files], arguments.similarity)
+        table = similarity.similarities(files)
+        similarity.draw(table, [file.name for file in files], arguments.similarity)
         say(f"Drew {arguments.similarity}.")
         for own, row in zip(facts, table.round(3).tolist(), strict=True):
             own["similarity"] = row

@@ -13,17 +13,17 @@ from tqdm import tqdm
 
 from softprompt.cli.common import decoding, open_prompts
 from softprompt.cli.console import is_main
-from softprompt.errors import SoftpromptError, brief, listing
+from softprompt.data.records import row_locations
+from softprompt.data.results import Results
+from softprompt.data.sources import stream_rows
+from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.files import hub
-from softprompt.files.atomic import check_output, replacing
-from softprompt.files.data import stream_rows
+from softprompt.files.atomic import atomic_write, check_output
 from softprompt.files.prompt_file import PromptFile
-from softprompt.files.records import places
-from softprompt.files.results import Results
 from softprompt.model import PromptModel
-from softprompt.processes import join_processes, on_main, share_out
 from softprompt.tasks import Label
-from softprompt.tasks.rows import Row, cell, each, find_column, fold
+from softprompt.tasks.rows import Row, find_column, get_cell, map_rows, normalize_name
+from softprompt.training.distributed import distributed_map, join_processes, run_on_main
 
 WINDOW = 1024
 
@@ -33,11 +33,11 @@ def run(arguments: Namespace) -> None:
     paths, output = [*map(hub.locate, sources)], arguments.output
     processes, results = join_processes(), Results(output)
     if output:
-        on_main(processes, partial(check_output, output, [arguments.data, *paths]))
+        run_on_main(processes, partial(check_output, output, [arguments.data, *paths]))
     files, stems = [*map(PromptFile.read, paths)], [Path(source).stem for source in sources]
     names = _names(files, stems)
     # A row may name its task as it was saved, or by its file.
-    spellings = dict(zip([*map(fold, stems + names), *names], names * 3, strict=True))
+    spellings = dict(zip([*map(normalize_name, stems + names), *names], names * 3, strict=True))
 
     rows = stream_rows(arguments.data, [column for file in files for column in file.task.columns])
     size = WINDOW * processes.num_processes
@@ -47,15 +47,17 @@ def run(arguments: Namespace) -> None:
     model = open_prompts(dict(zip(names, files, strict=True)), arguments)
     labels = [label for file in files for label in file.task.labels] if results.separator else []
     with (
-        replacing(output) if output and is_main() else nullcontext(sys.stdout.buffer) as out,
+        atomic_write(output) if output and is_main() else nullcontext(sys.stdout.buffer) as out,
         tqdm(unit=" rows", delay=2, disable=not is_main()) as bar,
     ):
         while window:
             tasks = names * len(window)
             if len(names) > 1:
-                tasks = each(lambda row: _task(row, spellings), window, places(window))
+                tasks = map_rows(lambda row: _task(row, spellings), window, row_locations(window))
             pairs = list(zip(window, tasks, strict=True))
-            answers = share_out(processes, pairs, partial(_answers, model, arguments=arguments))
+            answers = distributed_map(
+                processes, pairs, partial(_answers, model, arguments=arguments)
+            )
             if is_main():
                 out.write(results.encode([*map(partial(_joined, labels), window, answers)]))
                 out.flush()
@@ -67,14 +69,16 @@ def _names(files: list[PromptFile], stems: list[str]) -> list[str]:
     for names in ([file.name for file in files], stems):
         if len(set(names)) == len(names):
             return names
-    raise SoftpromptError(f"Two prompt files have one name, among {listing(stems)}. Rename one.")
+    raise SoftpromptError(
+        f"Two prompt files have one name, among {format_list(stems)}. Rename one."
+    )
 
 
 def _joined(labels: list[Label], row: Row, answer: dict[str, Any]) -> dict[str, Any]:
     """The row and its answer. In a table, each of `labels` has a column for its probability."""
     if labels and "probabilities" in answer and answer["probabilities"].keys() <= {*labels}:
-        chances = answer.pop("probabilities")
-        answer |= {f"probability of {label}": chances.get(label) for label in labels}
+        probs = answer.pop("probabilities")
+        answer |= {f"probability of {label}": probs.get(label) for label in labels}
     cells = {"input": row} if isinstance(row, str) else dict(row)
     for name in answer:
         if name in cells:  # The input may be an earlier run's output.
@@ -86,13 +90,13 @@ def _joined(labels: list[Label], row: Row, answer: dict[str, Any]) -> dict[str, 
 
 
 def _task(row: Row, spellings: Mapping[str, str]) -> str:
-    choices = listing(dict.fromkeys(spellings.values()))
+    choices = format_list(dict.fromkeys(spellings.values()))
     if not find_column(row, "task"):
         raise SoftpromptError(f"with several prompts, a `task` column must name one of {choices}.")
-    value = cell(row, "task")
-    if name := spellings.get(str(value)) or spellings.get(fold(value)):
+    value = get_cell(row, "task")
+    if name := spellings.get(str(value)) or spellings.get(normalize_name(value)):
         return name
-    raise SoftpromptError(f"expected one of the tasks {choices}, but found {brief(value)}.")
+    raise SoftpromptError(f"expected one of the tasks {choices}, but found {short_repr(value)}.")
 
 
 def _answers(

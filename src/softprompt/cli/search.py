@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
     )
     model = found.model
     if folder:
-        from softprompt.recipes.tuning import save_backbone
+        from softprompt.training.full_tuning import save_backbone
 
         model = save_backbone(model, folder)
     model.save_task(output.stem, output)

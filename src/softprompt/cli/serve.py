@@ -9,9 +9,9 @@ from pathlib import Path
 
 from softprompt.cli.common import open_backbone
 from softprompt.cli.console import say
-from softprompt.errors import SoftpromptError, brief, listing, require_count
+from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
+from softprompt.files.identity import Identity
 from softprompt.files.prompt_file import PromptFile, prompt_paths
-from softprompt.identity import Identity
 from softprompt.model import PromptModel
 
 KEY_VARIABLE = "SOFTPROMPT_API_KEY"
@@ -21,15 +21,15 @@ def run(arguments: Namespace) -> None:
     try:
         import uvicorn
 
-        from softprompt.serve import Limits, create_app, guard
+        from softprompt.serve import Limits, access, create_app
     except ImportError as error:
         raise SoftpromptError(
             f"Serving needs {error.name}. Install the extra: pip install '.[serve]'."
         ) from error
     host, key = arguments.host, arguments.api_key or os.environ.get(KEY_VARIABLE) or None
-    if key is None and not guard.is_loopback(host):
+    if key is None and not access.is_loopback(host):
         raise SoftpromptError(
-            f"Other machines could reach {brief(host)}, so it needs an API key. Set {KEY_VARIABLE}."
+            f"Other machines could reach {short_repr(host)}, so it needs an API key. Set {KEY_VARIABLE}."
         )
     given = {name: getattr(arguments, f"max_{name}") for name in vars(Limits())}
     limits = Limits(**{name: value for name, value in given.items() if value is not None})
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> None:
         app = create_app(model, key, limits, skipped)
         listener.listen(2048)
         address = f"[{host}]" if ":" in host else host
-        say(f"Serving {listing(model.tasks)} at http://{address}:{listener.getsockname()[1]}")
+        say(f"Serving {format_list(model.tasks)} at http://{address}:{listener.getsockname()[1]}")
         # uvicorn finishes what it has accepted, and then passes the signal on to this handler.
         signal.signal(signal.SIGTERM, lambda *_: None)
         config = uvicorn.Config(app, log_level="warning", proxy_headers=False, ws="none")

@@ -7,15 +7,15 @@ from pathlib import Path
 from softprompt.cli import guess
 from softprompt.cli.common import encoder, open_backbone
 from softprompt.cli.console import report, say
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub
-from softprompt.files.data import read_rows
 from softprompt.files.prompt_file import PromptFile, check_prompt_output
-from softprompt.files.records import places
 from softprompt.model import PromptModel
 from softprompt.recipes.transferring import most_similar, start_from
-from softprompt.tasks import Generation, Task
-from softprompt.tasks.rows import Row, each
+from softprompt.tasks import GenerationOptions, Task
+from softprompt.tasks.rows import Row, map_rows
 from softprompt.training import Trainer
 
 _OF_THE_METHOD = ("method", "length", "before_bos")
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
         task = guess.with_shots(arguments, guess.task(arguments, rows, arguments.template), rows)
     validation = arguments.validation and read_rows(arguments.validation, task.needs)
     for data in filter(None, [rows, validation]):  # Now, since loading the model takes long.
-        each(task.check_row, data, places(data))
+        map_rows(task.check_row, data, row_locations(data))
 
     fresh = encoder(arguments)
     model = open_backbone(start.backbone.name if start else "", arguments.data, arguments)
@@ -85,9 +85,9 @@ def _source(model: PromptModel, task: Task, rows: Sequence[Row], given: str) -> 
 
 def _allow_long_answers(model: PromptModel, name: str, rows: Sequence[Row]) -> None:
     """Let the task generate as much as its training answers hold."""
-    task, renderer = model.tasks[name], model.binding(name).renderer
+    task, renderer = model.tasks[name], model.bound_task(name).renderer
     if not task.scored:
         longest = max((text for row in rows for text in task.answers.reference(row)), key=len)
         tokens = len(renderer.vocabulary.encode_answers([longest])[0]) * 5 // 4
-        if min(tokens, renderer.limit // 2) > Generation.max_new_tokens:
+        if min(tokens, renderer.limit // 2) > GenerationOptions.max_new_tokens:
             task.generation["max_new_tokens"] = min(tokens, renderer.limit // 2)

@@ -4,12 +4,12 @@ from argparse import Namespace
 
 from softprompt.cli import guess
 from softprompt.cli.console import report
+from softprompt.data.records import row_locations
 from softprompt.errors import SoftpromptError
 from softprompt.files.prompt_file import check_prompt_output
-from softprompt.files.records import places
 from softprompt.model import PromptModel
-from softprompt.recipes.shots import order_by_entropy
-from softprompt.tasks.rows import each
+from softprompt.recipes.demonstrations import order_by_entropy
+from softprompt.tasks.rows import map_rows
 
 
 def run(arguments: Namespace) -> None:
@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> None:
         raise SoftpromptError("Give --data to take demonstrations from, or a --template alone.")
     rows = guess.read(arguments, arguments.data, [arguments.template]) if arguments.data else []
     task = guess.with_shots(arguments, guess.task(arguments, rows, arguments.template), rows)
-    each(task.fields, rows, places(rows))
+    map_rows(task.fields, rows, row_locations(rows))
     if arguments.order and not arguments.shots:
         raise SoftpromptError("--order goes with --shots, which says how many to order.")
     model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from softprompt.encoders.base import Setting
-from softprompt.errors import SoftpromptError, brief
+from softprompt.errors import SoftpromptError, short_repr
 
 Initialiser = Callable[[Setting, int], Tensor]
 
@@ -50,7 +50,7 @@ def checked(init: object) -> Initialiser:
     if not callable(init) or init is text:
         raise SoftpromptError(
             "init must be sp.init.text('...'), sp.init.labels, sp.init.vocabulary, sp.init.noise "
-            f"or a function like them, but is {brief(init)}."
+            f"or a function like them, but is {short_repr(init)}."
         )
     return init
 
@@ -58,5 +58,7 @@ def checked(init: object) -> Initialiser:
 def _repeat(words: str, setting: Setting, length: int) -> Tensor:
     ids = setting.tokenize(words)
     if not ids:
-        raise SoftpromptError(f"A prompt can't start from {brief(words)}, which has no tokens.")
+        raise SoftpromptError(
+            f"A prompt can't start from {short_repr(words)}, which has no tokens."
+        )
     return setting.embed(list(islice(cycle(ids), length)))

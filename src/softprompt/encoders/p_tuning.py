@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from softprompt.encoders import init as initialisers
-from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
 from softprompt.encoders.prompt_tuning import usual_length
-from softprompt.errors import SoftpromptError, brief, require_count
+from softprompt.encoders.reparameterization import Reparameterized
+from softprompt.errors import SoftpromptError, require_count, short_repr
 
 
 class PTuning(PromptEncoder):
@@ -37,7 +37,7 @@ class PTuning(PromptEncoder):
     ) -> None:
         super().__init__(length, seed=seed)
         if network not in ("lstm", "mlp"):
-            raise SoftpromptError(f"network must be 'lstm' or 'mlp', but is {brief(network)}.")
+            raise SoftpromptError(f"network must be 'lstm' or 'mlp', but is {short_repr(network)}.")
         require_count("hidden", hidden, 2, 2**16)
         self.network = network
         self.hidden = hidden - hidden % 2
@@ -53,7 +53,7 @@ class PTuning(PromptEncoder):
         if self.network == "lstm":
             network.insert(0, _BidirectionalLSTM(hidden))
         seeds = torch.randn(self.length, hidden)
-        self.embeddings = Anchored(self.init(setting, self.length), seeds, network)
+        self.embeddings = Reparameterized(self.init(setting, self.length), seeds, network)
 
     def token_parameters(self) -> list[nn.Parameter]:
         return [p for m in self.modules() if isinstance(m, _Output) for p in m.parameters()]

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from softprompt.encoders import init as initialisers
-from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
+from softprompt.encoders.reparameterization import Reparameterized
 from softprompt.errors import SoftpromptError, require_count
 from softprompt.tasks.verbalizer import MANY_LABELS
 
@@ -58,13 +58,15 @@ class PrefixTuning(PromptEncoder):
         for site, start in starts.items():
             if self.mlp:
                 seeds = torch.randn(self.length, self.hidden)
-                self.sites[site] = Anchored(start, seeds, _MLP(self.hidden, *setting.sites[site]))
+                self.sites[site] = Reparameterized(
+                    start, seeds, _MLP(self.hidden, *setting.sites[site])
+                )
             else:
-                self.sites[site] = Anchored(start)
+                self.sites[site] = Reparameterized(start)
         words = setting.label_words
         wanted = len(words) > MANY_LABELS if self.label_vectors is None else self.label_vectors
         means = [setting.embed_output(setting.tokenize(word)).mean(0) for word in words if wanted]
-        self.labels = Anchored(torch.stack(means)) if means else None
+        self.labels = Reparameterized(torch.stack(means)) if means else None
 
     def token_parameters(self) -> list[nn.Parameter]:
         return [] if self.mlp else list(self.sites.parameters())

@@ -3,8 +3,8 @@
 from torch import nn
 
 from softprompt.encoders import init as initialisers
-from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
+from softprompt.encoders.reparameterization import Reparameterized
 
 
 def usual_length(setting: Setting) -> int:
@@ -35,7 +35,7 @@ class PromptTuning(PromptEncoder):
 
     def build(self, setting: Setting) -> None:
         self.choose_length(setting, usual_length(setting))
-        self.embeddings = Anchored(self.init(setting, self.length))
+        self.embeddings = Reparameterized(self.init(setting, self.length))
 
     def token_parameters(self) -> list[nn.Parameter]:
         return [self.embeddings.seeds]

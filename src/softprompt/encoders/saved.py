@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from softprompt.encoders.anchored import Anchored
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
 from softprompt.encoders.prefix_tuning import PrefixTuning
 from softprompt.encoders.prompt_tuning import PromptTuning
+from softprompt.encoders.reparameterization import Reparameterized
 
 
 class SavedPrompt(PromptEncoder):
@@ -31,7 +31,7 @@ class SavedPrompt(PromptEncoder):
     def unfreeze(self) -> None:
         self.source = self.source or self().digest()
         for name, tensor in list(self.named_buffers(recurse=False)):
-            self.anchors.append(Anchored(tensor))
+            self.anchors.append(Reparameterized(tensor))
             delattr(self, name)
         super().unfreeze()
 

@@ -1,18 +1,18 @@
 """Run batches as forests of tokens. The only package that knows transformers' internals."""
 
-from softprompt.engine.backbones import Backbone, Row
-from softprompt.engine.decoding import Decoding, generate
+from softprompt.engine.decoding import Scheduler, generate
 from softprompt.engine.loading import load, wrap
+from softprompt.engine.runner import ModelInput, ModelRunner
+from softprompt.engine.sampling import Decode, GenerationRequest, SequenceGroup
 from softprompt.engine.scoring import batches, losses, scores, split
-from softprompt.engine.search import Decode, Request, Search
 
 __all__ = [
-    "Backbone",
     "Decode",
-    "Decoding",
-    "Request",
-    "Row",
-    "Search",
+    "GenerationRequest",
+    "ModelInput",
+    "ModelRunner",
+    "Scheduler",
+    "SequenceGroup",
     "batches",
     "generate",
     "load",

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from softprompt.engine.products import emulated
+from softprompt.engine.cpu.linear import emulated
 
 NAME = "softprompt"
 PositionRule = Callable[[Tensor, Tensor], Tensor]
@@ -39,7 +39,7 @@ class Arrangement(Protocol):
 
 
 @dataclass
-class Plan:
+class AttentionMetadata:
     """How every layer of one attention site attends in one pass."""
 
     arrangement: Arrangement
@@ -98,13 +98,13 @@ class Plan:
 
 
 @dataclass
-class Pass:
+class ForwardContext:
     """The state of one forward pass.
 
     It travels as a keyword argument, so threads never share it and checkpointing replays it.
     """
 
-    plans: dict[str, Plan]
+    plans: dict[str, AttentionMetadata]
     read: Tensor | None = None
     """The tokens whose output is wanted, if not all."""
     checkpoint: bool = False

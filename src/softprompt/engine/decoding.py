@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softprompt.engine.attention import Pass, Plan
-from softprompt.engine.backbones import Backbone
-from softprompt.engine.cache import Cache, Caches
+from softprompt.engine.attention import AttentionMetadata, ForwardContext
+from softprompt.engine.kv_cache import KVCache, KVCaches
+from softprompt.engine.runner import ModelRunner
+from softprompt.engine.sampling import Decode, GenerationRequest, SequenceGroup, advance
 from softprompt.engine.scoring import batches
-from softprompt.engine.search import Decode, Request, Search, advance
 from softprompt.errors import overflow
-from softprompt.tasks import Ids
+from softprompt.tasks import TokenIds
 
 
 @dataclass
-class Cohort:
+class DecodeBatch:
     """Rows that joined together, with the same options and inputs of like length."""
 
-    searches: list[Search]
-    caches: dict[str, Cache]
+    searches: list[SequenceGroup]
+    caches: dict[str, KVCache]
     logits: Tensor  # [rows, beams, vocabulary]
 
     def advance(self) -> None:
@@ -45,22 +45,22 @@ class Cohort:
         return rows > 0
 
 
-class Decoding:
+class Scheduler:
     """A running batch, which rows may join between any two steps."""
 
-    def __init__(self, backbone: Backbone, decode: Decode) -> None:
-        self._backbone, self._decode = backbone, decode
-        self._most_keys = backbone.cache_keys()
-        self._waiting: deque[Search] = deque()
-        self._cohorts: list[Cohort] = []
+    def __init__(self, runner: ModelRunner, decode: Decode) -> None:
+        self._backbone, self._decode = runner, decode
+        self._most_keys = runner.max_cache_tokens()
+        self._waiting: deque[SequenceGroup] = deque()
+        self._cohorts: list[DecodeBatch] = []
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._cohorts)
 
-    def add(self, requests: Sequence[Request]) -> list[Search]:
-        forced = len(self._backbone.frame.opening[1:])
-        searches = [Search(request, self._decode, forced) for request in requests]
+    def add(self, requests: Sequence[GenerationRequest]) -> list[SequenceGroup]:
+        forced = len(self._backbone.spec.decoder_start_ids[1:])
+        searches = [SequenceGroup(request, self._decode, forced) for request in requests]
         self._waiting += sorted(searches, key=_footprint)
         return searches
 
@@ -74,11 +74,11 @@ class Decoding:
             cohort.advance()
         self._cohorts = [cohort for cohort in self._cohorts if cohort.keep_unanswered()]
 
-    def _admit(self) -> list[Search]:
-        most_beams, most_keys = self._backbone.pass_tokens // 16, self._most_keys
+    def _admit(self) -> list[SequenceGroup]:
+        most_beams, most_keys = self._backbone.max_batch_tokens // 16, self._most_keys
         live = [search for cohort in self._cohorts for search in cohort.searches]
         beams, keys = sum(len(search.beams) for search in live), sum(map(_footprint, live))
-        joining: list[Search] = []
+        joining: list[SequenceGroup] = []
         # Joining costs a pass of its own, so wait until there is room for many, or for all.
         if (beams > most_beams // 2 and beams + len(self._waiting) > most_beams) or (
             keys > most_keys // 2 and len(self._waiting) > 8
@@ -95,51 +95,53 @@ class Decoding:
         return joining
 
 
-def generate(backbone: Backbone, requests: Sequence[Request], decode: Decode) -> list[Ids]:
+def generate(
+    runner: ModelRunner, requests: Sequence[GenerationRequest], decode: Decode
+) -> list[TokenIds]:
     """Each request's new tokens, with its end token if it reached one."""
-    decoding = Decoding(backbone, decode)
+    decoding = Scheduler(runner, decode)
     searches = decoding.add(requests)
     while decoding.busy:
         decoding.step()
     return [search.answer or () for search in searches]
 
 
-def _footprint(search: Search) -> int:
+def _footprint(search: SequenceGroup) -> int:
     """How many keys a row may come to hold."""
     options = search.request.options
     return len(search.request.row.example.tokens) + options.num_beams * options.max_new_tokens
 
 
-def _start(backbone: Backbone, joining: list[Search]) -> Iterator[Cohort]:
+def _start(runner: ModelRunner, joining: list[SequenceGroup]) -> Iterator[DecodeBatch]:
     """Read the rows' inputs as a forest, and give each row the keys that its last token saw."""
     rows = [search.request.row for search in joining]
-    for batch in batches(backbone, rows):
+    for batch in batches(runner, rows):
         searches = [joining[index] for index in batch]
         goes_on = any(search.request.options.max_new_tokens > 1 for search in searches)
-        reading = backbone.read([rows[index] for index in batch], record=goes_on)
-        logits = backbone.head(reading.states)
-        lasts = reading.encoded.order.start[reading.nodes[reading.places]]
+        reading = runner.forward([rows[index] for index in batch], record=goes_on)
+        logits = runner.head(reading.states)
+        lasts = reading.encoded.order.start[reading.nodes[reading.answer_index]]
         for members in _alike(searches):
             beams, caches = searches[members[0]].request.options.num_beams, {}
             for site, keys in reading.encoded.keys.items() if goes_on else ():
                 seen = [keys.spans.seen_by(last) for last in lasts[members]]
-                caches[site] = Cache(keys, seen, beams, grows=site == "decoder")
-            first = logits[reading.places[members]][:, None].expand(-1, beams, -1)
-            yield Cohort([searches[index] for index in members], caches, first)
+                caches[site] = KVCache(keys, seen, beams, grows=site == "decoder")
+            first = logits[reading.answer_index[members]][:, None].expand(-1, beams, -1)
+            yield DecodeBatch([searches[index] for index in members], caches, first)
 
 
-def _alike(searches: list[Search]) -> Iterator[list[int]]:
+def _alike(searches: list[SequenceGroup]) -> Iterator[list[int]]:
     groups: dict[object, list[int]] = {}
     for index, search in enumerate(searches):
         request = search.request
         size = max(len(request.row.example.tokens), 64).bit_length()
-        groups.setdefault((request.options, request.ends, size), []).append(index)
+        groups.setdefault((request.options, request.eos_ids, size), []).append(index)
     return iter(groups.values())
 
 
-def _step(backbone: Backbone, cohorts: list[Cohort]) -> None:
+def _step(runner: ModelRunner, cohorts: list[DecodeBatch]) -> None:
     """Run every beam's newest token in one pass."""
-    stack = backbone.stacks[-1]
+    stack = runner.stacks[-1]
     tokens: list[int] = []
     for cohort in cohorts:
         start = len(tokens)
@@ -147,11 +149,15 @@ def _step(backbone: Backbone, cohorts: list[Cohort]) -> None:
         for cache in cohort.caches.values():
             cache.step(slice(start, len(tokens)))
     positions = torch.cat([c.caches["decoder"].query_positions.flatten() for c in cohorts])
-    plans = {site: Plan(Caches([c.caches[site] for c in cohorts])) for site in stack.sites}
+    plans = {
+        site: AttentionMetadata(KVCaches([c.caches[site] for c in cohorts])) for site in stack.sites
+    }
     embeddings = stack.embed(tokens)
     # The encoder's keys are cached, but the layers still want something to project.
-    memory = embeddings.new_zeros(1, backbone.stacks[0].hidden) if "cross" in plans else None
-    logits = backbone.head(stack(embeddings, positions.to(stack.device), Pass(plans), memory))
+    memory = embeddings.new_zeros(1, runner.stacks[0].hidden) if "cross" in plans else None
+    logits = runner.head(
+        stack(embeddings, positions.to(stack.device), ForwardContext(plans), memory)
+    )
     for cohort in cohorts:
         own = logits[cohort.caches["decoder"].tokens]
         cohort.logits = own.unflatten(0, (len(cohort.searches), -1))

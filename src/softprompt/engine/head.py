@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from softprompt.engine.products import is_plain_linear
-from softprompt.engine.twin import clone, override
+from softprompt.engine.cpu.linear import is_plain_linear
+from softprompt.engine.patching import clone, override
 from softprompt.errors import SoftpromptError
 
 
@@ -19,13 +19,15 @@ class Head:
     code, with no list of architectures to keep.
     """
 
-    def __init__(self, twin: Any, stacks: Sequence[nn.Module]) -> None:
-        self._model = clone(twin)
-        for name, child in twin.named_children():
+    def __init__(self, patched_model: Any, stacks: Sequence[nn.Module]) -> None:
+        self._model = clone(patched_model)
+        for name, child in patched_model.named_children():
             if any(module in stacks for module in child.modules()):
                 self._model._modules[name] = _Echo()
-        projection = twin.get_output_embeddings()
-        self._projection = next(name for name, m in twin.named_modules() if m is projection)
+        projection = patched_model.get_output_embeddings()
+        self._projection = next(
+            name for name, m in patched_model.named_modules() if m is projection
+        )
         self.features: int = projection.in_features
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:

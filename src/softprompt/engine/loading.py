@@ -7,10 +7,15 @@ from typing import Any
 import torch
 import transformers
 
-from softprompt.engine.backbones import Backbone, Decoder, EncoderDecoder, Masked
 from softprompt.engine.probe import probe
-from softprompt.engine.stack import Unfit
-from softprompt.errors import SoftpromptError, brief, first_line, listing
+from softprompt.engine.runner import (
+    DecoderRunner,
+    EncoderDecoderRunner,
+    MaskedLMRunner,
+    ModelRunner,
+)
+from softprompt.engine.stack import UnsupportedModel
+from softprompt.errors import SoftpromptError, first_line, format_list, short_repr
 
 _DTYPES = {
     **dict.fromkeys(["float32", "fp32"], torch.float32),
@@ -19,9 +24,9 @@ _DTYPES = {
 }
 _SOURCE = ("trust_remote_code", "revision", "token", "cache_dir", "local_files_only", "subfolder")
 _AUTO = {
-    Decoder: "AutoModelForCausalLM",
-    EncoderDecoder: "AutoModelForSeq2SeqLM",
-    Masked: "AutoModelForMaskedLM",
+    DecoderRunner: "AutoModelForCausalLM",
+    EncoderDecoderRunner: "AutoModelForSeq2SeqLM",
+    MaskedLMRunner: "AutoModelForMaskedLM",
 }
 
 
@@ -29,7 +34,9 @@ def load(name: str, dtype: Any, device: Any, **options: Any) -> tuple[Any, Any]:
     """A model and its tokenizer. `options` go to transformers' `from_pretrained`."""
     dtype = _DTYPES.get(dtype, dtype)
     if dtype not in (None, "auto", *_DTYPES.values()):
-        raise SoftpromptError(f"dtype must be float32, bfloat16 or float16, but is {brief(dtype)}.")
+        raise SoftpromptError(
+            f"dtype must be float32, bfloat16 or float16, but is {short_repr(dtype)}."
+        )
     # Said outright, or transformers would offer to run a stranger's code.
     options.setdefault("trust_remote_code", False)
     source = {key: options[key] for key in _SOURCE if key in options}
@@ -51,7 +58,7 @@ def load(name: str, dtype: Any, device: Any, **options: Any) -> tuple[Any, Any]:
         ) from error
     if report["missing_keys"]:
         raise SoftpromptError(
-            f"{name!r} has no weights for {listing(sorted(report['missing_keys']), 3)}, so they "
+            f"{name!r} has no weights for {format_list(sorted(report['missing_keys']), 3)}, so they "
             "would be random. Use a checkpoint that has its language-modelling head."
         )
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -59,7 +66,7 @@ def load(name: str, dtype: Any, device: Any, **options: Any) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def wrap(model: Any) -> Backbone:
+def wrap(model: Any) -> ModelRunner:
     if not isinstance(model, transformers.PreTrainedModel):
         raise SoftpromptError(
             f"Expected a transformers model, but found {type(model).__name__}. "
@@ -73,27 +80,33 @@ def wrap(model: Any) -> Backbone:
         )
     try:
         if not model._supports_attention_backend and not model._can_set_attn_implementation():
-            raise Unfit("it doesn't compute attention through transformers' AttentionInterface")
-        backbone = adapter(model)
-        probe(backbone)
+            raise UnsupportedModel(
+                "it doesn't compute attention through transformers' AttentionInterface"
+            )
+        runner = adapter(model)
+        probe(runner)
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         failure = f"it fails on a packed batch ({first_line(error)})"
-        reason = error if isinstance(error, Unfit) else failure
+        reason = error if isinstance(error, UnsupportedModel) else failure
         raise SoftpromptError(
             f"{name} can't be run exactly: {reason}. Choose a backbone from a supported family, "
             "such as Llama, Qwen, GPT-2, T5, BART, BERT or RoBERTa."
         ) from error
     model.requires_grad_(False).eval()
-    return backbone
+    return runner
 
 
 def _adapter(config: Any) -> Any:
     if config.is_encoder_decoder:
-        return EncoderDecoder
+        return EncoderDecoderRunner
     fills_masks = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    return Masked if fills_masks and not getattr(config, "is_decoder", False) else Decoder
+    return (
+        MaskedLMRunner
+        if fills_masks and not getattr(config, "is_decoder", False)
+        else DecoderRunner
+    )
 
 
 def _usable(device: Any) -> torch.device:

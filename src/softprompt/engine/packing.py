@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from softprompt.encoders import Prompt
-from softprompt.engine import folding
-from softprompt.engine.attention import Pass, Plan
+from softprompt.engine.attention import AttentionMetadata, ForwardContext
+from softprompt.engine.cpu import folding
 from softprompt.engine.forest import GROUND, Array, Forest, Order, Spans
 from softprompt.engine.stack import Stack
 from softprompt.engine.tiles import tile
-from softprompt.engine.transfer import send
+from softprompt.engine.transfer import to_device
 from softprompt.errors import SoftpromptError
 
 
@@ -28,7 +28,7 @@ class Keys:
         """Recorded keys and values as `[layers, 2, keys, heads, size]`."""
         assert self.layers is not None
         device = self.layers[0][0].device
-        at = send(index, device)
+        at = to_device(index, device)
         picked = [part[at.to(part.device)].to(device) for pair in self.layers for part in pair]
         return torch.stack(picked).unflatten(0, (-1, 2))
 
@@ -96,7 +96,7 @@ class Packing:
             computed["cross"] = Spans(
                 order.start[owners], order.stop[owners], np.zeros_like(owners)
             )
-        plans: dict[str, Plan] = {}
+        plans: dict[str, AttentionMetadata] = {}
         keys, positions = {}, order.spans.positions
         attended = None if memory is None else memory[0]
         for site, own in computed.items():
@@ -106,17 +106,21 @@ class Packing:
             if site == "cross" and attended is not None and self._folds(attended, own, record):
                 rows = np.union1d(own.first, [len(positions)])
                 tiling = tile(spans, positions, device, rows)
-                plans[site] = folding.FoldedPlan(arrangement=tiling, given=blocks, memory=attended)
+                plans[site] = folding.FoldedAttentionMetadata(
+                    arrangement=tiling, given=blocks, memory=attended
+                )
                 attended = attended.new_zeros(1, attended.shape[1])
             else:
-                plans[site] = Plan(tile(spans, positions, device), blocks, [] if record else None)
+                plans[site] = AttentionMetadata(
+                    tile(spans, positions, device), blocks, [] if record else None
+                )
             keys[site] = Keys(spans, plans[site].record)
-        wanted = None if read is None else send(order.start[read], device)
+        wanted = None if read is None else to_device(order.start[read], device)
         few = wanted is not None and len(wanted) < 0.8 * len(order.tokens)
         states = self.stack(
             self._embed(order.tokens),
-            send(positions, device),
-            Pass(plans, wanted if few else None, checkpoint and not record),
+            to_device(positions, device),
+            ForwardContext(plans, wanted if few else None, checkpoint and not record),
             attended,
         ).to(device)
         return Encoded(states if wanted is None else states.index_select(0, wanted), order, keys)
@@ -129,8 +133,8 @@ class Packing:
         lengths = np.array([block.shape[2] for block in given.values()], np.int64)
         nodes = np.repeat(np.array(list(given), np.int64), lengths)
         # Given keys stand just before their root's first token.
-        ends = np.cumsum(lengths) - np.array([*map(self.forest.position, given)], np.int64)
-        positions = np.arange(len(nodes)) - np.repeat(ends, lengths)
+        eos_ids = np.cumsum(lengths) - np.array([*map(self.forest.position, given)], np.int64)
+        positions = np.arange(len(nodes)) - np.repeat(eos_ids, lengths)
         return Spans(order.start[nodes], order.stop[nodes], positions)
 
     def _embed(self, tokens: Array) -> Tensor:
@@ -143,6 +147,6 @@ class Packing:
         if not self._embeddings:
             return embeddings
         soft = np.flatnonzero(tokens < 0)
-        at, rows = send(np.stack([soft, -1 - tokens[soft]]), embeddings.device)
+        at, rows = to_device(np.stack([soft, -1 - tokens[soft]]), embeddings.device)
         table = torch.cat([learned.to(embeddings) for learned in self._embeddings])
         return embeddings.index_copy(0, at, table.index_select(0, rows))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from softprompt.engine.twin import clone, override
+from softprompt.engine.patching import clone, override
 
 
 def keep_gradients_true(model: nn.Module) -> None:
@@ -15,8 +15,8 @@ def keep_gradients_true(model: nn.Module) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
-def adapt(twin: Any) -> None:
-    for module in list(twin.modules()):
+def adapt(patched_model: Any) -> None:
+    for module in list(patched_model.modules()):
         if hasattr(module, "has_relative_attention_bias"):
             override(module, _with_bias_as_rule)
         if hasattr(module, "albert_layer_groups"):

@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from softprompt.engine import quirks
-from softprompt.engine.attention import NAME, Pass
-from softprompt.engine.products import is_plain_linear
-from softprompt.engine.transfer import send
-from softprompt.engine.twin import clone, current_forward, override
+from softprompt.engine.attention import NAME, ForwardContext
+from softprompt.engine.cpu.linear import is_plain_linear
+from softprompt.engine.patching import clone, current_forward, override
+from softprompt.engine.transfer import to_device
 
 
-class Unfit(Exception):
+class UnsupportedModel(Exception):
     """Why a backbone can't be run exactly."""
 
 
@@ -24,13 +24,17 @@ class Stack:
     """`site` names its self-attention. With `memory_width` it also attends to an encoder."""
 
     def __init__(
-        self, twin: Any, site: str, own_positions: bool = False, memory_width: int | None = None
+        self,
+        patched_model: Any,
+        site: str,
+        own_positions: bool = False,
+        memory_width: int | None = None,
     ) -> None:
-        self.twin = twin
+        self.patched_model = patched_model
         self.site = site
-        self.embedding = twin.get_input_embeddings()
-        self.first_position = quirks.first_position(twin)
-        self._positions = quirks.detach_positions(twin) if own_positions else None
+        self.embedding = patched_model.get_input_embeddings()
+        self.first_position = quirks.first_position(patched_model)
+        self._positions = quirks.detach_positions(patched_model) if own_positions else None
         self.sites: dict[str, tuple[int, int, int]] = {}
         """The layers, key heads and head size of each attention site."""
         self._survey(memory_width)
@@ -42,7 +46,7 @@ class Stack:
         return torch.device(getattr(hook, "execution_device", None) or self.embedding.weight.device)
 
     def embed(self, ids: Sequence[int] | Any) -> Tensor:
-        return self.embedding(send(ids, self.device)).detach()
+        return self.embedding(to_device(ids, self.device)).detach()
 
     def __call__(
         self, embeddings: Tensor, positions: Tensor, state: Any, memory: Tensor | None = None
@@ -53,7 +57,7 @@ class Stack:
         if self._positions is not None:
             inputs = inputs + self._positions(inputs, position_ids=positions)
         extra = {} if memory is None else {"encoder_hidden_states": memory[None]}
-        return self.twin(
+        return self.patched_model(
             inputs_embeds=inputs,
             position_ids=positions[None],
             # Given no mask, transformers would look for packed rows itself.
@@ -67,7 +71,7 @@ class Stack:
     def _survey(self, memory_width: int | None) -> None:
         """Run once to learn the attention sites and their shapes; configs don't always tell."""
         survey = _Survey(self.site)
-        linears = [m for m in self.twin.modules() if isinstance(m, nn.Linear | Conv1D)]
+        linears = [m for m in self.patched_model.modules() if isinstance(m, nn.Linear | Conv1D)]
         hooks = [linear.register_forward_hook(survey.note_linear) for linear in linears]
         try:
             embeddings = self.embed([0, 0])
@@ -79,15 +83,17 @@ class Stack:
                 hook.remove()
         self.width, self.hidden = embeddings.shape[-1], output.shape[-1]
         if not survey.modules:
-            raise Unfit("it doesn't compute attention through transformers' AttentionInterface")
+            raise UnsupportedModel(
+                "it doesn't compute attention through transformers' AttentionInterface"
+            )
         for site, shapes in survey.shapes.items():
             if len(set(shapes)) > 1:
-                raise Unfit("its keys and values don't have one shape in every layer")
+                raise UnsupportedModel("its keys and values don't have one shape in every layer")
             self.sites[site] = (len(shapes) // 2, *shapes[0])
-        self.folds = survey.folds and not any(p.is_meta for p in self.twin.parameters())
+        self.folds = survey.folds and not any(p.is_meta for p in self.patched_model.parameters())
         """Whether cross-attention's keys and values are plain projections of the memory."""
 
-        blocks = [_block_of(self.twin, module) for module in survey.modules]
+        blocks = [_block_of(self.patched_model, module) for module in survey.modules]
         for block in blocks:
             late = [
                 name
@@ -99,7 +105,7 @@ class Stack:
 
 
 class _Survey:
-    """Stands in for a `Pass`, and gives each attention module its site and layer."""
+    """Stands in for a `ForwardContext`, and gives each attention module its site and layer."""
 
     def __init__(self, site: str) -> None:
         self.site = site
@@ -121,7 +127,7 @@ class _Survey:
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
     ) -> Tensor:
         if module in self.modules:
-            raise Unfit("it runs one attention layer several times")
+            raise UnsupportedModel("it runs one attention layer several times")
         site = self.site if len(key) == len(query) else "cross"
         shapes = self.shapes.setdefault(site, [])
         module.softprompt_site = (site, len(shapes) // 2)
@@ -142,7 +148,7 @@ def _block_of(stack: nn.Module, attention: nn.Module) -> nn.Module:
 
 
 def _run_block(block: nn.Module, late: list[str], *args: Any, **kwargs: Any) -> Any:
-    state: Pass = kwargs[NAME]
+    state: ForwardContext = kwargs[NAME]
     if late and state.read is not None:
         # After the last attention, tokens no longer affect each other.
         block = clone(block)

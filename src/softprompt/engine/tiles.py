@@ -13,7 +13,7 @@ from torch import Tensor
 
 from softprompt.engine.attention import end_to_end
 from softprompt.engine.forest import Array, Spans
-from softprompt.engine.transfer import send
+from softprompt.engine.transfer import to_device
 
 FEWEST_QUERIES = 24
 MOST_QUERIES = 1024
@@ -35,7 +35,7 @@ class Tiling:
     groups: list[Tiles]
     queries: Tensor | None
     keys: Tensor | None
-    places: Tensor | None
+    positions_in_output: Tensor | None
     """Where each token is among the groups' outputs. An index is None if it would move nothing."""
 
     def of_queries(self, states: Tensor) -> list[Tensor]:
@@ -50,7 +50,7 @@ class Tiling:
         return zip(self.of_queries(query), self.of_keys(key), self.of_keys(value), strict=True)
 
     def join(self, outputs: Sequence[Tensor]) -> Tensor:
-        return _select(end_to_end(outputs), self.places)
+        return _select(end_to_end(outputs), self.positions_in_output)
 
 
 def _select(states: Tensor, index: Tensor | None) -> Tensor:
@@ -69,17 +69,17 @@ def tile(spans: Spans, positions: Array, device: torch.device, cuts: Array | Non
     keys, key_starts = _keys_of_tiles(spans, cuts)
     heights, widths = np.diff(cuts), np.diff(key_starts)
     groups, all_queries, all_keys = [], [], []
-    places, filled = np.empty(len(positions), np.int64), 0
+    positions_in_output, filled = np.empty(len(positions), np.int64), 0
     for members in _alike(heights, widths, CALL_COST.get(device.type, CALL_COST["cuda"])):
         queries, real_queries = ragged(cuts[members], heights[members])
         slots, real_keys = ragged(key_starts[members], widths[members])
         seen = keys[slots]
-        places[queries[real_queries]] = filled + np.flatnonzero(real_queries)
+        positions_in_output[queries[real_queries]] = filled + np.flatnonzero(real_queries)
         filled += queries.size
         all_queries.append(queries.ravel())
         all_keys.append(seen.ravel())
-        asking, asking_at = send(np.stack([queries, positions[queries]]), device)
-        first, last, seen_at = send(
+        asking, asking_at = to_device(np.stack([queries, positions[queries]]), device)
+        first, last, seen_at = to_device(
             np.stack([spans.first[seen], spans.last[seen] * real_keys, spans.positions[seen]]),
             device,
         )
@@ -87,13 +87,13 @@ def tile(spans: Spans, positions: Array, device: torch.device, cuts: Array | Non
         groups.append(Tiles(visible, asking_at, seen_at))
 
     def index(array: Array, among: int) -> Tensor | None:
-        return None if np.array_equal(array, np.arange(among)) else send(array, device)
+        return None if np.array_equal(array, np.arange(among)) else to_device(array, device)
 
     return Tiling(
         groups,
         index(np.concatenate(all_queries), len(positions)),
         index(np.concatenate(all_keys), len(spans.first)),
-        index(places, filled),
+        index(positions_in_output, filled),
     )
 
 

@@ -1,1 +1,1 @@
-"""Data in; prompt files in and out."""
+"""Prompts in and out: prompt files, PEFT folders, arrays and the Hub."""

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from softprompt.errors import SoftpromptError, first_line
-from softprompt.files.atomic import replacing
+from softprompt.files.atomic import atomic_write
 from softprompt.files.prompt_file import MOST_BYTES, finite
 
 
@@ -26,5 +26,5 @@ def read(path: Path) -> np.ndarray:
 
 
 def write(path: Path, embeddings: np.ndarray) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         np.save(file, embeddings, allow_pickle=False)

@@ -14,7 +14,7 @@ from softprompt.errors import SoftpromptError, first_line
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes `path`'s place only once the block has ended and it is on the disk."""
     check_writable(path)
     path = path.resolve()
@@ -32,7 +32,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """A folder that appears at `path` only once the block has filled it."""
     check_new_folder(path)
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from softprompt.errors import SoftpromptError
-from softprompt.files.atomic import replacing
+from softprompt.files.atomic import atomic_write
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -31,5 +31,5 @@ def check_path(path: Path) -> None:
 
 def save(chart: Any, path: str | os.PathLike[str]) -> None:
     check_path(path := Path(path))
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         chart.savefig(file, format=path.suffix[1:].lower())

@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from softprompt.errors import SoftpromptError, brief, first_line, listing, require_count
-from softprompt.files.atomic import replacing
+from softprompt.errors import SoftpromptError, first_line, format_list, require_count, short_repr
+from softprompt.files.atomic import atomic_write
 from softprompt.files.prompt_file import MOST_BYTES, PromptFile, finite
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -78,18 +78,18 @@ def backbone_name(folder: Path) -> str:
 def _check_config(config: dict[str, Any], kind: str) -> None:
     if config["peft_type"] not in _METHODS:
         raise SoftpromptError(
-            f"it is a {brief(config['peft_type'])} adapter, and only {listing(_METHODS)} are "
+            f"it is a {short_repr(config['peft_type'])} adapter, and only {format_list(_METHODS)} are "
             "prompts that can be applied here. Load it with PEFT."
         )
     if kind not in _TASK_TYPES or config["task_type"] != _TASK_TYPES[kind]:
         raise SoftpromptError(
-            f"its task type is {brief(config['task_type'])}, and this backbone is of the kind "
+            f"its task type is {short_repr(config['task_type'])}, and this backbone is of the kind "
             f"{kind!r}. Expected CAUSAL_LM on a decoder or SEQ_2_SEQ_LM on an encoder-decoder; "
             "the other types have a head of their own, which would not be applied."
         )
     if extra := [key for key, value in config.items() if value and not _UNDERSTOOD.fullmatch(key)]:
         raise SoftpromptError(
-            f"it sets {listing(extra)}, which would not be applied. Load it with PEFT."
+            f"it sets {format_list(extra)}, which would not be applied. Load it with PEFT."
         )
 
 
@@ -104,7 +104,7 @@ def _table(folder: Path) -> np.ndarray:
     with safe_open(folder / WEIGHTS, "pt") as file:  # NumPy has no bf16.
         if extra := set(file.keys()) - {_TENSOR}:
             raise SoftpromptError(
-                f"it also holds {listing(sorted(extra), 3)}, which would not be applied. "
+                f"it also holds {format_list(sorted(extra), 3)}, which would not be applied. "
                 "Load it with PEFT."
             )
         table = file.get_tensor(_TENSOR)
@@ -173,6 +173,6 @@ def write(folder: Path, file: PromptFile, kind: str) -> None:
         config |= {"peft_type": "PREFIX_TUNING", "token_dim": heads * size}
         config |= {"num_layers": len(prefix), "num_attention_heads": heads}
         config["num_transformer_submodules"] = parts
-    with replacing(folder / CONFIG) as settings, replacing(folder / WEIGHTS) as weights:
+    with atomic_write(folder / CONFIG) as settings, atomic_write(folder / WEIGHTS) as weights:
         settings.write(json.dumps(config, indent=2).encode())
         weights.write(save({_TENSOR: np.ascontiguousarray(table)}, {"format": "pt", **_OURS}))

@@ -13,9 +13,16 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from softprompt.errors import SoftpromptError, blaming, brief, first_line, listing, require_count
-from softprompt.files.atomic import check_output, replacing
-from softprompt.identity import Identity
+from softprompt.errors import (
+    SoftpromptError,
+    error_context,
+    first_line,
+    format_list,
+    require_count,
+    short_repr,
+)
+from softprompt.files.atomic import atomic_write, check_output
+from softprompt.files.identity import Identity
 from softprompt.tasks import Task
 from softprompt.tasks.template import MAX_SOFT_TOKENS
 
@@ -66,7 +73,7 @@ class PromptFile:
     def write(self, path: Path) -> None:
         content = self.to_bytes()
         check_prompt_output(path)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(content)
 
     def check_finite(self) -> None:
@@ -93,7 +100,7 @@ class PromptFile:
         stack = np.stack if self.others else lambda own: np.ascontiguousarray(own[0])
         tensors = {name: stack([own[name] for own in self.members]) for name in self.tensors}
         content = save(tensors, {_KEY: json.dumps(header, separators=(",", ":"))})
-        with blaming(f"Can't save {self.name!r}"):
+        with error_context(f"Can't save {self.name!r}"):
             _check_size(content[:8], len(content))
         return content
 
@@ -108,7 +115,7 @@ class PromptFile:
         if not path.is_file():
             raise SoftpromptError(f"Expected a prompt file at {path}, but there is no such file.")
         try:
-            with blaming(f"Can't use {path}"):
+            with error_context(f"Can't use {path}"):
                 with path.open("rb") as raw:
                     _check_size(raw.read(8), path.stat().st_size)
                 with safe_open(path, "numpy") as file:
@@ -160,7 +167,7 @@ def _outline(path: Path, file: Any) -> PromptFile:
     """The file with zeros, which take no memory, in place of its tensors."""
     header = _header(file.metadata())
     if unknown := set(file.keys()) - _RANKS.keys():
-        raise SoftpromptError(f"it has tensors that no prompt has: {listing(unknown)}.")
+        raise SoftpromptError(f"it has tensors that no prompt has: {format_list(unknown)}.")
     members = require_count("members", header.get("members", 1), most=MOST_MEMBERS)
     zeros = {name: np.broadcast_to(0.0, _shape(file, name, members)) for name in file.keys()}
     name, method = header["name"], header["method"]
@@ -190,7 +197,7 @@ def _header(metadata: dict[str, str] | None) -> dict[str, Any]:
     header = json.loads((metadata or {})[_KEY])
     if header["version"] != VERSION:
         raise SoftpromptError(
-            f"it has format version {brief(header['version'])}, but this release reads version "
+            f"it has format version {short_repr(header['version'])}, but this release reads version "
             f"{VERSION}. Upgrade softprompt."
         )
     return header
@@ -201,7 +208,7 @@ def _placement(given: Any) -> tuple[int, bool]:
     offset, lead = rest.pop("position_offset", None), rest.pop("leading_tokens", None)
     if rest != _PREFIXES or lead not in _LEADS:
         raise SoftpromptError(
-            f"it asks for the placement {brief(given, 200)}, which this release doesn't have. "
+            f"it asks for the placement {short_repr(given, 200)}, which this release doesn't have. "
             "Upgrade softprompt."
         )
     return require_count("position_offset", offset, 0), lead == "before_bos"
@@ -221,7 +228,7 @@ def _shape(file: Any, name: str, members: int) -> list[int]:
     if dtype != "F32" or 0 in shape or len(shape) < rank or shape[:-rank] != lead:
         raise SoftpromptError(
             f"expected {name} to be F32 with {len(lead) + rank} dimensions, none empty, but found "
-            f"{dtype} {brief(shape)}."
+            f"{dtype} {short_repr(shape)}."
         )
     if name != "label_vectors":
         require_count("its length", shape[-3 if rank == 5 else -2], most=MAX_SOFT_TOKENS)

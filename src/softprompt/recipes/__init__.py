@@ -15,11 +15,11 @@ _HOMES = {
         "reasoning": ["chain_of_thought", "final_number", "final_words", "reason"],
         "reranking": ["fluency_scorer", "label_scorer", "rerank", "similarity_scorer"],
         "searching": ["search"],
-        "shots": ["draw", "order_by_entropy", "reorder"],
+        "demonstrations": ["draw", "order_by_entropy", "reorder"],
         "splitting": ["across", "split", "splits"],
         "templates": ["generate_templates"],
         "transferring": ["most_similar", "start_from"],
-        "tuning": ["save_backbone", "tune_backbone"],
+        "full_tuning": ["save_backbone", "tune_backbone"],
         "vllm": ["vllm_requests"],
         "words": ["nearest_words"],
     }.items()

@@ -10,15 +10,15 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from softprompt import metrics
-from softprompt.errors import SoftpromptError, brief, listing, require_count
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows
+from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.files import charts
-from softprompt.files.data import read_rows
-from softprompt.files.records import places
 from softprompt.model import PromptModel
-from softprompt.recipes.shots import draw, reorder
-from softprompt.recipes.trying import trying
+from softprompt.recipes.demonstrations import draw, reorder
+from softprompt.recipes.temporary import temporary_task
 from softprompt.tasks import Task
-from softprompt.tasks.rows import Row, each
+from softprompt.tasks.rows import Row, map_rows
 
 Scores = Mapping[str, Sequence[float]]
 
@@ -42,13 +42,15 @@ def compare(
 ) -> dict[str, list[float]]:
     """Score each group's hard prompts, or names of loaded tasks, by the first of their metrics."""
     if not isinstance(groups, Mapping):
-        raise SoftpromptError(f"Expected {{title: tasks or names}}, but found {brief(groups)}.")
+        raise SoftpromptError(
+            f"Expected {{title: tasks or names}}, but found {short_repr(groups)}."
+        )
     listed = {title: [g] if isinstance(g, Task | str) else g for title, g in groups.items()}
     members = [member for group in listed.values() for member in group]
-    tasks = [model.binding(m).task if isinstance(m, str) else m for m in members]
+    tasks = [model.bound_task(m).task if isinstance(m, str) else m for m in members]
     if len(used := {metric_of(task).__name__ for task in tasks}) > 1:
         raise SoftpromptError(
-            f"Scores of {listing(sorted(used))} can't be compared. Give every task one kind of "
+            f"Scores of {format_list(sorted(used))} can't be compared. Give every task one kind of "
             "answer: labels, choices, a scale or text."
         )
     rows = read_rows(data, [column for task in tasks for column in task.needs])
@@ -73,10 +75,11 @@ def metric_of(task: Task) -> Callable[..., float]:
 def _scores(model: PromptModel, rows: list[Row], members: list[Task | str]) -> list[float]:
     with ExitStack() as stack:
         names = [
-            m if isinstance(m, str) else stack.enter_context(trying(model, m)) for m in members
+            m if isinstance(m, str) else stack.enter_context(temporary_task(model, m))
+            for m in members
         ]
         task = model.tasks[names[0]]
-        references = each(task.answers.reference, rows, places(rows))
+        references = map_rows(task.answers.reference, rows, row_locations(rows))
         answers = iter(model.predict(rows * len(names), [name for name in names for _ in rows]))
     return [float(metric_of(task)(list(islice(answers, len(rows))), references)) for _ in names]
 

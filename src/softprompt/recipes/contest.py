@@ -5,15 +5,15 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from softprompt.data.sources import read_rows
 from softprompt.encoders import PromptEncoder
-from softprompt.errors import SoftpromptError, brief
-from softprompt.files.data import read_rows
+from softprompt.errors import SoftpromptError, short_repr
 from softprompt.model import PromptModel
-from softprompt.processes import start_accelerator
 from softprompt.recipes.splitting import Split, split
-from softprompt.recipes.trying import trying
-from softprompt.tasks import Notes, Task
+from softprompt.recipes.temporary import temporary_task
+from softprompt.tasks import Task, TruncationStats
 from softprompt.training import Trainer
+from softprompt.training.distributed import start_accelerator
 from softprompt.training.validation import Validation
 
 
@@ -41,12 +41,12 @@ def choose(
     """Add the best of the tasks as `name`. Data and options are as for `search`."""
     if not (tasks := list(tasks)):
         raise SoftpromptError("There are no tasks to choose from.")
-    contest = Contest(model, name, tasks[0], train, validation, **options)
+    contest = CandidateSearch(model, name, tasks[0], train, validation, **options)
     contest.enter(tasks)
     return contest.close()
 
 
-class Contest:
+class CandidateSearch:
     """Only the leader's prompt or weights are kept."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Contest:
         if encoder is not None and (tune or getattr(encoder, "built", True)):
             raise SoftpromptError(
                 "Expected a new encoder, such as sp.PrefixTuning(), or tune=True, but found "
-                f"{'both' if tune else brief(encoder)}."
+                f"{'both' if tune else short_repr(encoder)}."
             )
         if validation is None:
             self.data = split(task, train, None, training.get("seed", 0))
@@ -90,9 +90,9 @@ class Contest:
 
     def _try(self, task: Task) -> None:
         owner, learned = self._model, copy.deepcopy(self._encoder)
-        with trying(owner, task, learned) as name:
+        with temporary_task(owner, task, learned) as name:
             if self._tune:
-                from softprompt.recipes.tuning import tune_backbone  # Slow to import.
+                from softprompt.training.full_tuning import tune_backbone  # Slow to import.
 
                 owner = tune_backbone(owner, name, *self.data, **self._training)
             elif learned is not None:
@@ -100,7 +100,7 @@ class Contest:
                     warnings.filterwarnings("ignore", f"'{name}' predicts")
                     Trainer(owner, name, **self._training).fit(*self.data)
             metrics = self._training.get("metrics")
-            held_out = Validation(owner, name, self.data.validation, metrics, Notes())
+            held_out = Validation(owner, name, self.data.validation, metrics, TruncationStats())
             verdict = held_out.run(start_accelerator(None, None))
         if self._tune:
             owner.remove_task(name)

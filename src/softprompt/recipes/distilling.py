@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from softprompt.data.records import row_locations, with_location
+from softprompt.data.sources import read_rows
 from softprompt.encoders import PrefixTuning, PromptEncoder
 from softprompt.errors import SoftpromptError
-from softprompt.files.data import read_rows
-from softprompt.files.records import located, places
 from softprompt.model import PromptModel
 from softprompt.tasks import Task
-from softprompt.tasks.rows import Row, fold
+from softprompt.tasks.rows import Row, normalize_name
 from softprompt.training import Trainer
 from softprompt.training.history import History
 
@@ -29,11 +29,11 @@ def distil(
     The prompt learns the teacher's probabilities or text for `inputs`, which need no answers. On
     `validation` inputs, accuracy is agreement with the teacher. `training` is for the `Trainer`.
     """
-    task = model.binding(teacher).task
+    task = model.bound_task(teacher).task
     bare = task.replace(
         instruction=None, demonstrations=(), nearest=None, draws=None, calibrate=False
     )
-    earlier = model.binding(name) if name in model.tasks else None
+    earlier = model.bound_task(name) if name in model.tasks else None
     model.add_task(name, bare, encoder or PrefixTuning(10), replace=replace and name != teacher)
     try:
         trainer = Trainer(model, name, **training)
@@ -53,9 +53,9 @@ def _taught(model: PromptModel, teacher: str, data: Any) -> list[Row]:
     answers: list[Any] = (model.predict_proba if soft else model.predict)(rows, teacher)
     if rows and not any(answer != "" for answer in answers):
         raise SoftpromptError(f"{teacher!r} wrote nothing for any input, so there is no lesson.")
-    lessons = zip(rows, answers, places(rows), strict=True)
+    lessons = zip(rows, answers, row_locations(rows), strict=True)
     return [
-        located({**_cells(task, row), task.target: answer}, place)
+        with_location({**_cells(task, row), task.target: answer}, place)
         for row, answer, place in lessons
         if answer != ""
     ]
@@ -64,4 +64,8 @@ def _taught(model: PromptModel, teacher: str, data: Any) -> list[Row]:
 def _cells(task: Task, row: Row) -> dict[str, Any]:
     if isinstance(row, str):
         return task.fields(row)
-    return {name: value for name, value in row.items() if fold(name) != fold(task.target)}
+    return {
+        name: value
+        for name, value in row.items()
+        if normalize_name(name) != normalize_name(task.target)
+    }

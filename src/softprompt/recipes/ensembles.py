@@ -4,11 +4,11 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
-from softprompt import sharing
-from softprompt.errors import SoftpromptError, brief
+from softprompt.errors import SoftpromptError, short_repr
+from softprompt.files import sharing
 from softprompt.files.prompt_file import MOST_MEMBERS, PromptFile
 from softprompt.model import PromptModel
-from softprompt.recipes.trying import prompt_of
+from softprompt.recipes.temporary import prompt_of
 
 
 def ensemble(
@@ -24,7 +24,7 @@ def ensemble(
     """
     if isinstance(members, str | os.PathLike) or not 2 <= len(members) <= MOST_MEMBERS:
         raise SoftpromptError(
-            f"Expected a list of 2 to {MOST_MEMBERS} prompts, but found {brief(members)}."
+            f"Expected a list of 2 to {MOST_MEMBERS} prompts, but found {short_repr(members)}."
         )
     first, *others = files = [prompt_of(model, member) for member in members]
     for member, file in zip(members, files, strict=True):
@@ -37,7 +37,7 @@ def ensemble(
                 "Train an ensemble's prompts alike, with different seeds."
             )
     whole = dataclasses.replace(first, others=[file.tensors for file in others])
-    encoder = sharing.to_encoder(whole, first.task, model.engine)
+    encoder = sharing.to_encoder(whole, first.task, model.runner)
     model.add_task(name, first.task, encoder, replace=replace)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from softprompt.errors import SoftpromptError, blaming, brief, listing, require_count
-from softprompt.files.data import stream_rows
-from softprompt.files.records import places
+from softprompt.data.records import row_locations
+from softprompt.data.sources import stream_rows
+from softprompt.errors import SoftpromptError, error_context, format_list, require_count, short_repr
 from softprompt.tasks import Task
 from softprompt.tasks.rows import Row
 from softprompt.tasks.template import Mask, Soft, escape
@@ -35,7 +35,7 @@ class Source:
     def __post_init__(self) -> None:
         if not isinstance(self.tasks, Sequence) or {*map(type, self.tasks)} != {Task}:
             raise SoftpromptError(
-                f"Expected a list of tasks for {self.name!r}, but found {brief(self.tasks)}."
+                f"Expected a list of tasks for {self.name!r}, but found {short_repr(self.tasks)}."
             )
 
 
@@ -43,7 +43,7 @@ def with_options(task: Task) -> Task:
     """The task with its labels or choices listed after the input, as in a mixture."""
     if any(isinstance(piece, Mask | Soft) for piece in task.pieces):
         raise SoftpromptError(
-            f"An instruction ends where its answer begins, so {brief(task.template)} can have no "
+            f"An instruction ends where its answer begins, so {short_repr(task.template)} can have no "
             "{mask} or {soft}."
         )
     if isinstance(task.choices, str):
@@ -58,7 +58,9 @@ def hold_out(sources: Sequence[Source], cluster: str) -> tuple[list[Source], lis
     """The sources that may be trained on, and those of the cluster."""
     if not (held := [source for source in sources if source.cluster == cluster]):
         clusters = dict.fromkeys(source.cluster for source in sources)
-        raise SoftpromptError(f"No source is in {brief(cluster)}, only in {listing(clusters)}.")
+        raise SoftpromptError(
+            f"No source is in {short_repr(cluster)}, only in {format_list(clusters)}."
+        )
     barred = {cluster}.union(*(pair for pair in RELATED if cluster in pair))
     return [source for source in sources if source.cluster not in barred], held
 
@@ -73,34 +75,34 @@ def mixture(
     """
     if not sources or not all(isinstance(source, Source) for source in sources):
         raise SoftpromptError(
-            f"A mixture needs a list of at least one source, but found {brief(sources)}."
+            f"A mixture needs a list of at least one source, but found {short_repr(sources)}."
         )
-    chance = random.Random(seed)
-    pools = [_sample(source, require_count("most", most), chance) for source in sources]
+    rng = random.Random(seed)
+    pools = [_sample(source, require_count("most", most), rng) for source in sources]
     weights = [min(len(pool), require_count("cap", cap)) for pool in pools]
-    streams = [_lessons(*pair, chance) for pair in zip(sources, pools, strict=True)]
-    return [*map(next, chance.choices(streams, weights, k=require_count("size", size)))]
+    streams = [_lessons(*pair, rng) for pair in zip(sources, pools, strict=True)]
+    return [*map(next, rng.choices(streams, weights, k=require_count("size", size)))]
 
 
-def _sample(source: Source, most: int, chance: random.Random) -> list[Row]:
+def _sample(source: Source, most: int, rng: random.Random) -> list[Row]:
     """A fair sample in one reading, since the data may be large and sorted."""
     kept: list[Row] = []
     for seen, row in enumerate(stream_rows(source.data, source.tasks[0].needs)):
         if seen < most:
             kept.append(row)
-        elif (place := chance.randint(0, seen)) < most:
+        elif (place := rng.randint(0, seen)) < most:
             kept[place] = row
     if not kept:
         raise SoftpromptError(f"The source {source.name!r} has no rows.")
     return kept
 
 
-def _lessons(source: Source, rows: list[Row], chance: random.Random) -> Iterator[dict[str, Any]]:
-    tasks, where = [*map(with_options, source.tasks)], places(rows)
+def _lessons(source: Source, rows: list[Row], rng: random.Random) -> Iterator[dict[str, Any]]:
+    tasks, where = [*map(with_options, source.tasks)], row_locations(rows)
 
     while True:
-        for index in chance.sample(range(len(rows)), len(rows)):
-            row, task = rows[index], chance.choice(tasks)
-            with blaming(f"{source.name}: {where[index]}"):
-                lesson = {"input": task.spell(row), "target": task.answers.spelt(row)}
+        for index in rng.sample(range(len(rows)), len(rows)):
+            row, task = rows[index], rng.choice(tasks)
+            with error_context(f"{source.name}: {where[index]}"):
+                lesson = {"input": task.spell(row), "target": task.answers.answer_text(row)}
             yield {**lesson, "source": source.name}

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from softprompt.errors import SoftpromptError, require_count
 from softprompt.model import PromptModel
-from softprompt.recipes.shots import labelled_sample
-from softprompt.recipes.trying import trying
+from softprompt.recipes.demonstrations import labelled_sample
+from softprompt.recipes.temporary import temporary_task
 from softprompt.tasks import Task
 
 MOST_ROWS = 512
@@ -25,15 +25,15 @@ def search_label_words(
     require_count("count", count, most=1000), require_count("pool", pool, most=1000)
     rows, golds = labelled_sample(task, data, MOST_ROWS)
     bare = task.replace(demonstrations=(), nearest=None, draws=None, calibrate=False)
-    with trying(model, bare) as name:
+    with temporary_task(model, bare) as name:
         logits = model.logits(rows, name)
     gold = torch.tensor(golds)
     likely = [_words(model, logits[gold == n].mean(0), pool) for n in range(len(task.labels))]
     words = list(dict.fromkeys(word for own in likely for word in own))
     # In the answer's place a word may be another token, as at the start of a line.
-    with trying(model, bare.replace(labels=words, regression=False)) as name:
-        chances = [list(own.values()) for own in model.predict_proba(rows, name)]
-    scores = torch.tensor(chances, dtype=torch.float64).clamp(min=1e-300).log().float().T
+    with temporary_task(model, bare.replace(labels=words, regression=False)) as name:
+        probs = [list(own.values()) for own in model.predict_proba(rows, name)]
+    scores = torch.tensor(probs, dtype=torch.float64).clamp(min=1e-300).log().float().T
     options = [torch.tensor([*map(words.index, own)]) for own in likely]
     return [
         task.replace(labels={label: words[n] for label, n in zip(task.labels, own, strict=True)})

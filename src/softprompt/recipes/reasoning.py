@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from softprompt.data.sources import read_rows
 from softprompt.errors import require_count
-from softprompt.files.data import read_rows
 from softprompt.model import PromptModel
-from softprompt.recipes.trying import trying
+from softprompt.recipes.temporary import temporary_task
 from softprompt.tasks import Task
-from softprompt.tasks.rows import cell, each
+from softprompt.tasks.rows import get_cell, map_rows
 
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
@@ -36,11 +36,11 @@ def chain_of_thought(examples: Iterable[Mapping[str, Any]] = (), **options: Any)
     """
 
     def worked(row: Mapping[str, Any]) -> dict[str, str]:
-        chain = f"{cell(row, 'rationale')} The answer is {cell(row, 'answer')}."
-        return {"question": cell(row, "question"), "target": chain}
+        chain = f"{get_cell(row, 'rationale')} The answer is {get_cell(row, 'answer')}."
+        return {"question": get_cell(row, "question"), "target": chain}
 
     rows = list(examples)
-    shots = each(worked, rows, (f"Example {n + 1}" for n in range(len(rows))))
+    shots = map_rows(worked, rows, (f"Example {n + 1}" for n in range(len(rows))))
     template = "Q: {question}\nA:" + ("" if shots else " Let's think step by step.")
     generation = {"max_new_tokens": 256, "stop_strings": "\nQ:", **options.pop("generation", {})}
     return Task(template, demonstrations=shots, generation=generation, **options)
@@ -71,7 +71,7 @@ def reason(
     **options: Any,
 ) -> list[Reasoning]:
     """Write a chain for each row or, with several `samples`, draw that many and let them vote."""
-    spec = model.binding(task).task
+    spec = model.bound_task(task).task
     if require_count("samples", samples, most=1000) > 1:
         options = {"temperature": 0.7, "top_k": 40, **options}
     asked = [row for row in read_rows(rows, spec.columns) for _ in range(samples)]
@@ -84,7 +84,7 @@ def reason(
         ending = "\nTherefore, the answer is"
         template = re.sub(r"\{(soft(:\d+)?|mask)\}", "", spec.template) + " {so far}" + ending
         again = [{**spec.fields(asked[n]), "so far": chains[n]} for n in silent]
-        with trying(model, spec.replace(template=template, generation=None)) as name:
+        with temporary_task(model, spec.replace(template=template, generation=None)) as name:
             for n, text in zip(silent, model.generate(again, name, max_new_tokens=16), strict=True):
                 chains[n] += f"{ending} {text}"
     results = []

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from softprompt.errors import SoftpromptError, brief, listing, require_count
-from softprompt.files.data import read_rows
+from softprompt.data.sources import read_rows
+from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.model import PromptModel
-from softprompt.recipes.trying import trying
+from softprompt.recipes.temporary import temporary_task
 from softprompt.tasks import Label, Task
 from softprompt.tasks.neighbours import embed
-from softprompt.tasks.rows import cell
+from softprompt.tasks.rows import get_cell
 from softprompt.tasks.task import EMBEDDER
 
 Scorer = Callable[[Sequence[dict[str, str]], Sequence[str]], Sequence[float]]
@@ -28,9 +28,9 @@ def rerank(
     **options: Any,
 ) -> list[list[tuple[str, float]]]:
     """Each row's different candidates with the product of their scores, best first."""
-    spec, samples = model.binding(task).task, require_count("samples", samples, most=1000)
+    spec, samples = model.bound_task(task).task, require_count("samples", samples, most=1000)
     if not isinstance(scorers, Sequence) or not all(map(callable, scorers)):
-        raise SoftpromptError(f"Expected a list of scorers, but found {brief(scorers)}.")
+        raise SoftpromptError(f"Expected a list of scorers, but found {short_repr(scorers)}.")
     rows = read_rows(rows, spec.columns)
     repeated = [row for row in rows for _ in range(samples)]
     texts = model.generate(repeated, task, **{"temperature": 0.9, **options})
@@ -41,13 +41,13 @@ def rerank(
         if not isinstance(column, Sized) or len(column) != len(pairs):
             raise SoftpromptError(
                 f"A scorer takes lists of rows and candidates, and returns a score for each. "
-                f"Expected {len(pairs)} scores, but found {brief(column)}."
+                f"Expected {len(pairs)} scores, but found {short_repr(column)}."
             )
     ranked: list[list[tuple[str, float]]] = [[] for _ in rows]
     for (index, text), *scores in zip(pairs, *columns, strict=True):
         if not all(score >= 0 for score in scores):
             raise SoftpromptError(
-                f"Scores are multiplied, so they can't be negative, but found {brief(scores)}. "
+                f"Scores are multiplied, so they can't be negative, but found {short_repr(scores)}. "
                 "Give probabilities, not their logarithms."
             )
         ranked[index].append((text, math.prod(map(float, scores))))
@@ -56,16 +56,18 @@ def rerank(
 
 def label_scorer(model: PromptModel, task: str, label: Label) -> Scorer:
     """The probability that a classifier with one field gives the candidate this label."""
-    if label not in (labels := model.binding(task).task.labels):
-        raise SoftpromptError(f"{task!r} has no label {brief(label)}, only {listing(labels)}.")
-    return lambda _, texts: [chances[label] for chances in model.predict_proba(texts, task)]
+    if label not in (labels := model.bound_task(task).task.labels):
+        raise SoftpromptError(
+            f"{task!r} has no label {short_repr(label)}, only {format_list(labels)}."
+        )
+    return lambda _, texts: [probs[label] for probs in model.predict_proba(texts, task)]
 
 
 def similarity_scorer(column: str, embedder: str = EMBEDDER) -> Scorer:
     """The cosine between the candidate and a field of its row, by sentence embedding."""
 
     def score(rows: Sequence[dict[str, str]], texts: Sequence[str]) -> list[float]:
-        sources = embed(embedder, [cell(row, column) for row in rows])
+        sources = embed(embedder, [get_cell(row, column) for row in rows])
         return (sources * embed(embedder, texts)).sum(1).clip(min=0).tolist()
 
     return score
@@ -77,7 +79,7 @@ def fluency_scorer(model: PromptModel) -> Scorer:
     @torch.no_grad()
     def score(rows: Sequence[dict[str, str]], texts: Sequence[str]) -> list[float]:
         lessons = [{"nothing": "", "target": text} for text in texts]
-        with trying(model, Task("{nothing}\n")) as name:
+        with temporary_task(model, Task("{nothing}\n")) as name:
             batches = (model.collate(lessons[n : n + 32], name) for n in range(0, len(texts), 32))
             return torch.cat([model(batch).losses for batch in batches]).neg().exp().tolist()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from softprompt.errors import SoftpromptWarning, require_count
 from softprompt.model import PromptModel
-from softprompt.recipes.contest import Contest, Found
+from softprompt.recipes.contest import CandidateSearch, Found
 from softprompt.recipes.label_words import search_label_words
 from softprompt.recipes.templates import GENERATOR, generate_templates
 from softprompt.tasks import Task
@@ -38,12 +38,12 @@ def search(
             each trial. The rest go to the trainer, with 40 `steps` of 8 rows by default.
     """
     require_count("templates", templates, 0, 200), require_count("words", words, 0, 1000)
-    contest = Contest(model, name, task, train, validation, **options)
+    contest = CandidateSearch(model, name, task, train, validation, **options)
     rows, generated = contest.data.train, []
     # These come first, so that a bad option or generator shows before any training.
     shown = task if draws is None else task.replace(demonstrations=rows, nearest=None, draws=draws)
     if templates:
-        how: Any = {"beams": max(templates, 20), "mask_last": model.engine.kind == "decoder"}
+        how: Any = {"beams": max(templates, 20), "mask_last": model.runner.kind == "decoder"}
         generated = generate_templates(task, rows, generator, **how)[:templates]
         if not generated:
             message = (

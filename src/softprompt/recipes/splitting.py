@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from softprompt.errors import SoftpromptError, brief, require_count
-from softprompt.files.data import read_rows
-from softprompt.files.records import places
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows
+from softprompt.errors import SoftpromptError, require_count, short_repr
 from softprompt.tasks import Task
-from softprompt.tasks.rows import Row, each
+from softprompt.tasks.rows import Row, map_rows
 
 SEEDS = (13, 21, 42, 87, 100)
 
@@ -32,18 +32,18 @@ def split(task: Task, data: Any, shots: int | None = 16, seed: int = 0) -> Split
     """
     if not task.labels or task.scored is None:
         raise SoftpromptError("A split takes rows of each label, so give the task labels=.")
-    rows, chance = read_rows(data, task.needs), random.Random(seed)
+    rows, rng = read_rows(data, task.needs), random.Random(seed)
     classes: list[list[Row]] = [[] for _ in task.labels]
-    for row, gold in zip(rows, each(task.scored.gold, rows, places(rows)), strict=True):
+    for row, gold in zip(rows, map_rows(task.scored.gold, rows, row_locations(rows)), strict=True):
         classes[gold].append(row)
     result, fewest = Split([], []), 2 if shots is None else 2 * require_count("shots", shots)
     for label, own in zip(task.labels, classes, strict=True):
         if len(own) < fewest:
             raise SoftpromptError(
                 f"Expected at least {fewest} rows of each label, half of them to validate on, but "
-                f"{brief(label)} has {len(own)}. Add rows, or take fewer shots."
+                f"{short_repr(label)} has {len(own)}. Add rows, or take fewer shots."
             )
-        drawn = chance.sample(own, fewest if shots else len(own))
+        drawn = rng.sample(own, fewest if shots else len(own))
         result.train.extend(drawn[::2])
         result.validation.extend(drawn[1::2])
     return result
@@ -60,6 +60,8 @@ def across(given: Iterable[Split], score: Callable[[list[Row], list[Row]], float
     scores: list[float] = []
     for own in given:
         if not hasattr(result := score(*own), "__float__"):
-            raise SoftpromptError(f"Expected one number from score, but found {brief(result)}.")
+            raise SoftpromptError(
+                f"Expected one number from score, but found {short_repr(result)}."
+            )
         scores.append(float(result))
     return Spread(statistics.fmean(scores), statistics.pstdev(scores), scores)

@@ -10,8 +10,8 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from softprompt.errors import SoftpromptError, require_count
 from softprompt.model import PromptModel
-from softprompt.recipes.shots import labelled_sample
-from softprompt.tasks import Ids, Task
+from softprompt.recipes.demonstrations import labelled_sample
+from softprompt.tasks import Task, TokenIds
 from softprompt.tasks.template import escape
 
 GENERATOR = "google-t5/t5-base"
@@ -41,14 +41,15 @@ def generate_templates(
         generator = PromptModel.from_pretrained(generator)
     if not generator.vocabulary.sentinels:
         raise SoftpromptError(
-            f"Templates are written by a T5, but found {generator.engine.identity}."
+            f"Templates are written by a T5, but found {generator.runner.identity}."
         )
     # The label's word goes after the fields or before the last: before a text, or between two.
     columns = task.columns
     found: list[list[str]] = []
     for at in [len(columns)] if mask_last else [len(columns) - 1] if columns[1:] else [1, 0]:
         inputs = [
-            _input(generator, [*task.fields(r).values()], task.answers.spelt(r), at) for r in rows
+            _input(generator, [*task.fields(r).values()], task.answers.answer_text(r), at)
+            for r in rows
         ]
         fields = ["{" + column + "}" for column in columns]
         found.append([])
@@ -68,7 +69,7 @@ def _join(left: str, right: str) -> str:
     return left + (right if right[:1] in ".,:;!?'" else " " + right)
 
 
-def _input(generator: PromptModel, fields: list[str], word: str, at: int) -> Ids:
+def _input(generator: PromptModel, fields: list[str], word: str, at: int) -> TokenIds:
     vocabulary, room = generator.vocabulary, LONGEST_INPUT // len(fields)
     *texts, answer = (
         ids[:room] for ids in vocabulary.encode([t[: 64 * room] for t in [*fields, word]])
@@ -76,22 +77,24 @@ def _input(generator: PromptModel, fields: list[str], word: str, at: int) -> Ids
     first, second = vocabulary.sentinels
     # With nothing before the first gap, T5 would fill it with a whole opening.
     before = texts[:at] or vocabulary.encode(["."])
-    parts = [*before, (first, *answer, second), *texts[at:], vocabulary.tail]
+    parts = [*before, (first, *answer, second), *texts[at:], vocabulary.trailing_ids]
     return tuple(token for part in parts for token in part)
 
 
 @torch.no_grad()
-def _shared_beam(generator: PromptModel, inputs: list[Ids], width: int) -> list[tuple[float, Ids]]:
+def _shared_beam(
+    generator: PromptModel, inputs: list[TokenIds], width: int
+) -> list[tuple[float, TokenIds]]:
     """Fillings of the two gaps, with the highest mean of all inputs' log-probabilities."""
     model, tokenizer = generator.backbone, generator.tokenizer
     (first, second), special = generator.vocabulary.sentinels, generator.vocabulary.special
     batch = tokenizer.pad({"input_ids": [*map(list, inputs)]}, return_tensors="pt").to(model.device)
     memory, mask = model.get_encoder()(**batch).last_hidden_state, batch.attention_mask
-    opening, count = (*generator.engine.frame.opening, first), len(inputs)
+    decoder_start_ids, count = (*generator.runner.spec.decoder_start_ids, first), len(inputs)
     # The search starts from one beam, so that the inputs' keys are computed once and then copied.
-    beams: list[Ids] = [()]
-    finished: list[tuple[float, Ids]] = []
-    tokens, totals = torch.tensor([opening]), torch.zeros(1)
+    beams: list[TokenIds] = [()]
+    finished: list[tuple[float, TokenIds]] = []
+    tokens, totals = torch.tensor([decoder_start_ids]), torch.zeros(1)
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
     # transformers renamed this keyword in 5.24.
     keyword = (
@@ -105,8 +108,8 @@ def _shared_beam(generator: PromptModel, inputs: list[Ids], width: int) -> list[
             use_cache=True,
             **{keyword: cache},
         )
-        chances = output.logits[:, -1, : len(tokenizer)].float().log_softmax(1)
-        scores = chances.unflatten(0, (-1, count)).mean(1).cpu() + totals[:, None]
+        probs = output.logits[:, -1, : len(tokenizer)].float().log_softmax(1)
+        scores = probs.unflatten(0, (-1, count)).mean(1).cpu() + totals[:, None]
         # A third sentinel, or the end token, closes the second gap.
         closing = scores[:, sorted(special - {first, second})].amax(1).tolist()
         finished += [
@@ -126,7 +129,7 @@ def _shared_beam(generator: PromptModel, inputs: list[Ids], width: int) -> list[
     return finished
 
 
-def _forbid(scores: Tensor, beams: list[Ids], generator: PromptModel) -> Tensor:
+def _forbid(scores: Tensor, beams: list[TokenIds], generator: PromptModel) -> Tensor:
     """No special token but one second sentinel, no bare space, and no token twice running."""
     vocabulary = generator.vocabulary
     second, space = vocabulary.sentinels[1], generator.tokenizer.convert_tokens_to_ids("▁")

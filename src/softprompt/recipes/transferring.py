@@ -9,25 +9,25 @@ from typing import Any
 
 import torch
 
-from softprompt import sharing
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows
 from softprompt.encoders import PromptEncoder
-from softprompt.errors import SoftpromptError, SoftpromptWarning, blaming, require_count
-from softprompt.files.data import read_rows
+from softprompt.errors import SoftpromptError, SoftpromptWarning, error_context, require_count
+from softprompt.files import sharing
 from softprompt.files.prompt_file import PromptFile, prompt_paths
-from softprompt.files.records import places
 from softprompt.model import PromptModel
-from softprompt.recipes.trying import prompt_of, trying
+from softprompt.recipes.temporary import prompt_of, temporary_task
 from softprompt.tasks import Task
-from softprompt.tasks.rows import each
+from softprompt.tasks.rows import map_rows
 
 
 def start_from(model: PromptModel, source: str | os.PathLike[str]) -> PromptEncoder:
     """An encoder for `add_task` that starts as a loaded task's prompt, a file's or a Hub id's."""
     file = _bare(prompt_of(model, source))
-    with blaming(f"Can't start from {source}"):
+    with error_context(f"Can't start from {source}"):
         if not file.tensors or file.others:
             raise SoftpromptError("expected one learned prompt, but it is hard or an ensemble.")
-        encoder = sharing.to_encoder(file, file.task, model.engine)
+        encoder = sharing.to_encoder(file, file.task, model.runner)
     assert encoder is not None
     encoder.unfreeze()
     return encoder
@@ -47,18 +47,18 @@ def most_similar(
     sample = random.Random(0).sample(every, min(require_count("rows", rows), len(every)))
     if not sample:
         raise SoftpromptError("There are no rows to judge the prompts on.")
-    each(task.check_row, sample, places(sample))
+    map_rows(task.check_row, sample, row_locations(sample))
     likeness = {}
     for path in prompt_paths(Path(folder)):
         try:
             encoder = start_from(model, path)
-            with blaming(f"Can't use {path}"), trying(model, task, encoder) as name:
+            with error_context(f"Can't use {path}"), temporary_task(model, task, encoder) as name:
                 loss = model(model.collate(sample, name)).loss
             likeness[path] = loss.neg().exp().nan_to_num().item()
         except SoftpromptError as error:
             warnings.warn(f"Skipped: {error}", SoftpromptWarning, stacklevel=3)
     if not likeness:
-        raise SoftpromptError(f"{folder} has no learned prompt for {model.engine.identity}.")
+        raise SoftpromptError(f"{folder} has no learned prompt for {model.runner.identity}.")
     return sorted(likeness.items(), key=lambda pair: -pair[1])
 
 

@@ -17,12 +17,12 @@ def vllm_requests(
 
     A long row is cut to leave room for its answer, so pass the `max_new_tokens` that you will use.
     """
-    if model.engine.kind != "decoder":
+    if model.runner.kind != "decoder":
         raise SoftpromptError(
-            f"vLLM takes embeddings only for decoders, but this model is {model.engine.kind}. "
+            f"vLLM takes embeddings only for decoders, but this model is {model.runner.kind}. "
             "Use `softprompt serve`."
         )
-    requests, stack = [], model.engine.stacks[0]
+    requests, stack = [], model.runner.stacks[0]
     for prompt, example in model.inputs(rows, task, **options):
         if prompt.prefixes or prompt.label_vectors is not None:
             raise SoftpromptError(

@@ -12,8 +12,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.types import Receive, Scope, Send
 
-from softprompt.serve.desk import Desk, Update
-from softprompt.serve.limits import Refusal
+from softprompt.serve.async_engine import AsyncEngine, Update
+from softprompt.serve.limits import RequestError
 
 NEUTRAL = (
     "best_of",
@@ -64,7 +64,7 @@ class Completion(BaseModel):
         return {name: value for name, value in named.items() if value is not None}
 
 
-def router(desk: Desk) -> APIRouter:
+def router(async_engine: AsyncEngine) -> APIRouter:
     routes, started = APIRouter(prefix="/v1"), int(time.time())
 
     def entry(name: str) -> dict[str, Any]:
@@ -72,18 +72,18 @@ def router(desk: Desk) -> APIRouter:
 
     @routes.get("/models")
     async def models() -> Any:
-        return {"object": "list", "data": [entry(name) for name in desk.model.tasks]}
+        return {"object": "list", "data": [entry(name) for name in async_engine.model.tasks]}
 
     @routes.get("/models/{name}")
     async def model(name: str) -> Any:
-        desk.check_task(name)
+        async_engine.check_task(name)
         return entry(name)
 
     @routes.post("/completions")
     async def complete(body: Completion, request: Request) -> Response:
         prompts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
-        desk.check_task(body.model)
-        desk.check_size(len(prompts) * (body.n or 1))
+        async_engine.check_task(body.model)
+        async_engine.check_size(len(prompts) * (body.n or 1))
         rows = [prompt for prompt in prompts for _ in range(body.n or 1)]
         head = {
             "id": f"cmpl-{secrets.token_hex(12)}",
@@ -93,7 +93,7 @@ def router(desk: Desk) -> APIRouter:
         }
         tasks, streams = [body.model] * len(rows), bool(body.stream)
         async with AsyncExitStack() as stack:
-            running = desk.running(request, rows, tasks, body.options(), streams)
+            running = async_engine.running(request, rows, tasks, body.options(), streams)
             updates = await stack.enter_async_context(running)
             if streams:
                 counts = bool(body.stream_options and body.stream_options.include_usage)
@@ -131,7 +131,7 @@ async def _events(
                 yield _event({**head, "choices": [_choice(update, new)]})
         if counts:
             yield _event({**head, "choices": [], "usage": _usage(latest.values())})
-    except Refusal as refusal:
+    except RequestError as refusal:
         yield _event(refusal.body)
     yield "data: [DONE]\n\n"
 

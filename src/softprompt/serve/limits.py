@@ -31,7 +31,7 @@ class Limits:
             require_count(f"The limit on {name}", value)
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     """An error in the form that OpenAI's clients read."""
 
     def __init__(self, status: int, message: str) -> None:

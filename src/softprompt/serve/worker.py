@@ -10,27 +10,27 @@ from dataclasses import dataclass
 
 import torch
 
-from softprompt import answering, engine
-from softprompt.answering import Chances, Job, Question
-from softprompt.tasks import Ids
+from softprompt import engine, inference
+from softprompt.inference import Job, Probabilities, ScoringRequest
+from softprompt.tasks import TokenIds
 
 log = logging.getLogger("softprompt.serve")
 
 
 @dataclass(frozen=True)
-class News:
+class StepOutput:
     """Of one row: its probabilities, its tokens so far, or that it failed."""
 
-    chances: Chances | None = None
-    tokens: Ids = ()
+    probs: Probabilities | None = None
+    tokens: TokenIds = ()
     done: bool = True
     failed: bool = False
 
 
 @dataclass(eq=False)
-class Ticket:
+class QueuedRequest:
     job: Job
-    tell: Callable[[News], None]
+    tell: Callable[[StepOutput], None]
     streams: bool = False
     cancelled: bool = False
 
@@ -38,16 +38,16 @@ class Ticket:
 class Worker:
     """Takes turns at one pass of classifying and a few steps of decoding, so neither starves."""
 
-    def __init__(self, backbone: engine.Backbone, decode: engine.Decode) -> None:
+    def __init__(self, backbone: engine.ModelRunner, decode: engine.Decode) -> None:
         self._backbone, self._decode = backbone, decode
-        self._inbox: queue.SimpleQueue[Sequence[Ticket]] = queue.SimpleQueue()
-        self._questions: deque[tuple[Ticket, Question]] = deque()
-        self._decoding = engine.Decoding(backbone, decode)
-        self._running: dict[Ticket, engine.Search] = {}
+        self._inbox: queue.SimpleQueue[Sequence[QueuedRequest]] = queue.SimpleQueue()
+        self._questions: deque[tuple[QueuedRequest, ScoringRequest]] = deque()
+        self._decoding = engine.Scheduler(backbone, decode)
+        self._running: dict[QueuedRequest, engine.SequenceGroup] = {}
         self._closing = False
         self.thread = threading.Thread(target=self._run, name="softprompt", daemon=True)
 
-    def submit(self, tickets: Sequence[Ticket]) -> None:
+    def submit(self, tickets: Sequence[QueuedRequest]) -> None:
         self._inbox.put(tickets)
 
     def close(self) -> None:
@@ -71,24 +71,24 @@ class Worker:
         while wait or not self._inbox.empty():
             wait = False
             for ticket in self._inbox.get():
-                if isinstance(ticket.job, Question):
+                if isinstance(ticket.job, ScoringRequest):
                     self._questions.append((ticket, ticket.job))
                 else:
                     [self._running[ticket]] = self._decoding.add([ticket.job])
 
-    def _next_pass(self) -> list[tuple[Ticket, Question]]:
+    def _next_pass(self) -> list[tuple[QueuedRequest, ScoringRequest]]:
         # Half a pass runs as fast per row, and lets its clients ask again while the next runs.
-        batch, room = [], self._backbone.pass_tokens // 2
+        batch, room = [], self._backbone.max_batch_tokens // 2
         while self._questions and room > 0:
             ticket, question = self._questions.popleft()
             if not ticket.cancelled:
                 batch.append((ticket, question))
-                room -= self._backbone.cost(question.row.example) * question.readings
+                room -= self._backbone.num_tokens(question.row.example) * question.readings
         return batch
 
-    def _classify(self, batch: list[tuple[Ticket, Question]]) -> None:
+    def _classify(self, batch: list[tuple[QueuedRequest, ScoringRequest]]) -> None:
         try:
-            results = answering.probabilities(self._backbone, [question for _, question in batch])
+            results = inference.probabilities(self._backbone, [question for _, question in batch])
         except Exception:
             if len(batch) == 1:
                 _fail(batch[0][0])
@@ -96,8 +96,8 @@ class Worker:
                 for entry in batch:
                     self._classify([entry])
             return
-        for (ticket, _), chances in zip(batch, results, strict=True):
-            ticket.tell(News(chances))
+        for (ticket, _), probs in zip(batch, results, strict=True):
+            ticket.tell(StepOutput(probs))
 
     def _step(self) -> None:
         for ticket in [ticket for ticket in self._running if ticket.cancelled]:
@@ -109,23 +109,23 @@ class Worker:
         for ticket, search in list(self._running.items()):
             if search.answer is not None:
                 del self._running[ticket]
-                ticket.tell(News(tokens=search.answer))
+                ticket.tell(StepOutput(tokens=search.answer))
             elif ticket.streams and len(search.beams) == 1 and search.beams[0]:
-                ticket.tell(News(tokens=search.beams[0], done=False))
+                ticket.tell(StepOutput(tokens=search.beams[0], done=False))
 
     def _finish_apart(self) -> None:
         """Each request has its own seed, so alone it writes again what it has already sent."""
         running, self._running = self._running, {}
-        self._decoding = engine.Decoding(self._backbone, self._decode)
+        self._decoding = engine.Scheduler(self._backbone, self._decode)
         for ticket, search in running.items():
             try:
                 [tokens] = engine.generate(self._backbone, [search.request], self._decode)
             except Exception:
                 _fail(ticket)
             else:
-                ticket.tell(News(tokens=tokens))
+                ticket.tell(StepOutput(tokens=tokens))
 
 
-def _fail(ticket: Ticket) -> None:
+def _fail(ticket: QueuedRequest) -> None:
     log.exception("The model failed on a row.")
-    ticket.tell(News(failed=True))
+    ticket.tell(StepOutput(failed=True))

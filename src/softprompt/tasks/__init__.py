@@ -1,21 +1,21 @@
 """From rows of text to token ids. Nothing here knows a model."""
 
 from softprompt.tasks.answers import Label
-from softprompt.tasks.example import Example, Frame, Ids
-from softprompt.tasks.fitting import Notes
-from softprompt.tasks.generation import Generation
+from softprompt.tasks.example import Example, ModelSpec, TokenIds
+from softprompt.tasks.generation import GenerationOptions
 from softprompt.tasks.renderer import Renderer
 from softprompt.tasks.task import Task
+from softprompt.tasks.truncation import TruncationStats
 from softprompt.tasks.vocabulary import Vocabulary
 
 __all__ = [
     "Example",
-    "Frame",
-    "Generation",
-    "Ids",
+    "GenerationOptions",
     "Label",
-    "Notes",
+    "ModelSpec",
     "Renderer",
     "Task",
+    "TokenIds",
+    "TruncationStats",
     "Vocabulary",
 ]

@@ -8,8 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from softprompt.errors import SoftpromptError, brief, listing
-from softprompt.tasks.rows import Row, as_text, as_unicode, cell, find_column, fold, fold_label
+from softprompt.errors import SoftpromptError, format_list, short_repr
+from softprompt.tasks.rows import (
+    Row,
+    as_text,
+    as_unicode,
+    find_column,
+    get_cell,
+    normalize_label,
+    normalize_name,
+)
 
 Label = str | int | float
 Words = Mapping[Label, tuple[str, ...]]
@@ -24,7 +32,7 @@ class Answers(ABC):
         """What the row's prediction is compared with."""
 
     @abstractmethod
-    def spelt(self, row: Row) -> str:
+    def answer_text(self, row: Row) -> str:
         """The row's answer as a demonstration shows it."""
 
 
@@ -32,14 +40,14 @@ class Text(Answers):
     def reference(self, row: Row) -> list[str]:
         several = find_column(row, "references") and not find_column(row, self.target)
         column = "references" if several else self.target
-        value = cell(row, column)
+        value = get_cell(row, column)
         values = value if isinstance(value, list | tuple) else [value]
         texts = [as_text(value, column).strip() for value in values]
         if not any(texts):
             raise SoftpromptError(f"expected an answer in {column!r}, but it is empty.")
         return [text for text in texts if text]
 
-    def spelt(self, row: Row) -> str:
+    def answer_text(self, row: Row) -> str:
         return self.reference(row)[0]
 
 
@@ -55,16 +63,16 @@ class Scored(Answers):
 
     def gold(self, row: Row) -> int:
         """Which candidate is right."""
-        shares = self.shares(row)
+        shares = self.target_probs(row)
         return shares.index(max(shares)) if shares else self.named(row)
 
     def kept(self, row: Row) -> Any:
         """The row's answer as a saved demonstration holds it."""
         return self.reference(row)
 
-    def shares(self, row: Row) -> tuple[float, ...]:
+    def target_probs(self, row: Row) -> tuple[float, ...]:
         """The probabilities to learn, if the row gives some in place of one answer."""
-        if not isinstance(given := cell(row, self.target), Mapping):
+        if not isinstance(given := get_cell(row, self.target), Mapping):
             return ()
         names, known = [*map(str, self.candidates(row))], {str(k): v for k, v in given.items()}
         shares = tuple(known.pop(name, 0) for name in names)
@@ -72,7 +80,7 @@ class Scored(Answers):
         if known or not sound or abs(sum(shares) - 1) > 0.01:
             raise SoftpromptError(
                 f"expected {self.target!r} to hold one answer, or probabilities of "
-                f"{listing(names)} that sum to 1, but found {brief(given)}."
+                f"{format_list(names)} that sum to 1, but found {short_repr(given)}."
             )
         return tuple(share / sum(shares) for share in shares)
 
@@ -89,7 +97,7 @@ class Scored(Answers):
     def reference(self, row: Row) -> Label:
         return list(self.candidates(row))[self.gold(row)]
 
-    def spelt(self, row: Row) -> str:
+    def answer_text(self, row: Row) -> str:
         return list(self.candidates(row).values())[self.gold(row)][0]
 
 
@@ -100,22 +108,22 @@ class Labels(Scored):
         self._exact = {str(label): index for index, label in enumerate(words)}
         self._folded: dict[str, list[int]] = {}
         for index, label in enumerate(words):
-            self._folded.setdefault(fold_label(label), []).append(index)
+            self._folded.setdefault(normalize_label(label), []).append(index)
 
     def candidates(self, row: Row) -> Words:
         return self.words
 
     def named(self, row: Row) -> int:
-        value = cell(row, self.target)
+        value = get_cell(row, self.target)
         # A class from `datasets` has both a name and a number, and the task may use either.
         for text in (as_text(value, self.target), str(getattr(value, "number", value))):
             if text in self._exact:
                 return self._exact[text]
-            if len(matches := self._folded.get(fold_label(text), [])) == 1:
+            if len(matches := self._folded.get(normalize_label(text), [])) == 1:
                 return matches[0]
         raise SoftpromptError(
-            f"expected one of the labels {listing(self.labels)} in {self.target!r}, but found "
-            f"{brief(value)}. Correct the row, or name the labels as the data does, as in "
+            f"expected one of the labels {format_list(self.labels)} in {self.target!r}, but found "
+            f"{short_repr(value)}. Correct the row, or name the labels as the data does, as in "
             "labels={0: 'bad', 1: 'good'} or --labels 0=bad 1=good."
         )
 
@@ -129,7 +137,7 @@ class Scale(Scored):
         if len(words) != 2 or len(ends) != 2:
             raise SoftpromptError(
                 "Regression needs the two ends of its scale, as in labels={0: 'No', 5: 'Yes'}, "
-                f"but found {listing(words)}."
+                f"but found {format_list(words)}."
             )
         self.words, self._ends = words, ends
 
@@ -137,9 +145,9 @@ class Scale(Scored):
         return self.words
 
     def named(self, row: Row) -> int:
-        return int(self.shares(row)[1] > 0.5)
+        return int(self.target_probs(row)[1] > 0.5)
 
-    def shares(self, row: Row) -> tuple[float, ...]:
+    def target_probs(self, row: Row) -> tuple[float, ...]:
         first, second = self._ends
         share = (self.reference(row) - first) / (second - first)
         return 1 - share, share
@@ -151,7 +159,7 @@ class Scale(Scored):
         return sum(end * probabilities[end] for end in self._ends)
 
     def reference(self, row: Row) -> float:
-        value, (low, high) = cell(row, self.target), sorted(self._ends)
+        value, (low, high) = get_cell(row, self.target), sorted(self._ends)
         try:
             number = float(value)
         except (TypeError, ValueError, OverflowError):
@@ -159,7 +167,7 @@ class Scale(Scored):
         if not low <= number <= high:
             raise SoftpromptError(
                 f"expected a number from {low} to {high} in {self.target!r}, such as "
-                f"{(low + high) / 2}, but found {brief(value)}. Correct it, or the labels."
+                f"{(low + high) / 2}, but found {short_repr(value)}. Correct it, or the labels."
             )
         return number
 
@@ -173,11 +181,11 @@ class Choices(Scored):
 
     def options(self, row: Row) -> list[str]:
         if not isinstance(self.columns, str):
-            return [as_text(cell(row, column), column).strip() for column in self.columns]
-        values = cell(row, self.columns)
+            return [as_text(get_cell(row, column), column).strip() for column in self.columns]
+        values = get_cell(row, self.columns)
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise SoftpromptError(
-                f"expected a list of options in {self.columns!r}, but found {brief(values)}. "
+                f"expected a list of options in {self.columns!r}, but found {short_repr(values)}. "
                 "If each option has a column, give choices= a list of the columns."
             )
         return [as_text(value, self.columns).strip() for value in values]
@@ -186,7 +194,7 @@ class Choices(Scored):
         # A table leaves cells empty where a row has fewer options than others.
         words: Words = {option: (option,) for option in self.options(row) if option}
         if len(words) < 2:
-            raise SoftpromptError(f"expected at least two options, but found {listing(words)}.")
+            raise SoftpromptError(f"expected at least two options, but found {format_list(words)}.")
         return words
 
     def kept(self, row: Row) -> Any:
@@ -196,18 +204,22 @@ class Choices(Scored):
         return answer
 
     def named(self, row: Row) -> int:
-        value, options = cell(row, self.target), self.options(row)
+        value, options = get_cell(row, self.target), self.options(row)
         text = as_text(value, self.target).strip()
         names = [] if isinstance(self.columns, str) else self.columns
         meant = {option for option in options if option == text}
-        meant = meant or {o for n, o in zip(names, options, strict=False) if fold(n) == fold(text)}
+        meant = meant or {
+            o
+            for n, o in zip(names, options, strict=False)
+            if normalize_name(n) == normalize_name(text)
+        }
         # In a table a number is text too, and so may be either.
         if isinstance(value, Integral) or names or not meant:
             meant |= {option for index, option in enumerate(options) if str(index) == text}
         if len(meant := meant - {""}) != 1:
             raise SoftpromptError(
-                f"expected {self.target!r} to name one of {listing(options)}, by its text, its "
-                f"column or its place from 0, but {brief(value)} names {listing(sorted(meant))}."
+                f"expected {self.target!r} to name one of {format_list(options)}, by its text, its "
+                f"column or its place from 0, but {short_repr(value)} names {format_list(sorted(meant))}."
                 + " Give the column's name instead."
                 * bool(meant)
             )
@@ -217,7 +229,7 @@ class Choices(Scored):
 def label_words(labels: Any) -> dict[Label, tuple[str, ...]]:
     """A user's `labels=`, as each name with its synonyms."""
     if isinstance(labels, str) or not isinstance(labels, Iterable):
-        raise SoftpromptError(f"labels must be a list or a dict, but is {brief(labels)}.")
+        raise SoftpromptError(f"labels must be a list or a dict, but is {short_repr(labels)}.")
     if isinstance(labels, set | frozenset):
         labels = sorted(labels, key=str)  # A set's order differs between processes.
     pairs = labels.items() if isinstance(labels, Mapping) else [(n, str(n)) for n in labels]
@@ -227,19 +239,19 @@ def label_words(labels: Any) -> dict[Label, tuple[str, ...]]:
         words = words if isinstance(words, list | tuple) else [words]
         if not isinstance(name, Label) or name in verbalizer:
             raise SoftpromptError(
-                f"Each label needs a name of its own, as text or a number; found {brief(name)}."
+                f"Each label needs a name of its own, as text or a number; found {short_repr(name)}."
             )
         if not words or not all(isinstance(word, str) and word.strip() for word in words):
             raise SoftpromptError(
-                f"Expected a word, a phrase or a list of them for the label {brief(name)}, "
-                f"but found {brief(words)}."
+                f"Expected a word, a phrase or a list of them for the label {short_repr(name)}, "
+                f"but found {short_repr(words)}."
             )
         verbalizer[name] = tuple(
             dict.fromkeys(as_unicode(word.strip(), "labels") for word in words)
         )
     if len(verbalizer) < 2:
         raise SoftpromptError(
-            f"Classifying needs at least two labels, but found {listing(verbalizer)}. "
+            f"Classifying needs at least two labels, but found {format_list(verbalizer)}. "
             "To generate text, leave labels out."
         )
     return verbalizer

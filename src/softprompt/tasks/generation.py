@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
-from softprompt.errors import SoftpromptError, brief, listing, require_count
+from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 
 _COUNTS = {
     "max_new_tokens": (1, 10**6),
@@ -24,7 +24,7 @@ _RANGES = {
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationOptions:
     max_new_tokens: int = 128
     min_new_tokens: int = 0
     num_beams: int = 1
@@ -40,12 +40,12 @@ class Generation:
     stop_strings: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> "Generation":
+    def parse(cls, options: Mapping[str, Any]) -> "GenerationOptions":
         """Check a user's options. Shaping the distribution implies sampling from it."""
         known = [field.name for field in fields(cls)]
         if unknown := [name for name in options if name not in known]:
             raise SoftpromptError(
-                f"Unknown generation option {listing(unknown)}. Choose from {', '.join(known)}."
+                f"Unknown generation option {format_list(unknown)}. Choose from {', '.join(known)}."
             )
         given = {name: _checked(name, v) for name, v in options.items() if v is not None}
         given.setdefault("do_sample", bool(given.keys() & {"temperature", "top_k", "top_p"}))
@@ -76,4 +76,4 @@ def _checked(name: str, value: Any) -> Any:
         return value
     else:
         expected = "True or False"
-    raise SoftpromptError(f"{name} must be {expected}, but is {brief(value)}.")
+    raise SoftpromptError(f"{name} must be {expected}, but is {short_repr(value)}.")

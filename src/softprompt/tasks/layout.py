@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import count
 
-from softprompt.errors import SoftpromptError, brief
+from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks.chat import Chat, read_chat
-from softprompt.tasks.example import Frame, Ids
+from softprompt.tasks.example import ModelSpec, TokenIds
 from softprompt.tasks.task import SEPARATOR, Task
 from softprompt.tasks.template import Field, Mask, Piece, Soft, count_soft, show
 from softprompt.tasks.vocabulary import SOFT, Vocabulary
@@ -16,25 +16,25 @@ class Layout:
         self,
         task: Task,
         vocabulary: Vocabulary,
-        frame: Frame,
+        spec: ModelSpec,
         soft: int,
         before_bos: bool,
         most: int,
     ) -> None:
         """Past `most` characters, a text can't fit, and so need not be tokenised."""
         self.vocabulary, self.most = vocabulary, most
-        self.frame = frame
-        if task.chat and frame.kind != "decoder":
-            raise SoftpromptError(f"chat=True needs a decoder, but this model is {frame.kind}.")
+        self.spec = spec
+        if task.chat and spec.kind != "decoder":
+            raise SoftpromptError(f"chat=True needs a decoder, but this model is {spec.kind}.")
         self.chat = read_chat(vocabulary, task.system) if task.chat else Chat()
-        self.head = vocabulary.head
-        self.tail = () if frame.kind == "decoder" else vocabulary.tail
+        self.head = vocabulary.leading_ids
+        self.tail = () if spec.kind == "decoder" else vocabulary.trailing_ids
         self._before_bos = before_bos
         self._adds_head = not task.chat  # A chat template writes its own.
 
         pieces = self._place_mask(task.pieces)
         counts = count_soft(pieces, soft)
-        self._leading: Ids = () if counts else tuple(range(-1, -1 - soft, -1))
+        self._leading: TokenIds = () if counts else tuple(range(-1, -1 - soft, -1))
         self._inline = bool(counts)
         self.has_mask = Mask() in pieces
         self._pieces: list[str | Field] = []
@@ -49,21 +49,21 @@ class Layout:
 
         self._separator = vocabulary.literal(task.separator)
         # LM-BFF's masked LM reads the row first, and each demonstration as a sentence of its own.
-        self._row_first = bool(task.draws) and frame.kind == "masked"
+        self._row_first = bool(task.draws) and spec.kind == "masked"
         if self._row_first and task.separator == SEPARATOR:
             self._separator = vocabulary.literal(vocabulary.tokenizer.sep_token or SEPARATOR)
         self._instruction = [vocabulary.literal(task.instruction)] if task.instruction else []
         self.shots = [
-            show(pieces, task.fields(row), task.answers.spelt(row), vocabulary.literal)
+            show(pieces, task.fields(row), task.answers.answer_text(row), vocabulary.literal)
             for row in task.demonstrations
         ]
 
-        ends = [self.chat.end, vocabulary.tokenizer.eos_token_id, *frame.ends]
+        eos_ids = [self.chat.end, vocabulary.tokenizer.eos_token_id, *spec.eos_ids]
         if self.has_mask:
-            ends[:0] = vocabulary.sentinels[1:]
-        self.ends: Ids = tuple(dict.fromkeys(end for end in ends if end is not None))
+            eos_ids[:0] = vocabulary.sentinels[1:]
+        self.eos_ids: TokenIds = tuple(dict.fromkeys(end for end in eos_ids if end is not None))
         """Tokens that end an answer. The first is the one that training teaches."""
-        if not self.ends and frame.kind != "masked":
+        if not self.eos_ids and spec.kind != "masked":
             raise SoftpromptError("The tokenizer has no end token. Set its eos_token.")
 
         # Demonstrations that are chosen by likeness differ by row, just as the fields do.
@@ -72,7 +72,7 @@ class Layout:
         # The last token before a field may merge with the row's text.
         lead = self.encode([text.rstrip()])[0] if text.strip() else self._frame(())
         lead = lead[: len(lead) - len(self.tail)]
-        self.lead: Ids = lead[:-1] if text.strip() and lead[-1] >= 0 else lead
+        self.lead: TokenIds = lead[:-1] if text.strip() and lead[-1] >= 0 else lead
         """The tokens with which nearly every row begins."""
 
     def hopeful(self, shots: Sequence[str]) -> list[str]:
@@ -94,30 +94,30 @@ class Layout:
     def uses(self, column: str) -> int:
         return self._pieces.count(Field(column))
 
-    def encode(self, texts: Sequence[str]) -> list[Ids]:
+    def encode(self, texts: Sequence[str]) -> list[TokenIds]:
         # A model can't continue from nothing, so an empty row reads as the start of a document.
-        return [self._frame(ids) or self.ends[:1] for ids in self.vocabulary.encode(texts)]
+        return [self._frame(ids) or self.eos_ids[:1] for ids in self.vocabulary.encode(texts)]
 
     def after_newline(self, text: str) -> bool:
         """Whether the answer to a filled template starts a line."""
         if self.has_mask:
             text = text.partition(self.vocabulary.mask)[0]
-        elif self.frame.kind != "decoder":
+        elif self.spec.kind != "decoder":
             return False
         return text.endswith("\n")
 
-    def opening(self, tokens: Ids) -> Ids:
+    def decoder_start_ids(self, tokens: TokenIds) -> TokenIds:
         """What an encoder-decoder's decoder reads before it answers."""
-        opening = self.frame.opening
-        if not (opening and self.has_mask):
-            return opening
+        decoder_start_ids = self.spec.decoder_start_ids
+        if not (decoder_start_ids and self.has_mask):
+            return decoder_start_ids
         if self.vocabulary.sentinels:
-            return (*opening, self.vocabulary.sentinels[0])
+            return (*decoder_start_ids, self.vocabulary.sentinels[0])
         # BART fills a mask by writing its whole input again.
         before = [token for token in tokens[: tokens.index(self.vocabulary.mask_id)] if token >= 0]
-        return (*opening, *before[len(self.head) :])
+        return (*decoder_start_ids, *before[len(self.head) :])
 
-    def _frame(self, ids: Ids) -> Ids:
+    def _frame(self, ids: TokenIds) -> TokenIds:
         if self._inline:
             numbers = count(-1, -1)
             ids = tuple(next(numbers) if token == SOFT else token for token in ids)
@@ -128,20 +128,20 @@ class Layout:
 
     def _place_mask(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
         spelling = self.vocabulary.tokenizer.mask_token or "<extra_id_0>"
-        if self.frame.kind != "decoder" and any(
+        if self.spec.kind != "decoder" and any(
             isinstance(p, str) and spelling in p for p in pieces
         ):
             raise SoftpromptError(f"The template spells out {spelling}. Write {{mask}} instead.")
-        if self.frame.kind == "masked" and Mask() not in pieces:
+        if self.spec.kind == "masked" and Mask() not in pieces:
             pieces = (*pieces, Mask(), ".")
         if Mask() not in pieces:
             return pieces
         at = pieces.index(Mask())
-        if self.frame.kind == "decoder":
+        if self.spec.kind == "decoder":
             if pieces[at + 1 :]:
                 raise SoftpromptError(
                     f"A decoder reads left to right, so nothing may follow {{mask}}, but "
-                    f"{brief(pieces[at + 1])} does. End the template at {{mask}}."
+                    f"{short_repr(pieces[at + 1])} does. End the template at {{mask}}."
                 )
             return pieces[:at]
         if self.vocabulary.mask_id is None:

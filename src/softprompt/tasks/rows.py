@@ -7,17 +7,19 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, TypeVar
 
-from softprompt.errors import SoftpromptError, brief, listing
+from softprompt.errors import SoftpromptError, format_list, short_repr
 
 T = TypeVar("T")
 Row = Mapping[str, Any] | str
 _WHOLE = re.compile(r"^(-?\d+)\.0$")
 
 
-def each(read: Callable[[Any], T], rows: Iterable[Any], places: Iterable[str]) -> list[T]:
+def map_rows(
+    read: Callable[[Any], T], rows: Iterable[Any], row_locations: Iterable[str]
+) -> list[T]:
     """Read every row, and say in an error which row it was."""
     results = []
-    for row, place in zip(rows, places, strict=True):
+    for row, place in zip(rows, row_locations, strict=True):
         try:
             results.append(read(row))
         except SoftpromptError as error:
@@ -25,14 +27,14 @@ def each(read: Callable[[Any], T], rows: Iterable[Any], places: Iterable[str]) -
     return results
 
 
-def fold(name: object) -> str:
+def normalize_name(name: object) -> str:
     """A column or label's name without the case, spaces and Unicode forms that people vary."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
-def fold_label(name: object) -> str:
+def normalize_label(name: object) -> str:
     """Likewise, and without the `.0` that data frames and spreadsheets add or drop."""
-    return _WHOLE.sub(r"\1", fold(name))
+    return _WHOLE.sub(r"\1", normalize_name(name))
 
 
 def find_column(row: Row, column: str) -> str | None:
@@ -40,16 +42,16 @@ def find_column(row: Row, column: str) -> str | None:
         return None
     if column in row:
         return column
-    matches = [name for name in row if fold(name) == fold(column)]
+    matches = [name for name in row if normalize_name(name) == normalize_name(column)]
     return matches[0] if len(matches) == 1 else None
 
 
-def cell(row: Row, column: str) -> Any:
+def get_cell(row: Row, column: str) -> Any:
     name = find_column(row, column)
     if name is None or isinstance(row, str):
-        found = "a single string" if isinstance(row, str) else listing(row)
+        found = "a single string" if isinstance(row, str) else format_list(row)
         raise SoftpromptError(
-            f"expected the column {brief(column)}, but found {found}. "
+            f"expected the column {short_repr(column)}, but found {found}. "
             "Rename the column, or change the task's template or target."
         )
     return row[name]
@@ -57,7 +59,7 @@ def cell(row: Row, column: str) -> Any:
 
 def as_text(value: object, column: str) -> str:
     if not (isinstance(value, str) or (isinstance(value, Real) and not math.isnan(value))):
-        raise SoftpromptError(f"expected text in {column!r}, but found {brief(value)}.")
+        raise SoftpromptError(f"expected text in {column!r}, but found {short_repr(value)}.")
     return as_unicode(str(value), column)
 
 

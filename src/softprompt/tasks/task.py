@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from softprompt.errors import SoftpromptError, brief, listing, require_count
+from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.tasks.answers import (
     Answers,
     Choices,
@@ -16,8 +16,8 @@ from softprompt.tasks.answers import (
     Text,
     label_words,
 )
-from softprompt.tasks.generation import Generation
-from softprompt.tasks.rows import Row, as_text, as_unicode, cell, each, fold
+from softprompt.tasks.generation import GenerationOptions
+from softprompt.tasks.rows import Row, as_text, as_unicode, get_cell, map_rows, normalize_name
 from softprompt.tasks.template import Field, parse, show
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -90,7 +90,7 @@ class Task:
         self.nearest = None if nearest is None else require_count("nearest", nearest)
         self.draws = None if draws is None else require_count("draws", draws, most=MOST_DRAWS)
         self.max_length = None if max_length is None else require_count("max_length", max_length)
-        parsed = Generation.parse(generation or {})
+        parsed = GenerationOptions.parse(generation or {})
         self.generation = {
             name: getattr(parsed, name) for name, v in (generation or {}).items() if v is not None
         }
@@ -100,7 +100,9 @@ class Task:
 
     def __repr__(self) -> str:
         options = {**self.to_dict(), "labels": self.labels or None}
-        shown = (f"{name}={brief(value)}" for name, value in options.items() if name != "template")
+        shown = (
+            f"{name}={short_repr(value)}" for name, value in options.items() if name != "template"
+        )
         return f"Task({self.template!r}, {', '.join(shown)})"
 
     def __eq__(self, other: object) -> bool:
@@ -145,10 +147,10 @@ class Task:
     def fields(self, row: Row) -> dict[str, str]:
         """The text that a row gives to each of the template's fields."""
         if not isinstance(row, str):
-            return {column: as_text(cell(row, column), column) for column in self.columns}
+            return {column: as_text(get_cell(row, column), column) for column in self.columns}
         if len(self.columns) > 1:
             raise SoftpromptError(
-                f"expected a dict with {listing(self.columns)}, but found a single string."
+                f"expected a dict with {format_list(self.columns)}, but found a single string."
             )
         return {self.columns[0]: as_text(row, self.columns[0])}
 
@@ -160,7 +162,8 @@ class Task:
     def spell(self, row: Row | None = None) -> str:
         """As plain text: the instruction, the demonstrations and then any row, less its answer."""
         shots = [
-            show(self.pieces, self.fields(r), self.answers.spelt(r)) for r in self.demonstrations
+            show(self.pieces, self.fields(r), self.answers.answer_text(r))
+            for r in self.demonstrations
         ]
         own = [] if row is None else [show(self.pieces, self.fields(row), "").rstrip(" ")]
         return self.separator.join([*filter(None, [self.instruction]), *shots, *own])
@@ -182,7 +185,7 @@ class Task:
         if self.labels or self.regression:
             raise SoftpromptError("With choices=, rows bring their own options. Leave labels out.")
         if not self.choices or not all(isinstance(column, str) for column in self.choices):
-            raise SoftpromptError(f"choices must name columns, but is {brief(self.choices)}.")
+            raise SoftpromptError(f"choices must name columns, but is {short_repr(self.choices)}.")
         return Choices(self.target, self.choices)
 
     def _demonstrations(self, rows: Any) -> list[dict[str, Any]]:
@@ -193,26 +196,28 @@ class Task:
             or hasattr(rows, "iloc")
         ):
             raise SoftpromptError(
-                f"demonstrations must be a list of dicts, but is {brief(rows)}. "
+                f"demonstrations must be a list of dicts, but is {short_repr(rows)}. "
                 "sp.recipes.draw(task, data, count) takes them from any data."
             )
 
         def kept(row: Any) -> dict[str, Any]:
             if not isinstance(row, Mapping):
-                raise SoftpromptError(f"expected a dict with its answer, but found {brief(row)}.")
+                raise SoftpromptError(
+                    f"expected a dict with its answer, but found {short_repr(row)}."
+                )
             options = self.answers.options(row) if isinstance(self.answers, Choices) else ()
-            answer = self.scored.kept(row) if self.scored else self.answers.spelt(row)
+            answer = self.scored.kept(row) if self.scored else self.answers.answer_text(row)
             return {**self.fields(row), **self._as_cells(options), self.target: answer}
 
         rows = list(rows)
-        return each(kept, rows, (f"Demonstration {n + 1}" for n in range(len(rows))))
+        return map_rows(kept, rows, (f"Demonstration {n + 1}" for n in range(len(rows))))
 
     def _check(self) -> None:
         if not self.columns:
             raise SoftpromptError(
-                f"The template {brief(self.template)} has no field. Add one, such as {{text}}."
+                f"The template {short_repr(self.template)} has no field. Add one, such as {{text}}."
             )
-        if fold(self.target) in map(fold, self.columns):
+        if normalize_name(self.target) in map(normalize_name, self.columns):
             raise SoftpromptError(
                 f"The template shows the model its answer, {{{self.target}}}. Remove that field "
                 "(use {mask} to place the answer), or name another column with target=."
@@ -237,7 +242,7 @@ def _require(expected: Any, **options: object) -> None:
     for name, value in options.items():
         if not isinstance(value, expected):
             kind = getattr(expected, "__name__", expected)
-            raise SoftpromptError(f"A task's {name} must be {kind}, but is {brief(value)}.")
+            raise SoftpromptError(f"A task's {name} must be {kind}, but is {short_repr(value)}.")
         if isinstance(value, str) and len(as_unicode(value, name)) > LONGEST_TEXT:
             raise SoftpromptError(
                 f"A task's {name} has at most {LONGEST_TEXT:,} characters, not {len(value):,}."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from softprompt.errors import SoftpromptError, brief
+from softprompt.errors import SoftpromptError, short_repr
 
 MAX_SOFT_TOKENS = 4096
 MOST_PLACEHOLDERS = 100
@@ -61,7 +61,7 @@ def _placeholder(part: str) -> Piece:
     name = part[1:-1].strip()
     if not name:
         raise SoftpromptError(
-            f"Expected a field such as {{text}} in the template, but found {brief(part)}. "
+            f"Expected a field such as {{text}} in the template, but found {short_repr(part)}. "
             "Write {{ or }} for a literal brace."
         )
     if name == "mask":
@@ -72,7 +72,7 @@ def _placeholder(part: str) -> Piece:
         count = name.removeprefix("soft:").strip()
         if not re.fullmatch(r"[0-9]{1,4}", count) or not 1 <= int(count) <= MAX_SOFT_TOKENS:
             raise SoftpromptError(
-                f"Expected {{soft:N}} with N from 1 to {MAX_SOFT_TOKENS}, but found {brief(part)}."
+                f"Expected {{soft:N}} with N from 1 to {MAX_SOFT_TOKENS}, but found {short_repr(part)}."
             )
         return Soft(int(count))
     return Field(name)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
-from softprompt.errors import SoftpromptError, brief
-from softprompt.tasks.example import Ids
+from softprompt.errors import SoftpromptError, short_repr
+from softprompt.tasks.example import TokenIds
 from softprompt.tasks.vocabulary import Vocabulary, common_length
 
 # Past all of these, scoring every label would cost a training row several times its input.
@@ -15,13 +15,13 @@ MANY_LABELS = 20
 MANY_BRANCHES = 64
 MANY_LENGTHS = 3
 
-Choice = tuple[tuple[Ids, ...], tuple[int, ...], int]
+Choice = tuple[tuple[TokenIds, ...], tuple[int, ...], int]
 """An example's answers, labels and gold label."""
 
 
 @dataclass
 class Verbalizer:
-    answers: tuple[Ids, ...]
+    answers: tuple[TokenIds, ...]
     labels: tuple[int, ...]
     masked: bool
     costly: bool
@@ -38,13 +38,13 @@ class Verbalizer:
         """`end` closes a label that begins another. A masked LM has none: its masks count."""
         words = [(i, word) for i, words in enumerate(synonyms) for word in words]
         encoded = vocabulary.encode_answers([word for _, word in words], after_newline)
-        owners: dict[Ids, tuple[int, str]] = {}
+        owners: dict[TokenIds, tuple[int, str]] = {}
         for (label, word), ids in zip(words, encoded, strict=True):
             owner, twin = owners.setdefault(ids, (label, word))
             if not ids or owner != label:
-                problem = f"the same tokens as {brief(twin)}" if ids else "no tokens"
+                problem = f"the same tokens as {short_repr(twin)}" if ids else "no tokens"
                 raise SoftpromptError(
-                    f"The label word {brief(word)} has {problem} in this model's vocabulary. "
+                    f"The label word {short_repr(word)} has {problem} in this model's vocabulary. "
                     "Give each label words that the model can tell apart: labels={name: word}."
                 )
         # In order, a label that begins others comes just before one of them.
@@ -67,7 +67,7 @@ class Verbalizer:
     def longest(self) -> int:
         return max(map(len, self.answers))
 
-    def cheaper(self, gold: int, tokens: Ids) -> Choice:
+    def cheaper(self, gold: int, tokens: TokenIds) -> Choice:
         """An objective for costly labels: the right label alone, or against some of the others."""
         own = tuple(a for a, label in zip(self.answers, self.labels, strict=True) if label == gold)
         if not self.masked:

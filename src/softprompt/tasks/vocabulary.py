@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from softprompt.errors import SoftpromptError
-from softprompt.tasks.example import Ids
+from softprompt.tasks.example import TokenIds
 
 SOFT = -1
 
@@ -52,8 +52,8 @@ class Vocabulary:
 
         framed = self._private.encode("a")
         content = [i for i, added in enumerate(framed.special_tokens_mask) if not added] or [0]
-        self.head: Ids = tuple(framed.ids[: content[0]])
-        self.tail: Ids = tuple(framed.ids[content[-1] + 1 :])
+        self.leading_ids: TokenIds = tuple(framed.ids[: content[0]])
+        self.trailing_ids: TokenIds = tuple(framed.ids[content[-1] + 1 :])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state
@@ -63,7 +63,7 @@ class Vocabulary:
         """Mark text as the template's own, so that its special tokens count."""
         return self._spelling.sub(lambda match: self._aliases[match[0]], text)
 
-    def encode(self, texts: Sequence[str]) -> list[Ids]:
+    def encode(self, texts: Sequence[str]) -> list[TokenIds]:
         """Ids without the tokens that the tokenizer adds around them, `head` and `tail`."""
         real, encoded = self._ids.get, []
         # An `Encoding` takes many times the memory of its ids, so hold few at once.
@@ -74,7 +74,7 @@ class Vocabulary:
                 encoded.append(tuple(map(real, ids, ids)))
         return encoded
 
-    def encode_answers(self, texts: Sequence[str], after_newline: bool = False) -> list[Ids]:
+    def encode_answers(self, texts: Sequence[str], after_newline: bool = False) -> list[TokenIds]:
         """Ids of answers as they read in running text: after a space, or at a line's start."""
         # Alone, an answer would get whatever a tokenizer puts at the start of a string.
         before, gap = ("a\n", "") if after_newline else ("a", " ")
@@ -122,6 +122,6 @@ class Vocabulary:
         return next((i for i in ids if i is not None), None)
 
 
-def common_length(first: Ids, second: Ids) -> int:
+def common_length(first: TokenIds, second: TokenIds) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from softprompt.errors import SoftpromptError, first_line
-from softprompt.files.atomic import replacing
+from softprompt.files.atomic import atomic_write
 
 VERSION = 1
 _KEY = "softprompt.checkpoint"
@@ -27,7 +27,7 @@ class Checkpoint:
     def write(self, path: Path) -> None:
         header = json.dumps({"version": VERSION, "settings": self.settings, "state": self.state})
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(save(tensors, {_KEY: header}))
 
     @classmethod

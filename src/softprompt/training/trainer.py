@@ -16,16 +16,22 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast
 
-from softprompt.errors import SoftpromptError, SoftpromptWarning, brief, listing, require_count
+from softprompt.errors import (
+    SoftpromptError,
+    SoftpromptWarning,
+    format_list,
+    require_count,
+    short_repr,
+)
 from softprompt.files.prompt_file import check_prompt_output
 from softprompt.metrics import Metric
 from softprompt.model import PromptModel
-from softprompt.processes import check_joined, on_main, start_accelerator
-from softprompt.tasks import Notes
-from softprompt.training.feeds import Feed
+from softprompt.tasks import TruncationStats
+from softprompt.training.distributed import check_joined, run_on_main, start_accelerator
 from softprompt.training.history import History
-from softprompt.training.learner import Learner
-from softprompt.training.run import Diverged, Run
+from softprompt.training.loop import Diverged, Run
+from softprompt.training.sampler import Sampler
+from softprompt.training.task_state import TaskState
 from softprompt.training.validation import Validation
 
 _PRECISIONS = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -83,7 +89,7 @@ class Trainer:
             )
         for name in self._names:
             self.model.encoder(name)
-            self.model.binding(name).prompt()  # An ensemble refuses.
+            self.model.bound_task(name).prompt()  # An ensemble refuses.
         self.seed = require_count("seed", self.seed, 0, 2**63)
         self.batch_size = require_count("batch_size", self.batch_size, most=10**6)
         require_count("accumulation", self.accumulation)
@@ -92,16 +98,18 @@ class Trainer:
                 setattr(self, option, require_count(option, getattr(self, option)))
         if not isinstance(self.checkpoint_seconds, Real):
             raise SoftpromptError(
-                f"checkpoint_seconds must be a number, but is {brief(self.checkpoint_seconds)}. "
+                f"checkpoint_seconds must be a number, but is {short_repr(self.checkpoint_seconds)}. "
                 "With math.inf, only an interruption is saved."
             )
         if isinstance(self.metrics, Mapping) and (odd := self.metrics.keys() - {*self._names}):
             raise SoftpromptError(
-                f"metrics names {listing(odd)}, but the tasks are {listing(self._names)}."
+                f"metrics names {format_list(odd)}, but the tasks are {format_list(self._names)}."
             )
         rate = self.learning_rate
         if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < math.inf):
-            raise SoftpromptError(f"learning_rate must be a number above 0, but is {brief(rate)}.")
+            raise SoftpromptError(
+                f"learning_rate must be a number above 0, but is {short_repr(rate)}."
+            )
 
     def fit(self, train: Any, validation: Any = None) -> History:
         """Train, leaving each task's best step in the model. Several tasks take `{name: data}`."""
@@ -118,12 +126,12 @@ class Trainer:
         given = [*train.values(), *validation.values()]
         inputs = [Path(data) for data in given if isinstance(data, str | os.PathLike)]
         for path in outputs.values():
-            on_main(accelerator, partial(check_prompt_output, path, inputs))
+            run_on_main(accelerator, partial(check_prompt_output, path, inputs))
         run = self._prepare(accelerator, train, validation, checkpoint)
 
-        backbone, was_training = self.model.engine, self.model.training
+        backbone, was_training = self.model.runner, self.model.training
         if self.log_with:
-            on_main(accelerator, lambda: _start_trackers(accelerator, self.log_with))
+            run_on_main(accelerator, lambda: _start_trackers(accelerator, self.log_with))
         try:
             backbone.checkpointing = self.gradient_checkpointing
             self.model.train()
@@ -137,13 +145,13 @@ class Trainer:
             for tracker in accelerator.trackers if self.log_with else ():
                 tracker.finish()
 
-        for learner in run.learners:
-            if learner.best:
-                learner.encoder.load_state_dict(learner.best)
-            self._record(learner, run.history)
-        on_main(accelerator, lambda: self._save(outputs, checkpoint))
-        for learner in run.learners:
-            self._warn_if_stuck(learner, accelerator)
+        for task_state in run.task_states:
+            if task_state.best:
+                task_state.encoder.load_state_dict(task_state.best)
+            self._record(task_state, run.history)
+        run_on_main(accelerator, lambda: self._save(outputs, checkpoint))
+        for task_state in run.task_states:
+            self._warn_if_stuck(task_state, accelerator)
         return run.history
 
     def _log_folder(self) -> str:
@@ -178,25 +186,27 @@ class Trainer:
                 "precision. Choose one of them."
             )
         if missing := [name for name in self._names if train.get(name) is None]:
-            raise SoftpromptError(f"There is no training data for {listing(missing)}.")
+            raise SoftpromptError(f"There is no training data for {format_list(missing)}.")
         if self.metrics is not None and all(data is None for data in validation.values()):
             raise SoftpromptError(
                 "Metrics are measured on validation data. Give some, or no metrics."
             )
-        notes = Notes()
-        learners = [self._learner(n, train[n], validation.get(n), notes) for n in self._names]
+        stats = TruncationStats()
+        task_states = [self._learner(n, train[n], validation.get(n), stats) for n in self._names]
         if accelerator.is_main_process:
-            notes.warn()
+            stats.warn()
         settings: dict[str, Any] = {"tasks": self._names, "seed": self.seed, "precision": precision}
-        identity = self.model.engine.identity
+        identity = self.model.runner.identity
         settings["the backbone or its dtype"] = identity.fingerprint + identity.stamp
-        for learner in learners:
-            broadcast([parameter.data for parameter in learner.parameters])
-            settings |= {f"{k} of {learner.name!r}": v for k, v in self._settings(learner).items()}
+        for task_state in task_states:
+            broadcast([parameter.data for parameter in task_state.parameters])
+            settings |= {
+                f"{k} of {task_state.name!r}": v for k, v in self._settings(task_state).items()
+            }
         return Run(
             self.model,
             accelerator,
-            learners,
+            task_states,
             settings,
             _PRECISIONS[precision],
             max(self.accumulation, accelerator.gradient_accumulation_steps),
@@ -210,74 +220,77 @@ class Trainer:
             return data
         if data is None or (len(self._names) == 1 and not isinstance(data, Mapping)):
             return dict.fromkeys(self._names, data)
-        found = f"the keys {listing(data)}" if isinstance(data, Mapping) else type(data).__name__
+        found = (
+            f"the keys {format_list(data)}" if isinstance(data, Mapping) else type(data).__name__
+        )
         raise SoftpromptError(
-            f"Expected the {role} data as {{name: data}} for {listing(self._names)}, "
+            f"Expected the {role} data as {{name: data}} for {format_list(self._names)}, "
             f"but found {found}."
             + " Pass one split, as in data['train']."
             * (len(self._names) == 1)
         )
 
-    def _learner(self, name: str, train: Any, held_out: Any, notes: Notes) -> Learner:
-        feed = Feed(train, self.model.binding(name).renderer, self.seed, notes)
-        steps = self.steps or feed.steps(self.batch_size)
+    def _learner(self, name: str, train: Any, held_out: Any, stats: TruncationStats) -> TaskState:
+        sampler = Sampler(train, self.model.bound_task(name).renderer, self.seed, stats)
+        steps = self.steps or sampler.steps(self.batch_size)
         validation, every = None, steps
         if held_out is not None:
             wanted = self.metrics.get(name) if isinstance(self.metrics, Mapping) else self.metrics
-            validation = Validation(self.model, name, held_out, wanted, notes)
+            validation = Validation(self.model, name, held_out, wanted, stats)
             # A token costs half as much to validate as to train on.
-            row_tokens = statistics.fmean(map(self.model.engine.cost, feed.sample))
+            row_tokens = statistics.fmean(map(self.model.runner.num_tokens, sampler.sample))
             cost_in_steps = validation.tokens / 2 / (row_tokens * self.batch_size)
             every = self.validate_every or math.ceil(max(steps / 10, 4 * cost_in_steps))
         encoder = self.model.encoder(name)
         encoder.float().unfreeze()
         rate = float(self.learning_rate or encoder.learning_rate)
-        return Learner(
-            name, encoder, feed, validation, steps, self.batch_size, rate, every, self.patience
+        return TaskState(
+            name, encoder, sampler, validation, steps, self.batch_size, rate, every, self.patience
         )
 
-    def _settings(self, learner: Learner) -> dict[str, Any]:
+    def _settings(self, task_state: TaskState) -> dict[str, Any]:
         """What a checkpoint has to match."""
-        encoder, validation = learner.encoder, learner.validation
+        encoder, validation = task_state.encoder, task_state.validation
         shapes = [list(tensor.shape) for tensor in encoder.state_dict().values()]
         return {
-            "the task": self.model.tasks[learner.name].to_dict(),
+            "the task": self.model.tasks[task_state.name].to_dict(),
             "the method": [encoder.method, encoder.seed, shapes],
             "the starting prompt": encoder.source,
-            "the training data": learner.feed.digest,
+            "the training data": task_state.sampler.digest,
             "the validation data": validation and validation.digest,
             "the metrics": validation and [getattr(m, "__name__", "") for m in validation.metrics],
-            "the steps": learner.steps,
-            "the batch size": learner.batch_size,
-            "the learning rate": learner.learning_rate,
-            "the validation schedule": validation and [learner.validate_every, learner.patience],
+            "the steps": task_state.steps,
+            "the batch size": task_state.batch_size,
+            "the learning rate": task_state.learning_rate,
+            "the validation schedule": validation
+            and [task_state.validate_every, task_state.patience],
         }
 
-    def _record(self, learner: Learner, history: History) -> None:
-        scores = dict(history.best.get(learner.name, {}))
+    def _record(self, task_state: TaskState, history: History) -> None:
+        scores = dict(history.best.get(task_state.name, {}))
         facts = {
-            "steps": scores.get("step", learner.progress.step),
-            "batch_size": learner.batch_size,
-            "learning_rate": learner.learning_rate,
+            "steps": scores.get("step", task_state.progress.step),
+            "batch_size": task_state.batch_size,
+            "learning_rate": task_state.learning_rate,
             "seed": self.seed,
-            "training_rows": learner.feed.size,
-            "validation_rows": learner.validation and learner.validation.size,
+            "training_rows": task_state.sampler.size,
+            "validation_rows": task_state.validation and task_state.validation.size,
         }
-        self.model.binding(learner.name).record(
+        self.model.bound_task(task_state.name).record(
             {name: value for name, value in facts.items() if value is not None},
             {k: v for k, v in scores.items() if k not in ("task", "step", "seconds")},
         )
 
     def _rescue(self, run: Run, outputs: dict[str, Path]) -> str:
         """Put the last good prompts back, and save them where they replace no finished run's."""
-        for learner in run.learners:
-            learner.encoder.load_state_dict(learner.best or learner.sound)
+        for task_state in run.task_states:
+            task_state.encoder.load_state_dict(task_state.best or task_state.sound)
         if not outputs or not run.history.steps:
             return "The model keeps the last good prompt."
         spare = {
             name: path.with_suffix(".last-good" + path.suffix) for name, path in outputs.items()
         }
-        on_main(run.accelerator, lambda: self._save(spare, run.checkpoint))
+        run_on_main(run.accelerator, lambda: self._save(spare, run.checkpoint))
         return f"The last good prompt is in {', '.join(map(str, spare.values()))}."
 
     def _save(self, outputs: dict[str, Path], checkpoint: Path | None) -> None:
@@ -286,15 +299,17 @@ class Trainer:
         if checkpoint is not None:
             checkpoint.unlink(missing_ok=True)
 
-    def _warn_if_stuck(self, learner: Learner, accelerator: Accelerator) -> None:
-        label = learner.progress.only_label
-        checked = "validation data" if learner.validation else "training data's sample"
-        if learner.validation is None and self.model.tasks[learner.name].labels:
-            sample = Validation(self.model, learner.name, learner.feed.sample_rows, None, Notes())
+    def _warn_if_stuck(self, task_state: TaskState, accelerator: Accelerator) -> None:
+        label = task_state.progress.only_label
+        checked = "validation data" if task_state.validation else "training data's sample"
+        if task_state.validation is None and self.model.tasks[task_state.name].labels:
+            sample = Validation(
+                self.model, task_state.name, task_state.sampler.sample_rows, None, TruncationStats()
+            )
             label = sample.run(accelerator).only_label
         if label is not None and accelerator.is_main_process:
             message = (
-                f"{learner.name!r} predicts {label!r} for every row of the {checked}. "
+                f"{task_state.name!r} predicts {label!r} for every row of the {checked}. "
                 "Try more steps, other label words or a lower learning rate."
             )
             warnings.warn(message, SoftpromptWarning, stacklevel=3)
@@ -306,4 +321,4 @@ def _start_trackers(accelerator: Accelerator, wanted: Any) -> None:
     except OSError as error:
         raise SoftpromptError(f"Can't write the logs: {error}. Choose another log_dir.") from error
     if not accelerator.trackers:
-        raise SoftpromptError(f"The tracker {brief(wanted)} is not installed. Install it.")
+        raise SoftpromptError(f"The tracker {short_repr(wanted)} is not installed. Install it.")

@@ -9,20 +9,20 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from softprompt import answering, engine, metrics
+from softprompt import engine, inference, metrics
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows
 from softprompt.errors import SoftpromptError
-from softprompt.files.data import read_rows
-from softprompt.files.records import places
 from softprompt.model import PromptModel
-from softprompt.tasks import Notes
-from softprompt.tasks.rows import each
-from softprompt.training.feeds import digest
+from softprompt.tasks import TruncationStats
+from softprompt.tasks.rows import map_rows
+from softprompt.training.sampler import digest
 
 _RECORD = ("task", "step", "seconds", "loss")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class EvalResult:
     figures: dict[str, float]
     rank: list[float]
     """Higher is better: the first metric, and then the lower loss."""
@@ -33,9 +33,11 @@ class Verdict:
 class Validation:
     """By default a classifier is judged by accuracy, and a generator by its loss."""
 
-    def __init__(self, model: PromptModel, name: str, data: Any, wanted: Any, notes: Notes) -> None:
-        self._backbone, self._binding = model.engine, model.binding(name)
-        task, renderer = self._binding.task, self._binding.renderer
+    def __init__(
+        self, model: PromptModel, name: str, data: Any, wanted: Any, stats: TruncationStats
+    ) -> None:
+        self._backbone, self._bound_task = model.runner, model.bound_task(name)
+        task, renderer = self._bound_task.task, self._bound_task.renderer
         usual = metrics.choose(task, None)[:1] if task.scored else []
         wanted = [] if wanted == "loss" else wanted  # It is always measured.
         self.metrics = metrics.choose(task, usual if wanted is None else wanted)
@@ -43,30 +45,32 @@ class Validation:
         if not self.rows:
             raise SoftpromptError("The validation data has no rows.")
         self.size = len(self.rows)
-        where = places(self.rows)
-        self._references = each(task.answers.reference, self.rows, where)
-        self._examples = renderer.lessons(self.rows, where, notes, exact=True)
+        where = row_locations(self.rows)
+        self._references = map_rows(task.answers.reference, self.rows, where)
+        self._examples = renderer.encode_for_training(self.rows, where, stats, exact=True)
         self.digest = digest(self._examples)
-        self.tokens = sum(map(self._backbone.cost, self._examples)) * (task.draws or 1)
+        self.tokens = sum(map(self._backbone.num_tokens, self._examples)) * (task.draws or 1)
 
     @torch.no_grad()
-    def run(self, accelerator: Accelerator) -> Verdict:
+    def run(self, accelerator: Accelerator) -> EvalResult:
         own = range(len(self.rows))[accelerator.process_index :: accelerator.num_processes]
-        prompt, task = self._binding.prompt(), self._binding.task
-        rows = [engine.Row(prompt, self._examples[index]) for index in own]
+        prompt, task = self._bound_task.prompt(), self._bound_task.task
+        rows = [engine.ModelInput(prompt, self._examples[index]) for index in own]
         texts = [self.rows[index] for index in own]
         losses: list[float] = []
-        chances: list[list[float]] = []
+        probs: list[list[float]] = []
         for batch in engine.batches(self._backbone, rows):
             table = engine.scores(self._backbone, [rows[index] for index in batch])
             losses += engine.losses([rows[index] for index in batch], table).tolist()
-            chances += table.softmax(1).tolist()
+            probs += table.softmax(1).tolist()
         answers: list[Any] = [None] * len(own)
         if (scored := task.scored) and not (task.calibrate or task.draws):
-            named = map(zip, map(scored.candidates, texts), chances)
+            named = map(zip, map(scored.candidates, texts), probs)
             answers = [scored.decide(dict(pairs)) for pairs in named]
         elif self.metrics:
-            pairs = answering.answer(self._backbone, texts, [self._binding] * len(own), Notes(), {})
+            pairs = inference.answer(
+                self._backbone, texts, [self._bound_task] * len(own), TruncationStats(), {}
+            )
             answers = [answer for answer, _ in pairs]
 
         results = sorted(gather_object(list(zip(own, losses, answers, strict=True))))
@@ -76,4 +80,4 @@ class Validation:
         stuck = task.labels and len(set(predictions)) == 1 and len(set(self._references)) > 1
         first = [-math.inf if math.isnan(value) else value for value in figures.values()][:1]
         rank = [*first, -loss]
-        return Verdict({**figures, "loss": loss}, rank, predictions[0] if stuck else None)
+        return EvalResult({**figures, "loss": loss}, rank, predictions[0] if stuck else None)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from softprompt.errors import SoftpromptError, brief, first_line, listing
-from softprompt.files.records import located
-from softprompt.files.sheets import read_workbook
-from softprompt.files.tables import read_table
+from softprompt.data.records import with_location
+from softprompt.data.sheets import read_workbook
+from softprompt.data.tables import read_table
+from softprompt.errors import SoftpromptError, first_line, format_list, short_repr
 from softprompt.tasks.rows import Row
 
 
@@ -30,11 +30,15 @@ def stream_rows(data: Any, wanted: Sequence[str] = ()) -> Iterator[Row]:
         return
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         if twice := [*data.columns[data.columns.duplicated()]]:
-            raise SoftpromptError(f"The data has two columns named {listing(twice)}. Rename one.")
+            raise SoftpromptError(
+                f"The data has two columns named {format_list(twice)}. Rename one."
+            )
         data = data.to_dict("records")
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         found = (
-            f"a dict with the keys {listing(data)}" if isinstance(data, Mapping) else brief(data)
+            f"a dict with the keys {format_list(data)}"
+            if isinstance(data, Mapping)
+            else short_repr(data)
         )
         advice = " Put one row in a list, pass a dict of columns to DataFrame, or choose a split."
         raise SoftpromptError(
@@ -51,7 +55,7 @@ def stream_rows(data: Any, wanted: Sequence[str] = ()) -> Iterator[Row]:
 
 def _check_row(row: object, place: str) -> None:
     if not isinstance(row, Mapping | str):
-        raise SoftpromptError(f"{place}: expected a dict or a string, but found {brief(row)}.")
+        raise SoftpromptError(f"{place}: expected a dict or a string, but found {short_repr(row)}.")
 
 
 def _name_classes(row: Mapping[str, Any], classes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
@@ -76,7 +80,7 @@ def _file(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
         else:
             raise SoftpromptError(
                 f"Expected a .csv, .tsv, .json, .jsonl, .parquet or .xlsx file, but found "
-                f"{brief(str(path))}. Save it as one of those. A text itself goes in a list."
+                f"{short_repr(str(path))}. Save it as one of those. A text itself goes in a list."
             )
     except OSError as error:
         raise SoftpromptError(
@@ -127,10 +131,10 @@ def _located(row: Any, place: str) -> Row:
     _check_row(row, place)
     if isinstance(row, dict) and row and all(isinstance(v, dict | list) for v in row.values()):
         raise SoftpromptError(
-            f"{place}: expected a row, but {listing(row)} each hold a whole column or table. "
+            f"{place}: expected a row, but {format_list(row)} each hold a whole column or table. "
             "Save a list of rows, as pandas does with orient='records'."
         )
-    return located(row, place)
+    return with_location(row, place)
 
 
 def _parquet(path: Path) -> Iterator[Row]:
@@ -144,6 +148,6 @@ def _parquet(path: Path) -> Iterator[Row]:
             features = notes.get("info", {}).get("features", {}).items()
             classes = {n: f["names"] for n, f in features if "_type" in f and "names" in f}
             for number, row in enumerate(rows, 1):
-                yield located(_name_classes(row, classes), f"{path}, row {number}")
+                yield with_location(_name_classes(row, classes), f"{path}, row {number}")
     except (pyarrow.ArrowException, ValueError) as error:
         raise SoftpromptError(f"{path} is not a Parquet file: {first_line(error)}") from error

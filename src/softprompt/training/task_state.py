@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from softprompt.encoders import PromptEncoder
-from softprompt.encoders.anchored import Anchored
-from softprompt.errors import SoftpromptError, brief
+from softprompt.encoders.reparameterization import Reparameterized
+from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks import Example
-from softprompt.training.feeds import Feed
-from softprompt.training.validation import Validation, Verdict
+from softprompt.training.sampler import Sampler
+from softprompt.training.validation import EvalResult, Validation
 from softprompt.training.whitened import Whitened
 
 WARM_UP_STEPS = 10
@@ -34,10 +34,10 @@ class Progress:
 
 
 @dataclass
-class Learner:
+class TaskState:
     name: str
     encoder: PromptEncoder
-    feed: Feed
+    sampler: Sampler
     validation: Validation | None
     steps: int
     batch_size: int
@@ -57,7 +57,7 @@ class Learner:
         if not all(isinstance(p, nn.Parameter) and p.ndim in (2, 5) for p in tokens):
             raise SoftpromptError(
                 f"{self.encoder.method}.token_parameters must return parameters that are shaped "
-                f"as embeddings or as a prefix, but returned {brief(tokens)}."
+                f"as embeddings or as a prefix, but returned {short_repr(tokens)}."
             )
         tokens = [p for p in tokens if p.requires_grad]
         others = [p for p in self.parameters if all(p is not token for token in tokens)]
@@ -82,7 +82,7 @@ class Learner:
 
     def next_batch(self) -> list[Example]:
         if self._examples is None:
-            self._examples = self.feed.examples(skip=self.progress.step * self.batch_size)
+            self._examples = self.sampler.examples(skip=self.progress.step * self.batch_size)
         return list(islice(self._examples, self.batch_size))
 
     def gradient_norm(self) -> float:
@@ -105,7 +105,7 @@ class Learner:
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
-    def consider(self, verdict: Verdict) -> bool:
+    def consider(self, verdict: EvalResult) -> bool:
         """Keep this step if it is the best so far, and say whether it was."""
         progress = self.progress
         if progress.best_rank is None or verdict.rank > progress.best_rank:
@@ -133,7 +133,7 @@ class Learner:
             module.origin.cpu().dist(tensors[f"now/{name}.origin"])
             <= 0.05 * module.origin.norm().item()
             for name, module in self.encoder.named_modules()
-            if isinstance(module, Anchored)
+            if isinstance(module, Reparameterized)
         )
 
     def restore(self, tensors: Mapping[str, Tensor], progress: Progress) -> None:

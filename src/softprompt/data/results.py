@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from softprompt.errors import SoftpromptError, listing
+from softprompt.errors import SoftpromptError, format_list
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
@@ -41,7 +41,7 @@ class Results:
             writer.writerow(map(_cell, columns))
         if late := columns.keys() - self._columns.keys():
             raise SoftpromptError(
-                f"Later rows have {listing(sorted(late))}, which the table's header lacks. "
+                f"Later rows have {format_list(sorted(late))}, which the table's header lacks. "
                 "Give every row the same columns, or name a .jsonl output."
             )
         writer.writerows([_cell(row.get(name)) for name in self._columns] for row in rows)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from softprompt.engine.attention import Plan
+from softprompt.engine.attention import AttentionMetadata
 from softprompt.engine.forest import Spans
 from softprompt.engine.tiles import Tiling
 
@@ -27,7 +27,7 @@ def pays(memory: Tensor, spans: Spans, queries: int, head_size: int) -> bool:
 
 
 @dataclass(kw_only=True)
-class FoldedPlan(Plan):
+class FoldedAttentionMetadata(AttentionMetadata):
     """The layers are given one state of zeros to project, which yields only their biases."""
 
     arrangement: Tiling

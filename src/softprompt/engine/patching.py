@@ -22,24 +22,24 @@ def clone(module: M) -> M:
     The dicts of parameters and buffers are shared, so the copy follows the original to another
     device or dtype. A module that the tree holds twice becomes two.
     """
-    twin = object.__new__(type(module))
-    state = twin.__dict__
+    patched_model = object.__new__(type(module))
+    state = patched_model.__dict__
     state.update(module.__dict__, training=False, _compiled_call_impl=None)
     state["_modules"] = {n: m if m is None else clone(m) for n, m in module._modules.items()}
     for name in ("forward", "_old_forward"):
         call = state.get(name)
         if isinstance(call, partial) and call.args and call.args[0] is module:
-            state[name] = partial(call.func, twin, *call.args[1:], **call.keywords)
+            state[name] = partial(call.func, patched_model, *call.args[1:], **call.keywords)
         elif isinstance(call, MethodType) and call.__self__ is module:
-            state[name] = MethodType(call.__func__, twin)
-    return twin
+            state[name] = MethodType(call.__func__, patched_model)
+    return patched_model
 
 
-def with_attention(backbone: M, implementation: str) -> M:
+def with_attention(runner: M, implementation: str) -> M:
     """A twin that calls another attention function."""
-    twin = clone(backbone)
+    patched_model = clone(runner)
     configs: dict[int, Any] = {}
-    for module in twin.modules():
+    for module in patched_model.modules():
         config = module.__dict__.get("config")
         if isinstance(config, PreTrainedConfig):
             config = module.__dict__["config"] = copy.deepcopy(config, configs)
@@ -49,7 +49,7 @@ def with_attention(backbone: M, implementation: str) -> M:
         if hasattr(module, "rope_type"):
             # Dynamic RoPE rewrites its frequencies when the user's model reads a long input.
             module._buffers = dict(module._buffers)
-    return twin
+    return patched_model
 
 
 def override(module: nn.Module, forward: Callable[..., Any], *args: Any) -> None:

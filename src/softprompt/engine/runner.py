@@ -12,33 +12,34 @@ import torch
 from torch import Tensor, nn
 
 from softprompt.encoders import Prompt
-from softprompt.engine import attention, kernels, quirks
+from softprompt.engine import attention, quirks
+from softprompt.engine.cpu import kernels
 from softprompt.engine.forest import Array, Forest
 from softprompt.engine.head import Head
-from softprompt.engine.leads import Leads
 from softprompt.engine.packing import Encoded, Packing
+from softprompt.engine.patching import with_attention
+from softprompt.engine.prefix_cache import PrefixCache
 from softprompt.engine.stack import Stack
-from softprompt.engine.twin import with_attention
-from softprompt.identity import Identity
-from softprompt.tasks import Example, Frame, Ids
+from softprompt.files.identity import Identity
+from softprompt.tasks import Example, ModelSpec, TokenIds
 from softprompt.tasks.example import Kind
 
 CACHE_BYTES = 4 * 2**30
 
 
-class Row(NamedTuple):
+class ModelInput(NamedTuple):
     prompt: Prompt
     example: Example
 
 
 @dataclass
-class Reading:
+class HiddenStates:
     """The states that predict the answers' tokens."""
 
     encoded: Encoded
     nodes: Array
     """The node of each state."""
-    places: Array
+    answer_index: Array
     """The state that predicts each token, over all rows' answers laid end to end."""
 
     @property
@@ -46,7 +47,7 @@ class Reading:
         return self.encoded.states
 
 
-class Backbone(ABC):
+class ModelRunner(ABC):
     kind: ClassVar[Kind]
     shifts: ClassVar[bool] = False
     """Whether a prefix moves the real tokens along. Encoders learn better if it doesn't."""
@@ -56,23 +57,25 @@ class Backbone(ABC):
     def __init__(self, model: Any) -> None:
         self.model = model
         quirks.keep_gradients_true(model)
-        twin = with_attention(model, attention.NAME)
-        kernels.speed_up(twin)
-        quirks.adapt(twin)
-        self.stacks = self._stacks(twin)
-        self.head = Head(twin, [stack.twin for stack in self.stacks])
+        patched_model = with_attention(model, attention.NAME)
+        kernels.speed_up(patched_model)
+        quirks.adapt(patched_model)
+        self.stacks = self._stacks(patched_model)
+        self.head = Head(patched_model, [stack.patched_model for stack in self.stacks])
         self.sites = {site: shape for stack in self.stacks for site, shape in stack.sites.items()}
         self.checkpointing = False
         # The user may also turn checkpointing on in transformers' way.
         self._switches = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
-        self.leads = Leads()
+        self.prefix_cache = PrefixCache()
 
         special = getattr(model, "generation_config", None) or model.config
-        ends = getattr(special, "eos_token_id", None)
-        ends = () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
+        eos_ids = getattr(special, "eos_token_id", None)
+        eos_ids = (
+            () if eos_ids is None else (eos_ids,) if isinstance(eos_ids, int) else tuple(eos_ids)
+        )
         limit = quirks.position_limit(model.config)
         limit = limit and limit - self.stacks[0].first_position
-        self.frame = Frame(self.kind, limit, self._opening(), ends)
+        self.spec = ModelSpec(self.kind, limit, self._opening(), eos_ids)
 
     @property
     def device(self) -> torch.device:
@@ -89,11 +92,11 @@ class Backbone(ABC):
         return Identity.of(self.model.config, weights)
 
     @property
-    def pass_tokens(self) -> int:
+    def max_batch_tokens(self) -> int:
         """How many tokens fill the processor without wasting memory."""
         return 2048 if self.device.type == "cpu" else 16384
 
-    def cache_keys(self) -> int:
+    def max_cache_tokens(self) -> int:
         """How many tokens' keys and values decoding may hold at once."""
         room, last = CACHE_BYTES, self.stacks[-1]
         if self.device.type == "cuda":  # A third of what is left, as caches are copied to grow.
@@ -103,7 +106,7 @@ class Backbone(ABC):
         return max(room // size, 1)
 
     @abstractmethod
-    def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
+    def forward(self, rows: Sequence[ModelInput], record: bool = False) -> HiddenStates:
         """Run the rows and their answers. `record` keeps the last stack's keys and values."""
 
     def offset(self, prompt: Prompt) -> int:
@@ -111,12 +114,12 @@ class Backbone(ABC):
         prefix = prompt.prefixes.get("decoder")
         return prefix.shape[2] if (self.shifts or prompt.shifts) and prefix is not None else 0
 
-    def cost(self, example: Example) -> int:
+    def num_tokens(self, example: Example) -> int:
         """About how many tokens a row adds to a pass."""
         return len(example.tokens) + sum(map(len, example.answers)) - len(example.answers)
 
     @torch.no_grad()
-    def activations(self, embeddings: Tensor, head: Ids, tail: Ids) -> dict[str, Tensor]:
+    def activations(self, embeddings: Tensor, head: TokenIds, tail: TokenIds) -> dict[str, Tensor]:
         """The keys and values at each site for embeddings between `head` and `tail` tokens."""
         length, prompt = len(embeddings), Prompt(embeddings)
         soft = range(-1, -1 - length, -1)
@@ -127,7 +130,9 @@ class Backbone(ABC):
             causal = packing.forest.causal
             # A causal stack keeps its first token, on which its attention has learned to rest.
             tokens = (
-                (*(self.frame.opening or head), *soft)[:length] if causal else (*head, *soft, *tail)
+                (*(self.spec.decoder_start_ids or head), *soft)[:length]
+                if causal
+                else (*head, *soft, *tail)
             )
             nodes = packing.grow(packing.root(prompt), prompt, tokens)
             owned = None if memory is None else (memory, np.full(len(memory), nodes[0]))
@@ -139,47 +144,51 @@ class Backbone(ABC):
         return found
 
     @abstractmethod
-    def _stacks(self, twin: Any) -> list[Stack]: ...
+    def _stacks(self, patched_model: Any) -> list[Stack]: ...
 
-    def _opening(self) -> Ids:
+    def _opening(self) -> TokenIds:
         return ()
 
     def _packing(self, stack: Stack) -> Packing:
         return Packing(stack, Forest(causal=stack.site == "decoder"), self.shifts)
 
-    def _run(self, packing: Packing, readers: list[int], **options: Any) -> Reading:
-        nodes, places = np.unique(readers, return_inverse=True)
-        return Reading(packing.run(nodes, checkpoint=self._checkpoints(), **options), nodes, places)
+    def _run(self, packing: Packing, readers: list[int], **options: Any) -> HiddenStates:
+        nodes, positions_in_output = np.unique(readers, return_inverse=True)
+        return HiddenStates(
+            packing.run(nodes, checkpoint=self._checkpoints(), **options),
+            nodes,
+            positions_in_output,
+        )
 
     def _checkpoints(self) -> bool:
         return self.checkpointing or any(part.gradient_checkpointing for part in self._switches)
 
 
-def _continue(forest: Forest, last: int, answers: Sequence[Ids]) -> list[int]:
+def _continue(forest: Forest, last: int, answers: Sequence[TokenIds]) -> list[int]:
     """The node before each token of each answer. An answer's last token is never an input."""
     return [node for answer in answers for node in (last, *forest.grow(last, answer[:-1]))]
 
 
-class Decoder(Backbone):
+class DecoderRunner(ModelRunner):
     kind = "decoder"
     shifts = True
 
-    def _stacks(self, twin: Any) -> list[Stack]:
-        return [Stack(twin.base_model, "decoder")]
+    def _stacks(self, patched_model: Any) -> list[Stack]:
+        return [Stack(patched_model.base_model, "decoder")]
 
-    def cost(self, example: Example) -> int:
-        return super().cost(example) - example.shared
+    def num_tokens(self, example: Example) -> int:
+        return super().num_tokens(example) - example.shared_prefix_length
 
-    def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
+    def forward(self, rows: Sequence[ModelInput], record: bool = False) -> HiddenStates:
         packing, readers = self._packing(self.stacks[0]), []
         caching = not torch.is_grad_enabled()
-        roots: dict[tuple[Prompt, Ids], int] = {}
+        roots: dict[tuple[Prompt, TokenIds], int] = {}
         new: dict[Prompt, tuple[Hashable, int]] = {}
         for prompt, example in rows:
-            lead = example.tokens[: example.shared]
+            lead = example.tokens[: example.shared_prefix_length]
             if (prompt, lead) not in roots:
                 stamp = (lead, self._arithmetic())
-                block = self.leads.get(prompt, stamp) if caching else None
+                block = self.prefix_cache.get(prompt, stamp) if caching else None
                 if block is not None:
                     roots[prompt, lead] = packing.give((prompt, lead), {"decoder": block}, True)
                 else:
@@ -192,7 +201,7 @@ class Decoder(Backbone):
         reading = self._run(packing, readers, record=record or bool(new))
         keys, starts = reading.encoded.keys["decoder"], reading.encoded.order.start
         for prompt, (key, node) in new.items():
-            self.leads.put(prompt, key, keys.select(keys.spans.seen_by(starts[node])))
+            self.prefix_cache.put(prompt, key, keys.select(keys.spans.seen_by(starts[node])))
         return reading
 
     def _arithmetic(self) -> Hashable:
@@ -201,21 +210,21 @@ class Decoder(Backbone):
         return self.device, self.stacks[0].embedding.weight.dtype, autocast
 
 
-class EncoderDecoder(Backbone):
+class EncoderDecoderRunner(ModelRunner):
     kind = "encoder-decoder"
 
-    def _stacks(self, twin: Any) -> list[Stack]:
-        encoder = Stack(twin.get_encoder(), "encoder", own_positions=True)
-        return [encoder, Stack(twin.get_decoder(), "decoder", True, encoder.hidden)]
+    def _stacks(self, patched_model: Any) -> list[Stack]:
+        encoder = Stack(patched_model.get_encoder(), "encoder", own_positions=True)
+        return [encoder, Stack(patched_model.get_decoder(), "decoder", True, encoder.hidden)]
 
-    def activations(self, embeddings: Tensor, head: Ids, tail: Ids) -> dict[str, Tensor]:
+    def activations(self, embeddings: Tensor, head: TokenIds, tail: TokenIds) -> dict[str, Tensor]:
         found = super().activations(embeddings, head, tail)
         # Words would put the decoder in mid-sentence. Copies of its start token change nothing,
         # and a trace of the words keeps the copies from all learning the same.
         found["decoder"] = found["decoder"].lerp(found["decoder"][:, :, :1], 0.9)
         return found
 
-    def _opening(self) -> Ids:
+    def _opening(self) -> TokenIds:
         sources = (self.model.generation_config, self.model.config)
         names = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
         ids = (getattr(source, name, None) for name in names for source in sources)
@@ -223,7 +232,7 @@ class EncoderDecoder(Backbone):
         forced = self.model.generation_config.forced_bos_token_id
         return (start,) if forced is None else (start, forced)
 
-    def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
+    def forward(self, rows: Sequence[ModelInput], record: bool = False) -> HiddenStates:
         encoding, decoding = map(self._packing, self.stacks)
         inputs, owners, readers = [], [], []
         for prompt, example in rows:
@@ -234,7 +243,7 @@ class EncoderDecoder(Backbone):
             owner = decoding.forest.branch(root, nodes[0])
             inputs += nodes
             owners += [owner] * len(nodes)
-            last = decoding.forest.grow(owner, example.opening)[-1]
+            last = decoding.forest.grow(owner, example.decoder_start_ids)[-1]
             readers += _continue(decoding.forest, last, example.answers)
         encoded = encoding.run(checkpoint=self._checkpoints())
         owned = np.empty(len(encoded.states), np.int64)
@@ -242,19 +251,19 @@ class EncoderDecoder(Backbone):
         return self._run(decoding, readers, memory=(encoded.states, owned), record=record)
 
 
-class Masked(Backbone):
+class MaskedLMRunner(ModelRunner):
     kind = "masked"
 
-    def _stacks(self, twin: Any) -> list[Stack]:
-        return [Stack(twin.base_model, "encoder")]
+    def _stacks(self, patched_model: Any) -> list[Stack]:
+        return [Stack(patched_model.base_model, "encoder")]
 
-    def cost(self, example: Example) -> int:
+    def num_tokens(self, example: Example) -> int:
         return sum(len(example.tokens) + length for length in set(map(len, example.answers)))
 
-    def read(self, rows: Sequence[Row], record: bool = False) -> Reading:
+    def forward(self, rows: Sequence[ModelInput], record: bool = False) -> HiddenStates:
         packing, readers = self._packing(self.stacks[0]), []
         for prompt, example in rows:
-            tokens, at = example.tokens, example.mask
+            tokens, at = example.tokens, example.mask_index
             masks: dict[int, list[int]] = {}
             for length in map(len, example.answers):
                 if length not in masks:

@@ -10,7 +10,7 @@ from softprompt.tasks.task import Task
 Fields = Mapping[str, str]
 
 
-class Shots:
+class DemonstrationSelector:
     def __init__(self, task: Task, texts: Sequence[str]) -> None:
         self._task, self._texts = task, texts
         self._pool = [task.fields(row) for row in task.demonstrations]
@@ -33,8 +33,8 @@ class Shots:
                 chosen.append([nearest[::-1]] * len(turns))
             else:
                 halves = self._nearer_halves(others)
-                chances = (random.Random(f"{turn} {_plain(row)}") for turn in turns)
-                chosen.append([[*map(chance.choice, halves)] for chance in chances])
+                probs = (random.Random(f"{turn} {_plain(row)}") for turn in turns)
+                chosen.append([[*map(rng.choice, halves)] for rng in probs])
         return ([own[index] for own in chosen] for index in range(len(turns)))
 
     def _nearer_halves(self, ranked: Iterator[int]) -> list[list[str]]:

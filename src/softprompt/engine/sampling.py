@@ -13,33 +13,33 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from softprompt.engine.backbones import Row
-from softprompt.tasks import Generation, Ids
+from softprompt.engine.runner import ModelInput
+from softprompt.tasks import GenerationOptions, TokenIds
 
 Decode = Callable[[Sequence[int]], str]
 
 
 @dataclass(frozen=True)
-class Request:
-    row: Row
-    options: Generation
-    ends: Ids
+class GenerationRequest:
+    row: ModelInput
+    options: GenerationOptions
+    eos_ids: TokenIds
     seed: int = 0
     """Each row draws from its own generator, so that batch mates can't change its sample."""
 
 
 @dataclass
-class Search:
+class SequenceGroup:
     """One request's progress."""
 
-    request: Request
+    request: GenerationRequest
     decode: Decode
     forced: int
     """Tokens that the model was made to write first. transformers counts them as new."""
-    beams: list[Ids] = field(init=False)
+    beams: list[TokenIds] = field(init=False)
     scores: list[float] = field(init=False)
-    finished: list[tuple[float, Ids]] = field(default_factory=list)
-    answer: Ids | None = None
+    finished: list[tuple[float, TokenIds]] = field(default_factory=list)
+    answer: TokenIds | None = None
 
     def __post_init__(self) -> None:
         width = self.request.options.num_beams
@@ -52,9 +52,12 @@ class Search:
     def length(self) -> int:
         return self.forced + len(self.beams[0])
 
-    def ended(self, tokens: Ids) -> bool:
+    def ended(self, tokens: TokenIds) -> bool:
         options = self.request.options
-        if tokens[-1] in self.request.ends or self.forced + len(tokens) >= options.max_new_tokens:
+        if (
+            tokens[-1] in self.request.eos_ids
+            or self.forced + len(tokens) >= options.max_new_tokens
+        ):
             return True
         # A token is at least a byte, so a new match lies within this many of them.
         return any(
@@ -95,7 +98,7 @@ class Search:
         return parents
 
 
-def advance(searches: Sequence[Search], logits: Tensor) -> Tensor | None:
+def advance(searches: Sequence[SequenceGroup], logits: Tensor) -> Tensor | None:
     """Take one step from `[rows, beams, vocabulary]` logits; with beams, return their parents."""
     options = searches[0].request.options
     if options.num_beams == 1:
@@ -107,7 +110,7 @@ def advance(searches: Sequence[Search], logits: Tensor) -> Tensor | None:
     so_far = logits.new_tensor([search.scores for search in searches])
     totals = _constrain(searches, logits.log_softmax(2)).add_(so_far[..., None]).flatten(1)
     # Enough candidates that the beams can be refilled even if every one of them ends.
-    count = max(2, 1 + len(searches[0].request.ends)) * options.num_beams
+    count = max(2, 1 + len(searches[0].request.eos_ids)) * options.num_beams
     best, index = totals.topk(min(count, totals.shape[1]))
     size = logits.shape[2]
     columns = zip(best.tolist(), (index // size).tolist(), (index % size).tolist(), strict=True)
@@ -118,7 +121,7 @@ def advance(searches: Sequence[Search], logits: Tensor) -> Tensor | None:
     return torch.tensor(parents, device=logits.device)
 
 
-def _constrain(searches: Sequence[Search], scores: Tensor) -> Tensor:
+def _constrain(searches: Sequence[SequenceGroup], scores: Tensor) -> Tensor:
     request = searches[0].request
     options = request.options
     processors: list[Callable[..., Tensor]] = []
@@ -130,17 +133,19 @@ def _constrain(searches: Sequence[Search], scores: Tensor) -> Tensor:
         scores = scores.clone()
         for index, search in enumerate(searches):
             example = search.request.row.example
-            before = [token for token in example.opening or example.tokens if token >= 0]
+            before = [token for token in example.decoder_start_ids or example.tokens if token >= 0]
             history = torch.tensor([[*before, *beam] for beam in search.beams], dtype=torch.long)
             for processor in processors:
                 scores[index] = processor(history.to(scores.device), scores[index])
     if searches[0].length < options.min_new_tokens:
-        ends = [end for end in request.ends if end < scores.shape[2]]
-        scores = scores.index_fill(2, torch.tensor(ends, device=scores.device).long(), -torch.inf)
+        eos_ids = [end for end in request.eos_ids if end < scores.shape[2]]
+        scores = scores.index_fill(
+            2, torch.tensor(eos_ids, device=scores.device).long(), -torch.inf
+        )
     return scores
 
 
-def _sample(searches: Sequence[Search], logits: Tensor) -> Tensor:
+def _sample(searches: Sequence[SequenceGroup], logits: Tensor) -> Tensor:
     options = searches[0].request.options
     warpers: list[Callable[..., Tensor]] = []
     if options.top_k:

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from softprompt.engine import products
-from softprompt.engine.twin import override
+from softprompt.engine.cpu import linear as products
+from softprompt.engine.patching import override
 
 
-def speed_up(twin: nn.Module) -> None:
-    for module in twin.modules():
+def speed_up(patched_model: nn.Module) -> None:
+    for module in patched_model.modules():
         if products.is_plain_linear(module):
             override(module, products.linear)
         elif type(module) in (NewGELUActivation, FastGELUActivation):

@@ -12,7 +12,7 @@ from softprompt.encoders import Prompt
 MOST_BYTES = 2 * 2**30
 
 
-class Leads:
+class PrefixCache:
     """An entry lives as long as its `Prompt`, and a prompt that changes is a new object.
 
     Once the cache is full, further tasks compute their lead once per batch.
@@ -23,7 +23,7 @@ class Leads:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Leads, ()
+        return PrefixCache, ()
 
     def get(self, prompt: Prompt, stamp: Hashable) -> Tensor | None:
         found, block = self._entries.get(prompt, (None, None))

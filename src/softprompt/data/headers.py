@@ -6,9 +6,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from softprompt.errors import SoftpromptError, listing
-from softprompt.files.records import located
-from softprompt.tasks.rows import Row, fold
+from softprompt.data.records import with_location
+from softprompt.errors import SoftpromptError, format_list
+from softprompt.tasks.rows import Row, normalize_name
 
 SAMPLE_ROWS = 50
 LONGEST_NAME = 1000
@@ -27,9 +27,11 @@ class Header(NamedTuple):
 def best_header(sample: Sequence[Line], wanted: Sequence[str]) -> Header:
     """The line with the most wanted columns, or else the first of the usual width."""
     [(usual, count)] = Counter(len(cells) for _, cells in sample).most_common(1)
-    sought, headers = {*map(fold, wanted)}, []
+    sought, headers = {*map(normalize_name, wanted)}, []
     for index, (number, cells) in enumerate(sample):
-        names = {fold(cell.strip('"')) for cell in cells if len(cell) <= LONGEST_NAME} - {""}
+        names = {normalize_name(cell.strip('"')) for cell in cells if len(cell) <= LONGEST_NAME} - {
+            ""
+        }
         found, tabular, doubt = len(sought & names), len(cells) == usual and len(names) > 1, ""
         if _lies_under_rows(sample[: index + 1]):
             if not sought or found < len(sought):
@@ -64,15 +66,17 @@ def under_header(
     lines = (line for line in lines if line[0] >= best.number)
     header = [name.strip() for name in next(lines, (0, []))[1]]
     if best.doubt:
-        raise SoftpromptError(f"{path}, {unit} {best.number}: {listing(header)} {best.doubt}.")
+        raise SoftpromptError(f"{path}, {unit} {best.number}: {format_list(header)} {best.doubt}.")
     width = filled(header)
-    if twice := [name for name, n in Counter(map(fold, header)).items() if name and n > 1]:
-        raise SoftpromptError(f"{path} has two columns named {listing(twice)}. Rename one.")
+    if twice := [
+        name for name, n in Counter(map(normalize_name, header)).items() if name and n > 1
+    ]:
+        raise SoftpromptError(f"{path} has two columns named {format_list(twice)}. Rename one.")
     for number, cells in lines:
         place = f"{path}, {unit} {number}"
         if separator and (filled(cells) > len(header) or len(cells) < width):
             raise SoftpromptError(
-                f"{place}: expected a cell for each of {listing(header[:width])}, but found "
+                f"{place}: expected a cell for each of {format_list(header[:width])}, but found "
                 f"{len(cells)}. Put quotation marks around text that holds {separator!r}."
             )
         if filled(cells) > width:
@@ -83,7 +87,9 @@ def under_header(
             raise SoftpromptError(
                 f"{place}: the header comes again, as in joined files. Remove it."
             )
-        yield located((pair for pair in zip_longest(header, cells, fillvalue="") if pair[0]), place)
+        yield with_location(
+            (pair for pair in zip_longest(header, cells, fillvalue="") if pair[0]), place
+        )
 
 
 def filled(cells: list[str]) -> int:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows, stream_rows
 from softprompt.errors import SoftpromptError
-from softprompt.files.data import read_rows, stream_rows
-from softprompt.files.records import places
-from softprompt.tasks import Example, Notes, Renderer
+from softprompt.tasks import Example, Renderer, TruncationStats
 
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 3, 100, 1000
 SAMPLE = 48
@@ -20,11 +20,11 @@ WINDOW = 4096
 """How many streamed rows are held and shuffled at a time."""
 
 
-class Feed:
+class Sampler:
     """Endless passes over the data. Only a stream is read a window at a time."""
 
-    def __init__(self, data: Any, renderer: Renderer, seed: int, notes: Notes) -> None:
-        self._data, self._renderer, self._seed, self._notes = data, renderer, seed, notes
+    def __init__(self, data: Any, renderer: Renderer, seed: int, stats: TruncationStats) -> None:
+        self._data, self._renderer, self._seed, self._notes = data, renderer, seed, stats
         streams = isinstance(data, IterableDataset) or hasattr(data, "n_shards")
         columns = renderer.task.needs
         rows = list(islice(stream_rows(data), WINDOW)) if streams else read_rows(data, columns)
@@ -53,7 +53,9 @@ class Feed:
         for turn in count() if self.size is not None else ():
             rows = turn and self._redrawn
             yield (
-                self._renderer.lessons(rows, places(rows), Notes(), turn=turn)
+                self._renderer.encode_for_training(
+                    rows, row_locations(rows), TruncationStats(), turn=turn
+                )
                 if rows
                 else self._first
             )
@@ -67,7 +69,7 @@ class Feed:
                 raise SoftpromptError("The stream can be read only once. Pass one that restarts.")
 
     def _render(self, rows: Sequence[Any], start: int) -> list[Example]:
-        return self._renderer.lessons(rows, places(rows, start + 1), self._notes)
+        return self._renderer.encode_for_training(rows, row_locations(rows, start + 1), self._notes)
 
 
 def digest(examples: Sequence[Example]) -> str:
@@ -75,5 +77,5 @@ def digest(examples: Sequence[Example]) -> str:
     state = hashlib.sha256()
     for example in examples:
         state.update(repr((example.tokens, example.gold, hash(example.answers))).encode())
-        state.update(repr(example.shares).encode())
+        state.update(repr(example.target_probs).encode())
     return state.hexdigest()[:16]

@@ -18,14 +18,14 @@ from accelerate import PartialState
 from torch.utils.data import IterableDataset
 
 from softprompt.errors import SoftpromptError, first_line, require_count
-from softprompt.files.atomic import check_new_folder, new_folder
-from softprompt.identity import STAMP
+from softprompt.files.atomic import atomic_folder, check_new_folder
+from softprompt.files.identity import STAMP
 from softprompt.metrics import Metric
 from softprompt.model import PromptModel
-from softprompt.processes import on_main
-from softprompt.recipes import padded
-from softprompt.tasks import Example, Notes
-from softprompt.training.feeds import Feed
+from softprompt.tasks import Example, TruncationStats
+from softprompt.training import padded
+from softprompt.training.distributed import run_on_main
+from softprompt.training.sampler import Sampler
 from softprompt.training.validation import Validation
 
 RELATIVE_RATE = 4e-4
@@ -54,17 +54,17 @@ def tune_backbone(
     the best of five steps. `output` is a new folder to save to, and other `arguments` are those of
     transformers' `TrainingArguments`.
     """
-    binding, notes = model.binding(task), Notes()
+    bound_task, stats = model.bound_task(task), TruncationStats()
     _check(model, task)
-    feed = Feed(train, binding.renderer, require_count("seed", seed, 0, 2**32 - 1), notes)
-    steps = feed.steps(require_count("batch_size", batch_size)) if steps is None else steps
-    held_out = None if validation is None else Validation(model, task, validation, metrics, notes)
-    notes.warn()
+    sampler = Sampler(train, bound_task.renderer, require_count("seed", seed, 0, 2**32 - 1), stats)
+    steps = sampler.steps(require_count("batch_size", batch_size)) if steps is None else steps
+    held_out = None if validation is None else Validation(model, task, validation, metrics, stats)
+    stats.warn()
     if output is not None:
         check_new_folder(Path(output))
 
     tuned = PromptModel(padded.copy_of(model.backbone), model.tokenizer)
-    tuned.add_task(task, binding.task)
+    tuned.add_task(task, bound_task.task)
     backbone = tuned.backbone.requires_grad_(True)
     keeper = _Keeper(tuned, task, held_out and held_out.rows, metrics)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
@@ -78,8 +78,8 @@ def tune_backbone(
             disable_tqdm=not progress,
             **arguments,
         )
-        trainer = _Trainer(backbone, settings, _collate, _Lessons(feed), callbacks=[keeper])
-        trainer.kind, keeper.accelerator = tuned.engine.kind, trainer.accelerator
+        trainer = _Trainer(backbone, settings, _collate, _Lessons(sampler), callbacks=[keeper])
+        trainer.kind, keeper.accelerator = tuned.runner.kind, trainer.accelerator
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     weights = keeper.weights or backbone.state_dict()
@@ -97,11 +97,11 @@ def save_backbone(model: PromptModel, folder: str | os.PathLike[str]) -> PromptM
     """Write a tuned model as a new transformers folder, and return it under that name."""
 
     def write() -> None:
-        with new_folder(Path(folder)) as draft:
+        with atomic_folder(Path(folder)) as draft:
             model.backbone.save_pretrained(draft)
             model.tokenizer.save_pretrained(draft)
 
-    on_main(PartialState(cpu=not torch.accelerator.is_available()), write)
+    run_on_main(PartialState(cpu=not torch.accelerator.is_available()), write)
     return _wrapped(model.backbone, os.fspath(folder), model)
 
 
@@ -110,18 +110,18 @@ def _wrapped(backbone: Any, name: str, model: PromptModel) -> PromptModel:
     backbone.name_or_path = backbone.config.name_or_path = name
     fresh = PromptModel(backbone, model.tokenizer)
     for own, task in model.tasks.items():
-        fresh.add_task(own, task, model.binding(own).encoder)
+        fresh.add_task(own, task, model.bound_task(own).encoder)
     return fresh
 
 
 def _check(model: PromptModel, task: str) -> None:
-    if model.binding(task).encoder is not None:
+    if model.bound_task(task).encoder is not None:
         raise SoftpromptError(
             f"{task!r} has a learned prompt, but a backbone is tuned on a hard one. "
             "Add the task with no encoder, or train the prompt with sp.Trainer."
         )
-    places = {weight.device for weight in model.backbone.parameters()}
-    if getattr(model.backbone, "is_quantized", False) or len(places) > 1:
+    row_locations = {weight.device for weight in model.backbone.parameters()}
+    if getattr(model.backbone, "is_quantized", False) or len(row_locations) > 1:
         raise SoftpromptError(
             "Quantised or spread-out weights can't be tuned. Load the backbone whole on one device."
         )
@@ -168,11 +168,11 @@ def _collate(examples: list[Example]) -> dict[str, Any]:
 
 
 class _Lessons(IterableDataset[Example]):
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
 
     def __iter__(self) -> Iterator[Example]:
-        return self.feed.examples(skip=0)
+        return self.sampler.examples(skip=0)
 
 
 class _Settings(transformers.TrainingArguments):
@@ -200,7 +200,7 @@ class _Keeper(transformers.TrainerCallback):
             return
         # Added anew, the task has no cached keys from earlier weights.
         self.model.add_task(self.task, self.model.tasks[self.task], replace=True)
-        held_out = Validation(self.model, self.task, self.rows, self.metrics, Notes())
+        held_out = Validation(self.model, self.task, self.rows, self.metrics, TruncationStats())
         if (rank := held_out.run(self.accelerator).rank) > self.rank:
             named = self.model.backbone.state_dict().items()
             self.rank, self.weights = rank, {name: w.to("cpu", copy=True) for name, w in named}

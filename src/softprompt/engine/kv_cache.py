@@ -12,10 +12,10 @@ from softprompt.engine.attention import end_to_end
 from softprompt.engine.forest import Array
 from softprompt.engine.packing import Keys
 from softprompt.engine.tiles import ragged
-from softprompt.engine.transfer import send
+from softprompt.engine.transfer import to_device
 
 
-class Cache:
+class KVCache:
     """One attention site's keys for some rows, as a dense batch that attention reads in place.
 
     A row's beams all append to the one row, and `visible` says which keys are whose. So beams
@@ -29,12 +29,12 @@ class Cache:
         slots, real = ragged(np.cumsum(lengths) - lengths, lengths)
         index = np.concatenate(seen)[slots]
         self.grows = grows
-        self.visible = send(real, device)[:, None].repeat(1, beams, 1)
-        self.key_positions = send(keys.spans.positions[index], device)
+        self.visible = to_device(real, device)[:, None].repeat(1, beams, 1)
+        self.key_positions = to_device(keys.spans.positions[index], device)
         self.query_positions = self.key_positions[:, -1:].repeat(1, beams)
         self.tokens = slice(0)
         """Where these rows are in the pass."""
-        picked = send(index, device)
+        picked = to_device(index, device)
         self._stores = [
             states[picked.to(states.device)].transpose(1, 2).contiguous()
             for pair in keys.layers
@@ -85,10 +85,10 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Caches:
+class KVCaches:
     """One site's caches in a pass, whose tokens are already in their order."""
 
-    groups: Sequence[Cache]
+    groups: Sequence[KVCache]
 
     def gather(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from softprompt.serve.limits import Refusal
+from softprompt.serve.limits import RequestError
 
 BODY_SECONDS = 10
 
@@ -21,7 +21,7 @@ def is_loopback(host: str | None) -> bool:
     return False
 
 
-class Guard:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, api_key: str | None, body_bytes: int) -> None:
         self.app, self.api_key, self.body_bytes = app, api_key, body_bytes
 
@@ -42,19 +42,21 @@ class Guard:
 
         await (refusal.response() if refusal else self.app)(scope, promptly, send)
 
-    def _check(self, scope: Scope) -> Refusal | None:
+    def _check(self, scope: Scope) -> RequestError | None:
         headers = Headers(scope=scope)
         if self.api_key:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             right = secrets.compare_digest(key.encode("latin-1"), self.api_key.encode())
             if not (right and scheme.lower() == "bearer") and scope["path"] != "/health":
-                return Refusal(401, "Send the server's key, as `Authorization: Bearer KEY`.")
+                return RequestError(401, "Send the server's key, as `Authorization: Bearer KEY`.")
         elif not _is_local(scope, headers):
-            return Refusal(403, "Without an API key, only programs on this machine are answered.")
+            return RequestError(
+                403, "Without an API key, only programs on this machine are answered."
+            )
         if "transfer-encoding" in headers:
-            return Refusal(411, "Send the body whole, with a Content-Length.")
+            return RequestError(411, "Send the body whole, with a Content-Length.")
         if (size := int(headers.get("content-length", 0))) > self.body_bytes:
-            return Refusal(
+            return RequestError(
                 413, f"The body has {size:,} bytes, and the limit is {self.body_bytes:,}. Split it."
             )
         return None

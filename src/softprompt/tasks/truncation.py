@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from softprompt.errors import SoftpromptError, SoftpromptWarning
-from softprompt.tasks.example import Example, Ids
+from softprompt.tasks.example import Example, TokenIds
 from softprompt.tasks.layout import Layout
-from softprompt.tasks.rows import each
+from softprompt.tasks.rows import map_rows
 
 
 @dataclass
-class Notes:
+class TruncationStats:
     """What rendering lost, gathered so that the user is told once."""
 
     rows: int = 0
@@ -38,7 +38,7 @@ class Notes:
             )
             warnings.warn(message, SoftpromptWarning, stacklevel=3)
 
-    def count(self, ids: Ids, unknown: int | None) -> None:
+    def count(self, ids: TokenIds, unknown: int | None) -> None:
         self.tokens += len(ids)
         self.unknown += ids.count(unknown)
 
@@ -50,7 +50,7 @@ class Draft(NamedTuple):
     text: str
 
 
-class Fitter:
+class Truncator:
     def __init__(self, layout: Layout, columns: Sequence[str], limit: int) -> None:
         self.layout, self.limit = layout, limit
         self.bare = len(self._encode(dict.fromkeys(columns, ""), ()))
@@ -65,9 +65,9 @@ class Fitter:
 
     def room(self, answer: int) -> int:
         """How many input tokens fit beside an answer of this length."""
-        if self.layout.frame.kind != "encoder-decoder":
-            room = self.limit - answer + (self.layout.frame.kind == "masked")
-        elif self.layout.frame.positions and self.layout.has_mask:
+        if self.layout.spec.kind != "encoder-decoder":
+            room = self.limit - answer + (self.layout.spec.kind == "masked")
+        elif self.layout.spec.positions and self.layout.has_mask:
             room = self.limit - answer  # The decoder writes the input again before it answers.
         else:
             room = self.limit if answer + 1 <= self.limit else 0
@@ -80,30 +80,39 @@ class Fitter:
         return room
 
     def fit(
-        self, drafts: Sequence[Draft], needs: Sequence[int], places: Sequence[str], notes: Notes
+        self,
+        drafts: Sequence[Draft],
+        needs: Sequence[int],
+        row_locations: Sequence[str],
+        stats: TruncationStats,
     ) -> list[Example]:
         """`needs` are the lengths of the answers."""
         layout, examples = self.layout, []
-        rooms, encoded = each(self.room, needs, places), layout.encode([d.text for d in drafts])
+        rooms, encoded = (
+            map_rows(self.room, needs, row_locations),
+            layout.encode([d.text for d in drafts]),
+        )
         for (fields, shots, _), tokens, room in zip(drafts, encoded, rooms, strict=True):
-            notes.rows += 1
+            stats.rows += 1
             if len(tokens) > room and shots:
-                notes.thinned += 1
+                stats.thinned += 1
                 tokens = self._thin(fields, shots, room)
-            notes.cut += len(tokens) > room or any(t != self.clip(t) for t in fields.values())
+            stats.cut += len(tokens) > room or any(t != self.clip(t) for t in fields.values())
             while len(tokens) > room:
                 fields = self._shorten(fields, len(tokens) - room)
                 tokens = self._encode(fields, ())
-            notes.count(tokens, layout.vocabulary.unknown)
+            stats.count(tokens, layout.vocabulary.unknown)
             leads = len(tokens) > len(layout.lead) and tokens[: len(layout.lead)] == layout.lead
-            mask = tokens.index(layout.vocabulary.mask_id) if layout.frame.kind == "masked" else 0
-            examples.append(Example(tokens, len(layout.lead) * leads, mask, layout.opening(tokens)))
+            mask = tokens.index(layout.vocabulary.mask_id) if layout.spec.kind == "masked" else 0
+            examples.append(
+                Example(tokens, len(layout.lead) * leads, mask, layout.decoder_start_ids(tokens))
+            )
         return examples
 
-    def _encode(self, fields: dict[str, str], shots: Sequence[str]) -> Ids:
+    def _encode(self, fields: dict[str, str], shots: Sequence[str]) -> TokenIds:
         return self.layout.encode([self.draft(fields, shots).text])[0]
 
-    def _thin(self, fields: dict[str, str], shots: Sequence[str], room: int) -> Ids:
+    def _thin(self, fields: dict[str, str], shots: Sequence[str], room: int) -> TokenIds:
         """Keep as many of the last demonstrations as fit."""
         fits = bisect_left(
             range(len(shots)), True, key=lambda n: len(self._encode(fields, shots[n:])) <= room

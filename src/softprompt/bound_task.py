@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from softprompt.encoders import Prompt, PromptEncoder, Setting
-from softprompt.engine import Backbone
-from softprompt.errors import SoftpromptError, brief
+from softprompt.engine import ModelRunner
+from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks import Renderer, Task, Vocabulary
 from softprompt.tasks.template import Soft
 
@@ -21,9 +21,13 @@ COMMON_TOKENS = 5000
 _LOCK = threading.RLock()
 
 
-class Binding:
+class BoundTask:
     def __init__(
-        self, task: Task, encoder: PromptEncoder | None, backbone: Backbone, vocabulary: Vocabulary
+        self,
+        task: Task,
+        encoder: PromptEncoder | None,
+        backbone: ModelRunner,
+        vocabulary: Vocabulary,
     ) -> None:
         self.task = task
         self.encoder = encoder
@@ -47,7 +51,7 @@ class Binding:
         self.renderer = Renderer(
             task,
             vocabulary,
-            backbone.frame,
+            backbone.spec,
             soft,
             backbone.offset(prompt),
             vectors,
@@ -102,25 +106,25 @@ class Binding:
         if not isinstance(prompt, Prompt) or not prompt.tensors():
             raise SoftpromptError(
                 f"{encoder.method}.forward must return a Prompt with embeddings or prefixes, "
-                f"but returned {brief(prompt)}."
+                f"but returned {short_repr(prompt)}."
             )
         return replace(prompt)  # The encoder may hand out one object and change its tensors.
 
 
-def _setting(task: Task, backbone: Backbone, vocabulary: Vocabulary) -> Setting:
+def _setting(task: Task, backbone: ModelRunner, vocabulary: Vocabulary) -> Setting:
     stack = backbone.stacks[0]
 
     def activations(embeddings: torch.Tensor) -> dict[str, torch.Tensor]:
-        needed = len(vocabulary.head) + len(embeddings) + len(vocabulary.tail)
-        if needed > (limit := backbone.frame.positions or needed):
+        needed = len(vocabulary.leading_ids) + len(embeddings) + len(vocabulary.trailing_ids)
+        if needed > (limit := backbone.spec.positions or needed):
             raise SoftpromptError(
                 f"A prefix of {len(embeddings)} leaves no room in this model's {limit} positions. "
                 "Choose a shorter length."
             )
-        return backbone.activations(embeddings, vocabulary.head, vocabulary.tail)
+        return backbone.activations(embeddings, vocabulary.leading_ids, vocabulary.trailing_ids)
 
     counts = [piece.count for piece in task.pieces if isinstance(piece, Soft)]
-    room = min(task.max_length or 512, backbone.frame.positions or 512)
+    room = min(task.max_length or 512, backbone.spec.positions or 512)
     return Setting(
         width=stack.width,
         # Tokens that the template places may follow a row's text, and then nothing is shared.
@@ -148,7 +152,7 @@ def _ordinary_tokens(vocabulary: Vocabulary) -> list[int]:
     ]
 
 
-def check_shapes(tensors: Mapping[str, Any], task: Task, backbone: Backbone) -> None:
+def check_shapes(tensors: Mapping[str, Any], task: Task, backbone: ModelRunner) -> None:
     expected: dict[str, list[object]] = {"embeddings": ["length", backbone.stacks[0].width]}
     expected["label_vectors"] = [len(task.labels), backbone.head.features]
     for site, (layers, heads, size) in backbone.sites.items():

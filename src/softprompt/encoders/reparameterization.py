@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Anchored(nn.Module):
+class Reparameterized(nn.Module):
     """`start + rms(start) * change`, where the change begins at zero.
 
     Backbones' activations differ in scale a hundredfold, between models and between layers.

@@ -6,13 +6,13 @@ from collections import Counter
 from itertools import permutations, zip_longest
 from typing import Any
 
-from softprompt.errors import SoftpromptError, brief, listing, require_count
-from softprompt.files.data import read_rows
-from softprompt.files.records import places
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_rows
+from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.model import PromptModel
-from softprompt.recipes.trying import trying
+from softprompt.recipes.temporary import temporary_task
 from softprompt.tasks import Task
-from softprompt.tasks.rows import Row, each
+from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.template import Field
 
 
@@ -23,13 +23,15 @@ def draw(task: Task, data: Any, count: int, *, balanced: bool = True, seed: int 
         raise SoftpromptError(f"Can't draw {count} demonstrations from {len(rows)} rows.")
     golds = [0] * len(rows)
     if balanced and task.labels and task.scored:
-        golds = each(task.scored.gold, rows, places(rows))
+        golds = map_rows(task.scored.gold, rows, row_locations(rows))
     return task.replace(demonstrations=[rows[n] for n in _evenly(golds, count, seed)])
 
 
 def _checked(task: Task) -> Task:
     if not isinstance(task, Task):
-        raise SoftpromptError(f"Expected a Task, such as model.tasks[name], not {brief(task)}.")
+        raise SoftpromptError(
+            f"Expected a Task, such as model.tasks[name], not {short_repr(task)}."
+        )
     return task
 
 
@@ -38,30 +40,30 @@ def labelled_sample(task: Task, data: Any, most: int) -> tuple[list[Row], list[i
     if not task.labels or task.scored is None:
         raise SoftpromptError("The search is for tasks with labels. Give the task labels=.")
     rows = read_rows(data, task.needs)
-    golds = each(task.scored.gold, rows, places(rows))
+    golds = map_rows(task.scored.gold, rows, row_locations(rows))
     if absent := [task.labels[n] for n in sorted({*range(len(task.labels))} - {*golds})]:
-        raise SoftpromptError(f"Expected rows of every label, but none has {listing(absent)}.")
+        raise SoftpromptError(f"Expected rows of every label, but none has {format_list(absent)}.")
     kept = _evenly(golds, min(max(most, len(task.labels)), len(rows)), 0)
     return [rows[n] for n in kept], [golds[n] for n in kept]
 
 
 def _evenly(golds: list[int], count: int, seed: int) -> list[int]:
     """Places in `golds`, in a random order, with as many of each value as there can be."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     classes: dict[int, list[int]] = {}
-    for index in chance.sample(range(len(golds)), len(golds)):
+    for index in rng.sample(range(len(golds)), len(golds)):
         classes.setdefault(golds[index], []).append(index)
     in_turn = [n for turn in zip_longest(*classes.values()) for n in turn if n is not None]
-    return chance.sample(in_turn[:count], count)
+    return rng.sample(in_turn[:count], count)
 
 
 def reorder(task: Task, count: int, seed: int = 0) -> list[Task]:
     """The task in up to `count` different orders of its demonstrations, its own first."""
-    own, chance = tuple(range(len(task.demonstrations))), random.Random(seed)
+    own, rng = tuple(range(len(task.demonstrations))), random.Random(seed)
     fewer = math.factorial(min(len(own), 20)) <= require_count("orders", count, most=10_000)
     orders = dict.fromkeys(permutations(own) if fewer else [own])
     while not fewer and len(orders) < count:
-        orders[tuple(chance.sample(own, len(own)))] = None
+        orders[tuple(rng.sample(own, len(own)))] = None
     return [task.replace(demonstrations=[task.demonstrations[n] for n in o]) for o in orders]
 
 
@@ -82,7 +84,7 @@ def order_by_entropy(
         raise SoftpromptError("There are no inputs to judge the orders on. Pass some as probes=.")
 
     def entropy(candidate: Task) -> float:
-        with trying(model, candidate) as name:
+        with temporary_task(model, candidate) as name:
             counts = Counter(model.predict(rows, name)).values()
         return -sum(n / len(rows) * math.log(n / len(rows)) for n in sorted(counts))
 
@@ -91,7 +93,7 @@ def order_by_entropy(
 
 def _invent(model: PromptModel, candidates: list[Task], seed: int) -> list[Any]:
     task = candidates[0]
-    if model.engine.kind != "decoder" or len(task.columns) > 1:
+    if model.runner.kind != "decoder" or len(task.columns) > 1:
         raise SoftpromptError(
             "Only a decoder can make up inputs, and for only one field. Pass some as probes=."
         )
@@ -100,6 +102,6 @@ def _invent(model: PromptModel, candidates: list[Task], seed: int) -> list[Any]:
     after = [piece for piece in task.pieces[at + 1 : at + 2] if isinstance(piece, str)]
     contexts = [own.spell() + task.separator + opening for own in candidates]
     options = {"temperature": 2.0, "top_k": 20, "no_repeat_ngram_size": 3, "max_new_tokens": 32}
-    with trying(model, Task("{context}")) as name:
+    with temporary_task(model, Task("{context}")) as name:
         texts = model.generate(contexts, name, stop_strings=["\n", *after], seed=seed, **options)
     return [text for text in texts if text]

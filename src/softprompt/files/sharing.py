@@ -5,33 +5,33 @@ from pathlib import Path
 
 import torch
 
-from softprompt.binding import Binding, check_shapes
+from softprompt.bound_task import BoundTask, check_shapes
 from softprompt.encoders import Ensemble, Prompt, PromptEncoder, SavedPrompt
-from softprompt.engine import Backbone
-from softprompt.errors import SoftpromptError, brief, listing
+from softprompt.engine import ModelRunner
+from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.files import arrays, peft
 from softprompt.files.prompt_file import PromptFile
 from softprompt.tasks import Task
 from softprompt.tasks.template import Soft
 
 
-def to_file(name: str, binding: Binding, backbone: Backbone) -> PromptFile:
+def to_file(name: str, bound_task: BoundTask, backbone: ModelRunner) -> PromptFile:
     with torch.no_grad():
-        prompts = binding.prompts()
+        prompts = bound_task.prompts()
     tensors, *others = (
         {n: t.detach().float().cpu().numpy().copy() for n, t in prompt.tensors().items()}
         for prompt in prompts
     )
-    method = binding.encoder.method if binding.encoder else None
+    method = bound_task.encoder.method if bound_task.encoder else None
     placement = backbone.offset(prompts[0]), prompts[0].before_bos
     return PromptFile(
         name,
-        binding.task,
+        bound_task.task,
         method,
         backbone.identity,
         tensors,
         *placement,
-        *binding.results(),
+        *bound_task.results(),
         others,
     )
 
@@ -41,7 +41,7 @@ def is_foreign(path: Path) -> bool:
 
 
 def read_foreign(
-    path: Path, name: str, task: Task | None, backbone: Backbone, vouched: bool
+    path: Path, name: str, task: Task | None, backbone: ModelRunner, vouched: bool
 ) -> PromptFile:
     """A PEFT folder or an array, as the prompt file that does the same on this backbone."""
     if path.is_dir():
@@ -51,7 +51,7 @@ def read_foreign(
         adapter = peft.Adapter("PromptTuning", "", {"embeddings": arrays.read(path)})
     if not vouched and not adapter.names(backbone.identity.name):
         raise SoftpromptError(
-            f"it was made for {brief(adapter.backbone)}, but this backbone is {backbone.identity}. "
+            f"it was made for {short_repr(adapter.backbone)}, but this backbone is {backbone.identity}. "
             "If they are one model, pass same_backbone=True or --same-backbone."
         )
     if not isinstance(task, Task):
@@ -65,7 +65,7 @@ def read_foreign(
     return replace(file, position_offset=file.length)
 
 
-def vet(file: PromptFile, backbone: Backbone) -> None:
+def vet(file: PromptFile, backbone: ModelRunner) -> None:
     if not backbone.identity.matches(file.backbone):
         raise SoftpromptError(
             f"it was made for {file.backbone}, but this backbone, {backbone.identity}, has other "
@@ -74,7 +74,7 @@ def vet(file: PromptFile, backbone: Backbone) -> None:
     check_shapes(file.tensors, file.task, backbone)
 
 
-def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> PromptEncoder | None:
+def to_encoder(file: PromptFile, task: Task, backbone: ModelRunner) -> PromptEncoder | None:
     """A file's tensors, once it is sure that they mean the same for this task and backbone."""
     vet(file, backbone)
     placement = {"before_bos": file.before_bos, "shifts": file.position_offset > 0}
@@ -89,7 +89,7 @@ def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> PromptEncode
         )
     if prompt.label_vectors is not None and task.labels != file.task.labels:
         raise SoftpromptError(
-            f"it learned a vector for each of {listing(file.task.labels)}. "
+            f"it learned a vector for each of {format_list(file.task.labels)}. "
             "Give task= those labels, in that order."
         )
     if file.method is None:
@@ -98,10 +98,10 @@ def to_encoder(file: PromptFile, task: Task, backbone: Backbone) -> PromptEncode
     return Ensemble(members) if others else members[0]
 
 
-def export(file: PromptFile, binding: Binding, backbone: Backbone, path: Path) -> None:
+def export(file: PromptFile, bound_task: BoundTask, backbone: ModelRunner, path: Path) -> None:
     file.check_finite()
     as_array = path.suffix.lower() == ".npy"
-    if reason := _inexpressible(file, binding, backbone, as_array):
+    if reason := _inexpressible(file, bound_task, backbone, as_array):
         target = "An array" if as_array else "PEFT"
         raise SoftpromptError(f"{target} can't express {file.name!r}: {reason}")
     if as_array:
@@ -110,8 +110,10 @@ def export(file: PromptFile, binding: Binding, backbone: Backbone, path: Path) -
         peft.write(path, file, backbone.kind)
 
 
-def _inexpressible(file: PromptFile, binding: Binding, backbone: Backbone, as_array: bool) -> str:
-    names, layout = set(file.tensors), binding.renderer.layout
+def _inexpressible(
+    file: PromptFile, bound_task: BoundTask, backbone: ModelRunner, as_array: bool
+) -> str:
+    names, layout = set(file.tensors), bound_task.renderer.layout
     if not names:
         return "it is a hard prompt, with nothing learned. Share its template."
     if file.others:
@@ -124,7 +126,7 @@ def _inexpressible(file: PromptFile, binding: Binding, backbone: Backbone, as_ar
         return "an array holds only input embeddings. Train it with PromptTuning."
     if names not in ({"embeddings"}, {"prefix.decoder"}):
         return (
-            f"it has {listing(sorted(names))}, but PEFT has either input embeddings or a prefix "
+            f"it has {format_list(sorted(names))}, but PEFT has either input embeddings or a prefix "
             "in the decoder's self-attention. Train it with PromptTuning, or decoder_only=True."
         )
     if names == {"prefix.decoder"}:

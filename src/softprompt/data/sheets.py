@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from softprompt.errors import SoftpromptError, first_line, listing
-from softprompt.files.headers import SAMPLE_ROWS, Line, best_header, filled, under_header
+from softprompt.data.headers import SAMPLE_ROWS, Line, best_header, filled, under_header
+from softprompt.errors import SoftpromptError, first_line, format_list
 from softprompt.tasks.rows import Row
 
 
@@ -29,7 +29,7 @@ def read_workbook(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
         if best[1:]:
             raise SoftpromptError(
                 f"{path} has several sheets that could be the data: "
-                f"{listing(sheets[index].title for index in best)}. Hide or remove all but one."
+                f"{format_list(sheets[index].title for index in best)}. Hide or remove all but one."
             )
         for index in best:
             yield from under_header(path, "row", _lines(path, sheets, index, stack), found[index])

@@ -13,7 +13,9 @@ from softprompt.tasks import Task
 
 
 @contextmanager
-def trying(model: PromptModel, task: Task, encoder: PromptEncoder | None = None) -> Iterator[str]:
+def temporary_task(
+    model: PromptModel, task: Task, encoder: PromptEncoder | None = None
+) -> Iterator[str]:
     """Add a task for the time being, and yield its name."""
     name = f"trial-{secrets.token_hex(8)}"
     model.add_task(name, task, encoder)

@@ -43,7 +43,7 @@ def check_joined(accelerator: Accelerator | PartialState) -> None:
         )
 
 
-def on_main(accelerator: Accelerator | PartialState, work: Callable[[], T]) -> T:
+def run_on_main(accelerator: Accelerator | PartialState, work: Callable[[], T]) -> T:
     """Do file work once, and give every process its result or its error."""
     outcome: list[Any] = [None]
     if accelerator.is_main_process:
@@ -57,7 +57,7 @@ def on_main(accelerator: Accelerator | PartialState, work: Callable[[], T]) -> T
     return result
 
 
-def share_out(
+def distributed_map(
     processes: PartialState, items: list[Any], work: Callable[[list[Any]], list[T]]
 ) -> list[T]:
     """Each process does its share, and gets every result in order, or the first error."""
@@ -77,7 +77,9 @@ def share_out(
     return [shares[index % count][0][index // count] for index in range(len(items))]
 
 
-def add_up(accelerator: Accelerator, parameters: Sequence[nn.Parameter], figures: Tensor) -> Tensor:
+def all_reduce_gradients(
+    accelerator: Accelerator, parameters: Sequence[nn.Parameter], figures: Tensor
+) -> Tensor:
     """Sum the prompts' gradients and a few figures over the processes, in one exchange."""
     for parameter in parameters:
         if parameter.grad is None:  # This process had none of the task's rows.
@@ -96,7 +98,7 @@ def deferring_signals(enabled: bool) -> Iterator[list[int]]:
     """Note Ctrl-C and SIGTERM, so that the step is saved. A second Ctrl-C acts at once."""
     caught: list[int] = []
 
-    def note(number: int, frame: Any) -> None:
+    def note(number: int, spec: Any) -> None:
         if number == signal.SIGINT and number in caught:
             raise KeyboardInterrupt
         caught.append(number)

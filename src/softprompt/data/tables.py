@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from softprompt.data.headers import SAMPLE_ROWS, Line, best_header, filled, under_header
 from softprompt.errors import SoftpromptError
-from softprompt.files.headers import SAMPLE_ROWS, Line, best_header, filled, under_header
 from softprompt.tasks.rows import Row
 
 SEPARATORS = ",\t;|"

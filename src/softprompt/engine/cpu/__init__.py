@@ -1,0 +1,1 @@
+"""Kernels that are faster than torch's defaults on a CPU."""
