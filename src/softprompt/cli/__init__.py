@@ -5,7 +5,6 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
-from pkgutil import resolve_name
 
 from softprompt.cli.console import say
 from softprompt.cli.parser import build_parser
@@ -15,14 +14,15 @@ _NO_MEMORY = re.compile("out of memory|allocate memory")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    arguments = build_parser(argv).parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            resolve_name(f"softprompt.cli.{arguments.run}")(arguments)
+            arguments.run(arguments)
             sys.stdout.flush()
     except SoftpromptError as error:
         return _fail(str(error))

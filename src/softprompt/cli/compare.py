@@ -1,9 +1,11 @@
 """`softprompt compare`"""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
-from softprompt.cli import guess
+from softprompt.cli import guess, options
 from softprompt.cli.common import open_backbone
 from softprompt.cli.console import report, say
 from softprompt.errors import SoftpromptError
@@ -11,6 +13,36 @@ from softprompt.files import charts, hub
 from softprompt.files.prompt_file import PromptFile
 from softprompt.recipes import comparison
 from softprompt.tasks import Task
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    options.add_backbone_options(
+        command, "a Hub name or folder (default: the one that a --prompt names)"
+    )
+    add = command.add_argument
+    count, repeated = partial(add, type=int, metavar="N"), partial(add, action="append", default=[])
+    add(
+        "--data",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help=f"the rows to score: {options.DATA}",
+    )
+    repeated(
+        "--template",
+        type=options.typed_text,
+        metavar="TEXT",
+        help=f"{options.TEMPLATE}; repeat it for several",
+    )
+    repeated("--prompt", metavar="FILE", help=f"{options.PROMPT} to show beside them; repeat it")
+    options.add_task_options(command)
+    add("--pool", type=Path, metavar="FILE", help="other rows, to draw demonstrations from")
+    count("--shots", nargs="+", help="numbers of demonstrations (default: 0; with a pool, 0 4)")
+    count("--sets", default=5, help="draws of demonstrations (default: 5)")
+    count("--orders", default=2, help="orders of each draw (default: 2)")
+    add("--calibrate", action="store_true", help="also score each with calibration")
+    add("--plot", type=Path, metavar="IMAGE", help="draw a box plot")
+    add("--json", action="store_true", help="print every score, in place of the table")
 
 
 def run(arguments: Namespace) -> None:

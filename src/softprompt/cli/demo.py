@@ -1,9 +1,10 @@
 """`softprompt demo`: two tasks on one backbone, from data to a mixed batch."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from softprompt.cli import options
 from softprompt.cli.console import say
 from softprompt.data.sources import read_rows
 from softprompt.encoders import PrefixTuning
@@ -23,6 +24,12 @@ MIXED = [
     ("tickets", "Why was my card charged twice this month?"),
     ("commands", "No need for the lamp in the garage any more."),
 ]
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    options.add_backbone_options(command, "default: %(default)s", default="google/flan-t5-small")
+    command.add_argument("--steps", type=int, default=80, metavar="N", help="default: %(default)s")
+    command.add_argument("--output", type=Path, metavar="FOLDER", help="keep the prompt files here")
 
 
 def run(arguments: Namespace) -> None:

@@ -1,13 +1,24 @@
 """`softprompt inspect`. Only `--words` needs the model, or torch."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
+from softprompt.cli import options
 from softprompt.cli.console import report, say
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub, similarity
 from softprompt.files.card import as_text, describe
 from softprompt.files.prompt_file import PromptFile
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("files", nargs="+", metavar="FILE", help=options.PROMPT)
+    add("--json", action="store_true", help="print a JSON line for each file")
+    add("--words", action="store_true", help="show each embedding's nearest words; loads the model")
+    add("--similarity", type=Path, metavar="IMAGE", help="draw how alike the prompts are")
+    options.add_backbone_options(command)
 
 
 def run(arguments: Namespace) -> None:

@@ -1,7 +1,7 @@
 """`softprompt predict`: stream a file through the model, a window of rows at a time."""
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from softprompt.cli import options
 from softprompt.cli.common import decoding, open_prompts
 from softprompt.cli.console import is_main
 from softprompt.data.records import row_locations
@@ -26,6 +27,20 @@ from softprompt.tasks.rows import Row, find_column, get_cell, map_rows, normaliz
 from softprompt.training.distributed import distributed_map, join_processes, run_on_main
 
 WINDOW = 1024
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
+    several = f"{options.PROMPT}; repeat it for several tasks, and a `task` column names each row's"
+    add("--prompt", required=True, action="append", metavar="FILE", help=several)
+    add(
+        "--output",
+        type=options.file_path,
+        metavar="FILE",
+        help=".jsonl, .csv or .tsv (default: JSON Lines, printed)",
+    )
+    add("--probabilities", action="store_true", help="add each label's probability")
+    options.add_inference_options(command)
 
 
 def run(arguments: Namespace) -> None:

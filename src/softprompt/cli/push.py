@@ -1,10 +1,19 @@
 """`softprompt push`"""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from softprompt.cli.console import report
 from softprompt.files import hub
 from softprompt.files.prompt_file import PromptFile
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", type=Path, metavar="FILE", help="a prompt file")
+    add("repository", metavar="OWNER/NAME")
+    add("--public", action="store_true", help="default: a private repository")
+    add("--backbone", metavar="NAME", help="the Hub name of a model that came from a folder")
 
 
 def run(arguments: Namespace) -> None:

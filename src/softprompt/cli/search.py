@@ -1,9 +1,11 @@
 """`softprompt search`"""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from softprompt.cli import guess
+from softprompt.cli import guess, options
 from softprompt.cli.common import encoder
 from softprompt.cli.console import report, say
 from softprompt.errors import SoftpromptError
@@ -12,6 +14,33 @@ from softprompt.files.prompt_file import check_prompt_output
 from softprompt.model import PromptModel
 from softprompt.recipes.contest import Trial
 from softprompt.recipes.searching import search
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    options.add_backbone_options(command, "a Hub name or folder", required=True)
+    add = command.add_argument
+    file, count = (
+        partial(add, type=options.file_path, metavar="FILE"),
+        partial(add, type=int, metavar="N"),
+    )
+    file("--data", required=True, help=f"labelled rows: {options.DATA}")
+    file("--output", required=True, help="the prompt file to write")
+    file("--validation", help="rows that judge the candidates (default: half of the data)")
+    options.add_template_option(command)
+    options.add_task_options(command)
+    count("--templates", default=4, help="how many generated ones to try (default: 4)")
+    count("--words", default=4, help="how many sets of label words to try (default: 4)")
+    count("--draws", help="also try similar demonstrations, averaged over N draws")
+    add("--generator", metavar="NAME", help="the T5 that writes templates (default: t5-base)")
+    add(
+        "--method",
+        choices=[*options.METHODS, "none"],
+        help="what each candidate learns (default: prefix)",
+    )
+    count("--length", help="learned tokens (default: the method's own)")
+    add("--tune", type=Path, metavar="FOLDER", help="tune the backbone instead, and save it here")
+    count("--steps", help="for each candidate (default: 40)")
+    command.set_defaults(before_bos=False)
 
 
 def run(arguments: Namespace) -> None:

@@ -3,10 +3,12 @@
 import os
 import signal
 import socket
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
+from softprompt.cli import options
 from softprompt.cli.common import open_backbone
 from softprompt.cli.console import say
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
@@ -15,6 +17,21 @@ from softprompt.files.prompt_file import PromptFile, prompt_paths
 from softprompt.model import PromptModel
 
 KEY_VARIABLE = "SOFTPROMPT_API_KEY"
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="each .safetensors file in it is a task")
+    add("--host", default="127.0.0.1", help="default: %(default)s; others need an API key")
+    add("--port", type=int, default=8000, help="default: %(default)s; 0 picks a free one")
+    add("--api-key", metavar="KEY", help="default: $SOFTPROMPT_API_KEY, which `ps` doesn't show")
+    limit = partial(command.add_argument_group("limits").add_argument, type=int, metavar="N")
+    limit("--max-body-bytes", help="of a request (default: 1 MiB)")
+    limit("--max-rows", help="in a request (default: 256)")
+    limit("--max-new-tokens", help="for a row (default: 512)")
+    limit("--max-beams", help="default: 8")
+    limit("--max-queue", help="rows that are waiting or running (default: 1,024)")
+    options.add_backbone_options(command)
 
 
 def run(arguments: Namespace) -> None:

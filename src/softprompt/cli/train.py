@@ -1,10 +1,11 @@
 """`softprompt train`"""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from softprompt.cli import guess
+from softprompt.cli import guess, options
 from softprompt.cli.common import encoder, open_backbone
 from softprompt.cli.console import report, say
 from softprompt.data.records import row_locations
@@ -21,6 +22,33 @@ from softprompt.training import Trainer
 _OF_THE_METHOD = ("method", "length", "before_bos")
 _OF_THE_TASK = ["template", "target", "labels", "generate", "choices", "scale", "instruction"]
 _OF_THE_TASK += ["chat", "system", "shots", "nearest", "transfer"]
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    options.add_backbone_options(command, "a Hub name or folder; needed unless --start names one")
+    add = command.add_argument
+    file, count = (
+        partial(add, type=options.file_path, metavar="FILE"),
+        partial(add, type=int, metavar="N"),
+    )
+    file("--data", required=True, help=options.DATA)
+    file("--output", required=True, help="the prompt file to write")
+    file("--validation", help="held-out rows; they pick the best step")
+    options.add_template_option(command)
+    options.add_task_options(command)
+    options.add_demonstration_options(command)
+    add("--method", choices=options.METHODS, help="default: prefix")
+    count("--length", help="learned tokens (default: the method's own)")
+    add("--before-bos", action="store_true", help="put learned embeddings where PEFT has them")
+    add("--start", metavar="FILE", help="train this prompt further, with its own task")
+    add("--transfer", metavar="PATH", help="start from this prompt, or a folder's most similar")
+    count("--steps", help="default: three passes, from 100 to 1,000 steps")
+    count("--batch-size", default=16, help="over all processes (default: 16)")
+    add("--learning-rate", type=float, metavar="RATE", help="default: the method's own")
+    add("--metric", metavar="NAME", help="picks the best step (default: accuracy; for text, loss)")
+    add("--gradient-checkpointing", action="store_true", help="trade time for memory")
+    add("--checkpoint-seconds", type=float, default=30, metavar="N", help="default: %(default)s")
+    add("--log-with", metavar="TRACKER", help="such as tensorboard, which writes to ./runs")
 
 
 def run(arguments: Namespace) -> None:

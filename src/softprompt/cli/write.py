@@ -1,8 +1,9 @@
 """`softprompt write`: save a hard prompt, as `train` saves a learned one."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from softprompt.cli import guess
+from softprompt.cli import guess, options
 from softprompt.cli.console import report
 from softprompt.data.records import row_locations
 from softprompt.errors import SoftpromptError
@@ -10,6 +11,24 @@ from softprompt.files.prompt_file import check_prompt_output
 from softprompt.model import PromptModel
 from softprompt.recipes.demonstrations import order_by_entropy
 from softprompt.tasks.rows import map_rows
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    options.add_backbone_options(command, "a Hub name or folder", required=True)
+    add = command.add_argument
+    add("--data", type=Path, metavar="FILE", help=f"for labels and demonstrations: {options.DATA}")
+    add(
+        "--output",
+        type=options.file_path,
+        required=True,
+        metavar="FILE",
+        help="the prompt file to write",
+    )
+    options.add_template_option(command)
+    options.add_task_options(command)
+    options.add_demonstration_options(command)
+    add("--order", action="store_true", help="order the demonstrations by entropy")
+    add("--calibrate", action="store_true", help="divide out the bias towards some labels")
 
 
 def run(arguments: Namespace) -> None:
