@@ -17,7 +17,7 @@ from urllib.request import Request, urlopen
 import pytest
 import tiny
 import uvicorn
-from test_serve import serving
+from server import serving
 
 import softprompt as sp
 from softprompt import serve

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from test_equivalence import loaded, rows_for
+from mixed import loaded, rows_for
 
 import softprompt as sp
 

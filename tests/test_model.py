@@ -1,7 +1,6 @@
 """PromptModel's promises."""
 
 import copy
-import math
 import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +10,9 @@ import numpy as np
 import pytest
 import tiny
 import torch
-import transformers
-from accelerate import Accelerator, dispatch_model
-from torch.utils.data import DataLoader
 
 import softprompt as sp
-from softprompt.engine import tiles
-from softprompt.engine.forest import GROUND, Forest
 from softprompt.engine.runner import ModelRunner
-from softprompt.engine.stack import Stack
 
 
 def several(family):
@@ -40,16 +33,6 @@ def several(family):
     tiny.jiggle(model)
     pairs = [(text, name) for text in tiny.TEXTS for name in model.tasks]
     return model, *map(list, zip(*pairs, strict=True))
-
-
-@pytest.fixture
-def packed(monkeypatch):
-    """The number of tokens in each pass."""
-    counts, run = [], Stack.__call__
-    monkeypatch.setattr(
-        Stack, "__call__", lambda self, x, *a: counts.append(len(x)) or run(self, x, *a)
-    )
-    return counts
 
 
 @pytest.mark.parametrize("family", tiny.KINDS)
@@ -93,53 +76,6 @@ def test_the_backbone_works_as_before_and_training_leaves_it_alone(family):
         assert torch.equal(
             backbone.generate(ids, max_new_tokens=3), before.generate(ids, max_new_tokens=3)
         )
-
-
-def test_shared_tokens_are_computed_once_and_a_loaded_prompt_only_once(tmp_path, packed):
-    model = tiny.model("gpt2")
-    model.add_task("t", sp.Task("{text}", ["good", "bad"]), sp.PromptTuning(30))
-    model.save_task("t", tmp_path / "t.safetensors")
-    model.load_task(tmp_path / "t.safetensors", "loaded")
-    packed.clear()
-    answers = [
-        model.predict_proba([" the cat", " the dog sat"], n) for n in ("t", "t", "loaded", "loaded")
-    ]
-    assert packed == [34, 34, 34, 4]
-    assert answers[3] == [pytest.approx(row, abs=1e-5) for row in answers[0]]
-
-
-def test_a_changed_prompt_or_dtype_is_never_answered_from_the_cache():
-    model = tiny.model("gpt2")
-    model.add_task("t", tiny.MOOD, sp.PromptTuning(3))
-    model.requires_grad_(False)
-    first = model.predict_proba(["a"])
-    tiny.jiggle(model)
-    second = model.predict_proba(["a"])
-    assert second != [pytest.approx(first[0], abs=1e-4)]
-    model.backbone.bfloat16()
-    assert model.predict_proba(["a"]) == [pytest.approx(second[0], abs=0.05)]
-
-
-def test_attention_grows_linearly_with_the_rows():
-    def pairs(rows):
-        forest = Forest(causal=True)
-        for row in range(rows):
-            forest.grow(GROUND, [0] * 100 + [row + 1] * (5 + row % 30))
-        spans = forest.order().spans
-        return sum(
-            group.visible.numel()
-            for group in tiles.tile(spans, spans.positions, torch.device("cpu")).groups
-        )
-
-    assert pairs(2400) < 11 * pairs(240)
-
-
-def test_hundreds_of_labels_that_begin_alike():
-    model, words = tiny.model("gpt2"), tiny.WORDS.split()[:17]
-    labels = words + [f"{a} {b}" for a in words for b in words]
-    model.add_task("t", sp.Task("{text}", labels))
-    for row in model.predict_proba(tiny.TEXTS):
-        assert list(row) == labels and math.isclose(sum(row.values()), 1) and min(row.values()) > 0
 
 
 def test_sampling_follows_the_models_distribution():
@@ -204,65 +140,6 @@ def test_the_backbones_generation_config_gives_only_special_tokens():
 
 
 @pytest.mark.parametrize(
-    "init",
-    [sp.init.task, sp.init.labels, sp.init.vocabulary, sp.init.noise, sp.init.text("red cat")],
-)
-def test_every_start_is_seeded_and_of_the_embeddings_scale(init):
-    model = tiny.model("gemma")
-    state = torch.get_rng_state()
-    for name in "ab":
-        model.add_task(name, tiny.MOOD, sp.PromptTuning(6, init=init))
-    first, second = (model.encoder(name)().embeddings for name in "ab")
-    real = model.backbone.get_input_embeddings()(torch.arange(300))
-    assert torch.equal(first, second) and 0.5 < first.std() / real.std() < 1.5
-    assert torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.parametrize(
-    "encoder", [sp.PromptTuning, sp.PTuning, sp.PrefixTuning, partial(sp.PrefixTuning, mlp=True)]
-)
-def test_a_prompt_started_from_text_acts_as_that_text(encoder):
-    model = tiny.model("qwen3")
-    model.add_task(
-        "soft", sp.Task("{text}", ["good", "bad"]), encoder(3, init=sp.init.text("the red cat"))
-    )
-    model.add_task("hard", sp.Task(" the red cat{text}", ["good", "bad"]))
-    soft, hard = model.predict_proba([" sat"] * 2, ["soft", "hard"])
-    assert soft == pytest.approx(hard, abs=1e-5)
-
-
-class LowRank(sp.PromptEncoder):
-    def build(self, setting):
-        self.left = torch.nn.Parameter(torch.randn(self.length, 2))
-        self.right = torch.nn.Parameter(torch.randn(2, setting.width))
-        self.dropout = torch.nn.Dropout(0.2)
-
-    def forward(self):
-        return sp.Prompt(embeddings=self.dropout(self.left @ self.right))
-
-
-@pytest.mark.parametrize("family", tiny.KINDS)
-def test_a_users_method_trains_in_a_users_loop_and_saves(family, tmp_path):
-    model = tiny.model(family)
-    model.add_task("t", tiny.ECHO, LowRank(4))
-    loader = DataLoader(tiny.moods(), batch_size=24, collate_fn=partial(model.collate, task="t"))
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.05)
-    accelerator = Accelerator(cpu=True)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-    losses = []
-    for _ in range(20):
-        for batch in loader:
-            losses.append(model(batch).loss)
-            accelerator.backward(losses[-1])
-            optimizer.step()
-            optimizer.zero_grad()
-    assert losses[-1] < losses[0]
-    model.save_task("t", tmp_path / "t.safetensors")
-    model.load_task(tmp_path / "t.safetensors", "again")
-    assert model.predict(tiny.TEXTS, "again") == model.predict(tiny.TEXTS, "t")
-
-
-@pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
 )
 def test_a_copy_answers_alike_from_its_own_weights(duplicate):
@@ -273,95 +150,6 @@ def test_a_copy_answers_alike_from_its_own_weights(duplicate):
     for weight in model.parameters():
         weight.data.zero_()
     assert twin.predict(rows, names) == expected
-
-
-@pytest.mark.parametrize("family", ["llama", "bart"])
-def test_a_backbone_with_offloaded_layers(family, tmp_path):
-    backbone, tokenizer = tiny.backbone(family)
-    last = "model.layers.1" if family == "llama" else "model.decoder.layers.1"
-    places = {name: "cpu" for name in backbone.state_dict() if not name.startswith(last)}
-    dispatch_model(backbone, {**places, last: "disk"}, main_device="cpu", offload_dir=tmp_path)
-    results = []
-    for model in (tiny.model(family), sp.PromptModel(backbone, tokenizer)):
-        model.add_task("t", tiny.MOOD, sp.PrefixTuning(3))
-        model(model.collate(tiny.moods())).loss.backward()
-        results.append([p.grad for p in model.prompts.parameters()])
-    assert backbone.get_submodule(last).self_attn.q_proj.weight.is_meta
-    torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_a_quantised_backbone_gives_nearly_the_same_gradient(bits, tmp_path):
-    backbone, tokenizer = tiny.backbone("llama", hidden_size=64, intermediate_size=64, head_dim=16)
-    for part in (backbone, tokenizer):
-        part.save_pretrained(tmp_path)
-    config = transformers.BitsAndBytesConfig(
-        **{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4"
-    )
-    gradients = []
-    for options in ({}, {"quantization_config": config, "device_map": "cpu"}):
-        model = sp.PromptModel.from_pretrained(tmp_path, "float32", "cpu", **options)
-        if not options:
-            model.add_task("t", tiny.ECHO, sp.PromptTuning(8))
-            model.save_task("t", tmp_path / "t")
-        model.load_task(tmp_path / "t", replace=True)
-        model.predict(["the cat"])
-        model.encoder("t").unfreeze()
-        model(model.collate(tiny.moods())).loss.backward()
-        gradients.append(next(model.prompts.parameters()).grad.flatten())
-    assert (0.98 if bits == 8 else 0.6) < torch.cosine_similarity(*gradients, dim=0) < 0.999999
-
-
-def test_rope_that_depends_on_the_batch_is_kept_to_its_fixed_range():
-    rope = {
-        "rope_type": "longrope",
-        "rope_theta": 1e4,
-        "factor": 5.0,
-        "original_max_position_embeddings": 32,
-    }
-    model = tiny.model(
-        "llama", rope_parameters={**rope, "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
-    )
-    model.add_task("t", tiny.MOOD)
-    with pytest.warns(sp.SoftpromptWarning, match="1 of 2 rows"):
-        beside_long = model.predict_proba(["the cat", "a dog " * 50])[0]
-    assert beside_long == pytest.approx(model.predict_proba(["the cat"])[0], abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "options", "reason"),
-    [
-        ("bloom", {}, "AttentionInterface"),
-        ("deberta-v2", {}, "AttentionInterface"),
-        ("mamba", {}, "AttentionInterface"),
-        (
-            "lfm2",
-            {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
-            "outside attention",
-        ),
-    ],
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_backbones_that_cannot_be_run_exactly_are_refused(model_type, options, reason, dtype):
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=500, **tiny.BERT, **options)
-    auto = (
-        transformers.AutoModelForMaskedLM
-        if "bert" in model_type
-        else transformers.AutoModelForCausalLM
-    )
-    backbone = auto.from_config(config).to(dtype)
-    with pytest.raises(
-        sp.SoftpromptError, match=f"{type(backbone).__name__} can't be run exactly.*{reason}"
-    ):
-        sp.PromptModel(backbone, tiny.tokenizer("gpt"))
-
-
-def test_a_checkpoint_without_its_head_is_refused(tmp_path):
-    backbone, tokenizer = tiny.backbone("bert")
-    for part in (backbone.base_model, tokenizer):
-        part.save_pretrained(tmp_path)
-    with pytest.raises(sp.SoftpromptError, match="would be random"):
-        sp.PromptModel.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(

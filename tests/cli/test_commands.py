@@ -1,14 +1,8 @@
 import json
 import re
-import socket
-import subprocess
-import sys
-import time
 
 import pytest
 import tiny
-import torch
-from safetensors.torch import load_file
 from tiny import write
 
 import softprompt as sp
@@ -95,36 +89,6 @@ def test_the_demo(run):
     assert shown.count("KB") == 2 and shown.count("->") >= 4
 
 
-def test_inspect(run, tmp_path):
-    run(f"{TRAIN} --validation data.csv --method prompt --length 2 --steps 1 --output a$^$")
-    run(f"{TRAIN} --method p-tuning --length 3 --template \x1b[2J{{text}} --output b")
-    code = "import sys, softprompt.cli as c; c.main(sys.argv[1:]); print('torch' in sys.modules)"
-    shown = subprocess.check_output([sys.executable, "-c", code, "inspect", "a$^$", "b"], text=True)
-    assert shown.endswith("False\n") and "\x1b" not in shown
-    assert re.search(r'(?s)PromptTuning.*gpt2.*Text: \{text\}.*"down".*"accuracy".*bytes', shown)
-    lines = run("inspect a$^$ b --json --words --similarity chart.png").out.splitlines()
-    first, second = map(json.loads, lines)
-    assert first["similarity"] == [1, second["similarity"][0]] != [1, 1]
-    assert len(second["token 3"]) == 5 and (tmp_path / "chart.png").read_bytes()[1:4] == b"PNG"
-
-
-def test_an_untrained_prompt_is_nearest_to_its_start():
-    model = tiny.model("gemma")
-    model.add_task("t", tiny.ECHO, sp.PromptTuning(2, init=sp.init.text("cat dog")))
-    assert sp.recipes.nearest_words(model, "t", 1) == [[" cat"], [" dog"]]
-
-
-def test_export_import_and_train_further(run):
-    run(f"{TRAIN} --template {{text}} --output ours")
-    run("export ours --output peft")
-    assert "softprompt import" in run("predict --prompt peft --data data.csv", 1).err
-    run("import peft --template {text} --labels down up --output back")
-    predict = "predict --probabilities --data data.csv --prompt"
-    assert run(f"{predict} back").out == run(f"{predict} ours").out
-    run(f"{TRAIN} --start back --output further")
-    assert run(f"{predict} further").out != run(f"{predict} back").out
-
-
 def test_write_and_compare(run, tmp_path):
     write(tmp_path / "pool.csv", tiny.moods(6))
     task = "--model gpt2 --template {text} --labels up=good down=bad"
@@ -170,47 +134,3 @@ def test_choices_and_a_scale(run, tmp_path):
         for name in ("pick", "rate")
     )
     assert picked in ("cat", "dog") and 0 < rated < 2
-
-
-def torchrun(line):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = f"--nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port} -m softprompt {line}"
-    command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "--device", "cpu"]
-    return subprocess.check_output(command, timeout=300, text=True)
-
-
-def test_two_processes_write_one_output_in_order(run, tmp_path):
-    run(f"{TRAIN} --output mood")
-    texts = [f"{n} {tiny.TEXTS[n % 5]}" for n in range(2051)]
-    write(tmp_path / "rows.csv", [{"text": text} for text in texts])
-    line = "predict --prompt mood --data rows.csv"
-    assert torchrun(f"{line} --output out.jsonl") == ""
-    assert (tmp_path / "out.jsonl").read_text() == run(line).out
-
-
-UNEVEN = (
-    "train --model gpt2 --data data.csv --validation data.csv --batch-size 5 --steps 6 --generate"
-)
-
-
-def test_two_processes_train_the_prompt_that_one_does(run, tmp_path):
-    write(
-        tmp_path / "data.csv", [{"text": r["label"], "target": r["text"]} for r in tiny.moods(23)]
-    )
-    alone = json.loads(run(f"{UNEVEN} --output one").out)
-    together = json.loads(torchrun(f"{UNEVEN} --output two"))
-    assert together["best"] == pytest.approx(alone["best"], abs=1e-4)
-    torch.testing.assert_close(load_file("two"), load_file("one"), atol=1e-4, rtol=0)
-
-
-def test_a_killed_run_resumes_to_the_same_prompt(run, tmp_path):
-    line = f"{TRAIN} --steps 150 --batch-size 2 --checkpoint-seconds 0 --output"
-    process = subprocess.Popen([sys.executable, "-m", "softprompt", *line.split(), "killed"])
-    while process.poll() is None and not (tmp_path / "killed.checkpoint").exists():
-        time.sleep(0.01)
-    process.kill()
-    process.wait()
-    assert "Resuming" in run(f"{line} killed").err
-    run(f"{line} whole")
-    torch.testing.assert_close(load_file("killed"), load_file("whole"), atol=0, rtol=0)

@@ -110,20 +110,6 @@ def test_class_labels_in_parquet_and_whole_numbers(run):
     assert named.out == floats.out
 
 
-def test_no_text_in_a_written_table_is_a_formula(run):
-    texts = ["=1+1", "+a", " @a", "-a", "\ta", "-1.5", "a=b"]
-    rows = [{"text": text, "=name": "", "prediction": "mine"} for text in texts]
-    Path("a.json").write_text(json.dumps(rows))
-    run("write --model gpt2 --template {text} --labels @up=good down=bad --output p")
-    run("predict --prompt p --data a.json --probabilities --output out.csv")
-    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
-        written = list(csv.DictReader(file))
-    assert [row["text"] for row in written] == ["'" + text for text in texts[:5]] + texts[5:]
-    for row in written:
-        assert (row["'=name"], row["earlier prediction"]) == ("", "mine")
-        assert row["prediction"] == ("'@up" if float(row["probability of @up"]) > 0.5 else "down")
-
-
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [

@@ -1,72 +1,18 @@
 """Every fast path against the plain transformers computation."""
 
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from mixed import METHODS, assert_same_gradients, close, loaded, rows_for
 from plain import Plain
 
 import softprompt as sp
 from softprompt import engine
-from softprompt.engine.cpu import folding
-from softprompt.engine.cpu import linear as products
 from softprompt.tasks import Example, GenerationOptions, TruncationStats
-
-INLINE = "{soft:2} review: {text} {soft} it {soft:1} was"
-METHODS = {
-    "hard": lambda: None,
-    "prompt": lambda: sp.PromptTuning(4),
-    "lstm": lambda: sp.PTuning(5, hidden=8),
-    "mlp": lambda: sp.PTuning(5, network="mlp", hidden=8),
-    "prefix": lambda: sp.PrefixTuning(3),
-    "prefix-mlp": lambda: sp.PrefixTuning(2, mlp=True, hidden=8),
-}
-
-
-@cache
-def loaded(family):
-    """A classifying and a generating task for every method."""
-    model = tiny.model(family)
-    for method, encoder in METHODS.items():
-        mood, echo = tiny.MOOD, tiny.ECHO
-        if method == "lstm":
-            mood, echo = sp.Task(INLINE, mood.verbalizer), sp.Task(INLINE + " {mask}")
-        model.add_task(f"mood/{method}", mood, encoder())
-        model.add_task(f"echo/{method}", echo, encoder())
-    tiny.jiggle(model)
-    return model
-
-
-def rows_for(family):
-    targets = (
-        ["yes"] * 5
-        if family in tiny.MASKED
-        else ["yes", "a red cat", ["no", "no dog"], "a", "one two"]
-    )
-    labels = ["up", "flat", "down", "up", "down"]
-    return [
-        {"text": t, "label": g, "target": a}
-        for t, g, a in zip(tiny.TEXTS, labels, targets, strict=True)
-    ]
-
-
-def close(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-
-
-def assert_same_gradients(loss, expected, parameters):
-    pairs = zip(
-        torch.autograd.grad(loss, parameters),
-        torch.autograd.grad(expected, parameters),
-        strict=True,
-    )
-    for ours, theirs in pairs:
-        assert theirs.abs().max() > 0
-        assert (ours - theirs).abs().max() <= 1e-4 * max(theirs.abs().max(), 0.1)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -123,42 +69,6 @@ def requests_for(model, names, texts, options, eos_ids):
         )
         for bound_task, text in zip(map(model.bound_task, names), texts, strict=True)
     ]
-
-
-@torch.no_grad()
-def assert_generates_alike(family, options):
-    model = loaded(family)
-    names = [f"echo/{method}" for method in METHODS]
-    texts = [*tiny.TEXTS, tiny.TEXTS[0]]
-    options = {"max_new_tokens": 8, **options}
-    # A random model never ends by itself, so tokens that it does write serve as the ends.
-    free = engine.generate(model.runner, requests_for(model, names, texts, options, (2,)), str)
-    eos_ids = tuple({free[0][-1], free[3][len(free[3]) // 2]})
-    requests = requests_for(model, names, texts, options, eos_ids)
-    expected = [
-        Plain(model, name).generate(request.row.example, eos_ids, **options)
-        for name, request in zip(names, requests, strict=True)
-    ]
-    assert engine.generate(model.runner, requests, str) == expected
-
-
-@pytest.mark.parametrize("beams", [1, 3])
-@pytest.mark.parametrize("family", [*tiny.DECODERS, *tiny.ENCODER_DECODERS])
-def test_generation_token_for_token(family, beams):
-    assert_generates_alike(family, {"num_beams": beams})
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"num_beams": 4, "length_penalty": 2.0},
-        {"num_beams": 2, "length_penalty": 0.0, "early_stopping": True},
-        {"num_beams": 3, "no_repeat_ngram_size": 2, "min_new_tokens": 4},
-        {"repetition_penalty": 1.7, "max_new_tokens": 40},
-    ],
-)
-def test_generation_options(options):
-    assert_generates_alike("bart", options)
 
 
 @pytest.mark.parametrize("family", tiny.MASKED)
@@ -220,31 +130,6 @@ def test_label_vectors_start_as_the_words_and_are_scored_like_them(family):
     assert model.encoder("vectors").labels.seeds.grad.abs().sum(1).min() > 0
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_widened_product_rounds_once(dtype, monkeypatch):
-    monkeypatch.setattr(products, "WIDENED_AT_ONCE", 100)
-    generator = torch.Generator().manual_seed(0)
-    parts = [torch.randn(shape, generator=generator).to(dtype) for shape in [(5, 32), (13, 32), 13]]
-    exact = torch.nn.functional.linear(*(part.double() for part in parts))
-    torch.testing.assert_close(products.widened(*parts), exact.to(dtype))
-
-
-@pytest.mark.parametrize("folds", [False, True])
-@pytest.mark.parametrize("family", tiny.ENCODER_DECODERS)
-def test_cross_attention_folded_and_not(family, folds, monkeypatch):
-    model = loaded(family)
-    assert model.runner.stacks[1].folds
-    monkeypatch.setattr(folding, "pays", lambda *_: folds)
-    monkeypatch.setattr(model.runner, "checkpointing", True)
-    names = list(model.tasks)
-    batch = model.collate([rows_for(family)[n % 5] for n in range(len(names))], names)
-    pairs = zip(names, batch.examples, strict=True)
-    expected = torch.stack([Plain(model, name).loss([example]) for name, example in pairs])
-    output = model(batch)
-    close(output.losses, expected)
-    assert_same_gradients(output.loss, expected.mean(), list(model.prompts.parameters()))
-
-
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "t5", "bart", "roberta"])
 def test_a_step_reads_nothing_back_from_the_device(family):
     model, called = loaded(family), set()
@@ -269,18 +154,6 @@ def test_a_step_reads_nothing_back_from_the_device(family):
         "__bool__",
         "__int__",
     }
-
-
-@pytest.mark.parametrize("product", [products.onednn, products.sliced])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "bart"])
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_other_matrix_routines(family, product, monkeypatch):
-    monkeypatch.setattr(products, "choose", lambda *_: product)
-    model, name = loaded(family), "echo/prompt"
-    batch = model.collate(rows_for(family), name)
-    loss, expected = model(batch).loss, Plain(model, name).loss(batch.examples)
-    close(loss, expected)
-    assert_same_gradients(loss, expected, list(model.encoder(name).parameters()))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "t5", "bart", "albert"])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stories import interpreter, styles
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted({*ROOT.glob("examples/*.py"), *ROOT.glob("benchmarks/paper_*.py")})
 EXAMPLES.remove(ROOT / "examples/data.py")
 STORY = {

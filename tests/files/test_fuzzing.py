@@ -10,8 +10,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
-from stories import interpreter, styles
-from test_prompt_files import header_of
+from saved import header_of
 
 import softprompt as sp
 
@@ -77,12 +76,6 @@ def test_any_damage_to_a_files_bytes(saved, data):
     assert works_or_is_refused(model, changed)
 
 
-def test_a_template_reaches_no_attribute():
-    with pytest.raises(sp.SoftpromptError, match=r"column 'text\.__class__'"):
-        sp.Task("{text.__class__}").fields({"text": "a"})
-
-
-NAMES = st.sampled_from(["a", "b", "who", "None", "1", "'x'", "[]", "print", "go", "grab", "drop"])
 FORMS = [
     "{}.location",
     "{}.inventory",
@@ -93,16 +86,3 @@ FORMS = [
     "({} == {})",
 ]
 FORMS += ["{}.append({})", "{}.remove({})", "{}(x={})", "{}(*{})", "{}[{}]", "({} is not {})"]
-LINES = ["{}", "{} = {}", "print({})", "for a in {}: {}", "if {}: {}", "def go(a, b=1): {}"]
-
-
-def filled(forms, parts):
-    return st.builds(str.format, st.sampled_from(forms), parts, parts, parts)
-
-
-@many
-@given(st.lists(filled(LINES, NAMES | filled(FORMS, NAMES | filled(FORMS, NAMES)))))
-def test_any_program_gives_an_answer_or_none(lines):
-    for count in range(len(lines)):
-        program = "\n".join([styles.LIBRARY, "a.inventory.append(b)", *lines[count : count + 2]])
-        assert isinstance(interpreter.run(program), str | None)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from saved import header_of
 
 import softprompt as sp
 
@@ -62,7 +62,7 @@ def test_the_first_format_version_still_opens():
     # Random weights may differ between releases of torch, so the fixture's are a formula.
     for number, (_, weight) in enumerate(sorted(model.backbone.named_parameters())):
         weight.copy_(torch.arange(weight.numel()).add(number).sin().view_as(weight) / 4)
-    name = model.load_task(Path(__file__).parent / "fixtures" / "version-1.safetensors")
+    name = model.load_task(Path(__file__).parents[1] / "fixtures" / "version-1.safetensors")
     assert model.tasks[name] == tiny.MOOD
     assert model.encoder(name)().prefixes["decoder"].shape == (2, 2, 2, 4, 8)
 
@@ -85,11 +85,6 @@ def test_another_backbone_of_the_same_shape_is_refused(saved):
     for other in (tiny.model("gpt2", seed=1), tuned, tiny.model("llama")):
         with pytest.raises(sp.SoftpromptError, match=r"was made for .*gpt2.*other weights"):
             other.load_task(saved[1])
-
-
-def header_of(path):
-    with safe_open(path, "pt") as file:
-        return json.loads(file.metadata()["softprompt"])
 
 
 def rewrite(path, tensors=None, **changes):

@@ -3,26 +3,24 @@
 import json
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from http.client import HTTPConnection
 
 import openai
 import pytest
 import tiny
 import torch
-import uvicorn
+from server import serving
 
 import softprompt as sp
 from softprompt import engine
 from softprompt.cli import main
 from softprompt.engine import decoding
-from softprompt.serve import Limits, access, create_app
+from softprompt.serve import Limits, access
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 LONG = {"task": "echo", "rows": ["a"], "options": {"min_new_tokens": 100, "max_new_tokens": 100}}
@@ -42,21 +40,6 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
-
-
-@contextmanager
-def serving(model, **options):
-    server = uvicorn.Server(
-        uvicorn.Config(create_app(model, **options), log_config=None, ws="none")
-    )
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")

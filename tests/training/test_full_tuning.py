@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from test_equivalence import close, rows_for
+from mixed import close, rows_for
 
 import softprompt as sp
 from softprompt import SoftpromptError, recipes
