@@ -17,9 +17,11 @@ from softprompt.data.sources import read_rows
 from softprompt.encoders import PromptEncoder
 from softprompt.errors import SoftpromptError, error_context, format_list, short_repr
 from softprompt.files import hub, sharing
+from softprompt.files.identity import Identity
 from softprompt.files.prompt_file import PromptFile
 from softprompt.metrics import Metric, choose, measure
 from softprompt.tasks import Example, Label, Task, TruncationStats, Vocabulary
+from softprompt.tasks.example import Kind
 from softprompt.tasks.rows import Row, map_rows
 
 Names = str | Iterable[str] | None
@@ -76,6 +78,21 @@ class PromptModel(nn.Module):
         such as `revision` or `device_map`, go to transformers.
         """
         return cls(*engine.load(os.fspath(name_or_folder), dtype, device, **options))
+
+    @property
+    def device(self) -> torch.device:
+        """The device that the backbone reads its input on."""
+        return self.runner.device
+
+    @property
+    def kind(self) -> Kind:
+        """The backbone's architecture: `"decoder"`, `"encoder-decoder"` or `"masked"`."""
+        return self.runner.kind
+
+    @property
+    def identity(self) -> Identity:
+        """The backbone's name and fingerprint, by which a prompt file recognises it."""
+        return self.runner.identity
 
     @property
     def tasks(self) -> dict[str, Task]:
