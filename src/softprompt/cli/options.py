@@ -1,8 +1,10 @@
 """Options that several commands take."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
+
+from softprompt.data.data_file import DataFile
 
 DATA = "a CSV, TSV, JSON, JSON Lines, Parquet or Excel file"
 PROMPT = "a prompt file or a Hub id"
@@ -64,5 +66,38 @@ def add_inference_options(command: ArgumentParser) -> None:
     add_backbone_options(command)
     add = command.add_argument
     add("--data", type=Path, required=True, metavar="FILE", help=DATA)
+    add_data_options(command)
     add("--num-beams", type=int, metavar="N", help="default: the task's own")
     add("--max-new-tokens", type=int, metavar="N", help="default: the task's own")
+
+
+def add_data_options(command: ArgumentParser) -> None:
+    """Add the options that say how to read the command's data files."""
+    add = command.add_argument_group("reading data").add_argument
+    add("--columns", nargs="+", metavar="NAME", help="name the columns of a table with no header")
+    add("--encoding", metavar="NAME", help="such as cp1252 or utf-16 (default: utf-8)")
+    add("--json-key", metavar="KEY", help="where a JSON object holds its list of rows")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook")
+    add("--split", metavar="NAME", help="the split of a `datasets` folder or Hub name")
+    add("--subset", metavar="NAME", help="the configuration of a data set that has several")
+    add(
+        "--unlabelled",
+        nargs="+",
+        default=[],
+        metavar="VALUE",
+        help="rows with these answers are left out of training and scoring",
+    )
+
+
+def data_file(arguments: Namespace, path: Path | None = None) -> DataFile:
+    """Return `--data`, or another of the command's files, with the options for reading it."""
+    return DataFile(
+        path or arguments.data,
+        columns=arguments.columns,
+        encoding=arguments.encoding,
+        json_key=arguments.json_key,
+        sheet=arguments.sheet,
+        split=arguments.split,
+        subset=arguments.subset,
+        unlabelled=arguments.unlabelled,
+    )

@@ -4,13 +4,35 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
+from softprompt.data.data_file import DataFile
 from softprompt.data.records import with_location
 from softprompt.data.sheets import read_workbook
 from softprompt.data.tables import read_table
 from softprompt.errors import SoftpromptError, first_line, format_list, short_repr
+from softprompt.tasks import Task
 from softprompt.tasks.rows import Row
+
+
+class DataFrame(Protocol):
+    """What is used of a pandas DataFrame, so that pandas need not be imported."""
+
+    def to_dict(self, orient: str) -> list[dict[str, object]]: ...
+
+
+Data: TypeAlias = (
+    str | os.PathLike[str] | DataFile | Iterable[Row] | Mapping[str, Sequence[object]] | DataFrame
+)
+"""A file's path, a `DataFile`, a list of rows, a `Dataset`, a dict of columns or a DataFrame."""
+
+
+def read_labelled_rows(data: Data, task: Task) -> list[Row]:
+    return list(stream_labelled_rows(data, task))
+
+
+def stream_labelled_rows(data: Data, task: Task) -> Iterator[Row]:
+    return stream_rows(data, task.needs)
 
 
 class ClassName(str):
@@ -25,6 +47,8 @@ def read_rows(data: Any, wanted: Sequence[str] = ()) -> list[Row]:
 
 def stream_rows(data: Any, wanted: Sequence[str] = ()) -> Iterator[Row]:
     """Rows one at a time. `wanted` columns help to find a table's header."""
+    if isinstance(data, DataFile):
+        data = data.path
     if isinstance(data, str | os.PathLike):
         yield from _file(Path(data), wanted)
         return
