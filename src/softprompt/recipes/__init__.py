@@ -7,7 +7,7 @@ _HOMES = {
     name: home
     for home, names in {
         "comparison": ["compare", "variants"],
-        "contest": ["choose"],
+        "contest": ["Found", "Trial", "choose"],
         "distilling": ["distil"],
         "ensembles": ["ensemble"],
         "instructions": ["INSTRUCTED", "Source", "hold_out", "mixture", "with_options"],

@@ -18,12 +18,16 @@ from softprompt.training.validation import Validation
 
 
 class Trial(NamedTuple):
+    """A candidate and its scores."""
+
     task: Task
     scores: dict[str, float]
     """On the validation rows. Having chosen the winner, they flatter it."""
 
 
 class Found(NamedTuple):
+    """The result of a search."""
+
     model: PromptModel
     """It holds the winner: the model that was given or, if tuned, a new one."""
     best: Trial
