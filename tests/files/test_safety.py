@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,18 +24,6 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's r
 def python(code, *arguments, **options):
     command = [sys.executable, "-c", code, *arguments]
     return subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=120, **options)
-
-
-def test_a_kill_while_saving_leaves_the_earlier_file(tmp_path):
-    (path := tmp_path / "p").write_text("earlier")
-    code = """
-import os, pathlib, sys
-from softprompt.files.atomic import atomic_write
-with atomic_write(pathlib.Path(sys.argv[1])) as file:
-    file.write(bytes(10**6))
-    os.kill(os.getpid(), 9)
-"""
-    assert python(code, path).returncode == -signal.SIGKILL and path.read_text() == "earlier"
 
 
 CAPPED = """

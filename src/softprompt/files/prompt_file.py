@@ -83,6 +83,10 @@ class PromptFile:
                 "Train it again with a lower learning rate."
             )
 
+    def check_size(self) -> None:
+        """Fail now if the task would be too large to save once it is trained."""
+        self.to_bytes()
+
     def to_bytes(self) -> bytes:
         self.check_finite()
         placement = {"position_offset": self.position_offset}
@@ -99,7 +103,8 @@ class PromptFile:
         }
         stack = np.stack if self.others else lambda own: np.ascontiguousarray(own[0])
         tensors = {name: stack([own[name] for own in self.members]) for name in self.tensors}
-        content = save(tensors, {_KEY: json.dumps(header, separators=(",", ":"))})
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False)
+        content = save(tensors, {_KEY: text.encode(errors="backslashreplace").decode()})
         with error_context(f"Can't save {self.name!r}"):
             _check_size(content[:8], len(content))
         return content
