@@ -11,10 +11,10 @@ Fields = Mapping[str, str]
 
 
 class DemonstrationSelector:
-    def __init__(self, task: Task, texts: Sequence[str]) -> None:
+    def __init__(self, task: Task, texts: Sequence[str], embed=None) -> None:
         self._task, self._texts = task, texts
         self._pool = [task.fields(row) for row in task.demonstrations]
-        self._neighbours = Neighbours(task.embedder, [*map(_plain, self._pool)])
+        self._neighbours = Neighbours(task.embedder, [*map(_plain, self._pool)], embed)
         scored = task.scored if task.draws else None
         self._golds = [scored.gold(row) for row in task.demonstrations] if scored else []
 

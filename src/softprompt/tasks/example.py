@@ -9,6 +9,8 @@ Kind = Literal["decoder", "encoder-decoder", "masked"]
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """What rendering needs to know about a backbone."""
+
     kind: Kind
     positions: int | None
     """How many tokens fit; None where positions are relative."""
@@ -16,6 +18,8 @@ class ModelSpec:
     """An encoder-decoder's start token, and any that it is made to write first."""
     eos_ids: TokenIds
     """Tokens that end generation."""
+    has_token_types: bool = False
+    """Whether the model has an embedding for token type 1, as BERT does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +37,16 @@ class Example:
     answers: tuple[TokenIds, ...] = ((0,),)
     """Continuations to score; label vector `i` is `(-1 - i,)`. The default only marks a place."""
     labels: tuple[int, ...] = ()
-    """The label that each answer spells. With none, the answers are targets, not rivals."""
+    """The label that each answer spells. If there are none, every answer is a right one."""
     gold: int = 0
+    """The index of the right label."""
     target_probs: tuple[float, ...] = ()
     """The labels' probabilities to learn, if they aren't all on `gold`."""
     mean: bool = False
     """Whether a label's score is the mean over its tokens, and not the sum."""
     absolute: bool = False
     """Whether the scores must be true log-probabilities, and not only up to a constant."""
+    second_segment_start: int | None = None
+    """The index in `tokens` from which the token type is 1; None if it is 0 throughout."""
+    answer_prefix: str = ""
+    """The space, if any, that joins the answer to the input and is no part of its text."""

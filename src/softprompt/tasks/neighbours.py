@@ -1,7 +1,7 @@
 """Which texts are most alike, by the mean of a sentence encoder's states."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,16 @@ LONGEST = 256
 
 
 class Neighbours:
-    def __init__(self, embedder: str, texts: Sequence[str]) -> None:
-        self._embedder, self._texts = embedder, texts
+    def __init__(self, embedder: str, texts: Sequence[str], function=None) -> None:
+        self._embed, self._texts = function or partial(embed, embedder), texts
 
     @cached_property
     def _vectors(self) -> np.ndarray:
-        return embed(self._embedder, self._texts)
+        return self._embed(self._texts)
 
     def rank(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         """For each text, the indices of its neighbours, nearest first."""
-        cosines = (self._vectors @ vector for vector in embed(self._embedder, texts))
+        cosines = (self._vectors @ vector for vector in self._embed(texts))
         return (np.argsort(-row, kind="stable") for row in cosines)
 
 

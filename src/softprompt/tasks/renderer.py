@@ -1,6 +1,6 @@
 """Turn a task's rows into examples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,7 @@ class Renderer:
         prefix: int = 0,
         label_vectors: bool = False,
         before_bos: bool = False,
+        embed: Callable[[Sequence[str]], Any] | None = None,
     ) -> None:
         self.task = task
         self.vocabulary = vocabulary
@@ -46,7 +47,7 @@ class Renderer:
         most = max(self.limit, 0) * CHARACTERS_PER_TOKEN
         self.layout = Layout(task, vocabulary, spec, soft, before_bos, most)
         self.truncator = Truncator(self.layout, task.columns, self.limit)
-        self._shots = DemonstrationSelector(task, self.layout.shots)
+        self._shots = DemonstrationSelector(task, self.layout.shots, embed)
         self._label_vectors = label_vectors
         self._verbalizers: dict[bool, Verbalizer] = {}
         if label_vectors:
@@ -71,6 +72,10 @@ class Renderer:
         if self.kind == "masked":
             return replace(generation, max_new_tokens=1, num_beams=1)
         return generation
+
+    def clean_answer(self, text: str, tokens: Sequence[int], example: Example) -> str:
+        """The answer in `text`, which was decoded from the `tokens` generated for `example`."""
+        return text.strip()
 
     def encode_for_generation(
         self,

@@ -1,5 +1,6 @@
 """A task in words: its template, answers and options."""
 
+import datetime
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
@@ -19,11 +20,14 @@ from softprompt.tasks.answers import (
 from softprompt.tasks.generation import GenerationOptions
 from softprompt.tasks.rows import Row, as_text, as_unicode, get_cell, map_rows, normalize_name
 from softprompt.tasks.template import Field, parse, show
+from softprompt.tasks.versions import CURRENT_VERSION, RULES
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 SEPARATOR = "\n\n"
 MOST_DRAWS = 64
 LONGEST_TEXT = 10**6
+MAX_SAVED_BYTES = 40 * 2**20
+"""The most that a task takes of a file's header: as JSON in UTF-8, quoted as a JSON string."""
 MOST_SHOWN = 2**25
 """Characters in all of a task's demonstrations, once they fill its template."""
 
@@ -70,8 +74,11 @@ class Task:
         calibrate: bool = False,
         chat: bool = False,
         system: str | None = None,
+        chat_options: Mapping[str, Any] | None = None,
+        chat_date: str | None = None,
         generation: Mapping[str, Any] | None = None,
         max_length: int | None = None,
+        rendering_version: int = CURRENT_VERSION,
     ) -> None:
         _require(str, template=template, embedder=embedder, separator=separator)
         _require(str | None, target=target, instruction=instruction, system=system)
@@ -87,6 +94,12 @@ class Task:
         self.normalize, self.regression, self.calibrate = normalize, regression, calibrate
         self.instruction, self.separator, self.embedder = instruction, separator, embedder
         self.chat, self.system = chat, system
+        self.rendering_version = require_count("rendering_version", rendering_version, 1, 2)
+        self.rules = RULES[rendering_version]
+        self.chat_options = dict(chat_options or {})
+        self.chat_date = chat_date
+        if chat and chat_date is None and self.rules.follows_assistant_turn:
+            self.chat_date = datetime.date.today().isoformat()
         self.nearest = None if nearest is None else require_count("nearest", nearest)
         self.draws = None if draws is None else require_count("draws", draws, most=MOST_DRAWS)
         self.max_length = None if max_length is None else require_count("max_length", max_length)
@@ -122,6 +135,10 @@ class Task:
         """A copy with other options, as in `task.replace(demonstrations=rows)`."""
         return Task(**{**self.to_dict(), "labels": self.verbalizer or None, **changes})
 
+    def rendered_like(self, other: "Task") -> "Task":
+        """A copy with the `rendering_version` and `chat_date` of an earlier task."""
+        return self.replace(rendering_version=other.rendering_version, chat_date=other.chat_date)
+
     def to_dict(self) -> dict[str, Any]:
         """The task as JSON values, less the options that have their default."""
         values: dict[str, Any] = {
@@ -140,7 +157,9 @@ class Task:
         return values
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Task":
+    def from_dict(cls, values: Mapping[str, Any], format_version: int = 2) -> "Task":
+        if format_version == 1:
+            values = {**values, "rendering_version": 1}
         # Labels are saved as pairs, since JSON's keys can't be numbers.
         return cls(**{**values, "labels": dict(values["labels"]) or None})
 

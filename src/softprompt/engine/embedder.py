@@ -1,0 +1,47 @@
+"""Sentence embeddings, by which demonstrations and candidates are compared."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from softprompt.errors import SoftpromptError, first_line
+
+MAX_TOKENS = 256
+MAX_CHARACTERS = 16 * MAX_TOKENS
+"""Text is clipped to this before it is tokenised, so that a huge cell costs little."""
+BATCH_SIZE = 64
+
+
+def embed(embedder: str, texts: Sequence[str]) -> np.ndarray:
+    """A unit vector for each text: the mean of the hidden states of the model named `embedder`."""
+    model, tokenizer = load_embedder(embedder)
+    vectors = np.empty((len(texts), model.config.hidden_size), np.float32)
+    by_length = np.argsort([len(text) for text in texts])  # So that little of a batch is padding.
+    for start in range(0, len(texts), BATCH_SIZE):
+        indices = by_length[start : start + BATCH_SIZE]
+        encoded = tokenizer([texts[index][:MAX_CHARACTERS] for index in indices])
+        input_ids = [ids[:MAX_TOKENS] for ids in encoded.input_ids]
+        batch = tokenizer.pad({"input_ids": input_ids}, return_tensors="pt")
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            hidden_states = model(**batch)[0]  # [batch, seq, hidden]
+            total = (hidden_states * batch.attention_mask[..., None]).sum(1)  # [batch, hidden]
+        vectors[indices] = torch.nn.functional.normalize(total).numpy()
+    return vectors
+
+
+@lru_cache(2)
+def load_embedder(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """A stranger's prompt file may name the model, so it can bring neither code nor a pickle."""
+    try:
+        model = AutoModel.from_pretrained(
+            name, trust_remote_code=False, use_safetensors=True, dtype="float32"
+        )
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, model_max_length=10**6
+        )
+    except (OSError, ValueError) as error:
+        raise SoftpromptError(f"Can't load the embedder {name!r}: {first_line(error)}") from error
+    return model, tokenizer
