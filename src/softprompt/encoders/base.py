@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from softprompt.errors import require_count
+from softprompt.tasks import Label
 from softprompt.tasks.template import MAX_SOFT_TOKENS
 
 
@@ -31,11 +32,13 @@ class Prompt:
     shifts: bool = False
 
     def tensors(self) -> dict[str, Tensor]:
+        """Return the tensors that it has, by their names in a prompt file."""
         named = {"embeddings": self.embeddings, "label_vectors": self.label_vectors}
         named |= {f"prefix.{site}": prefix for site, prefix in self.prefixes.items()}
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     def digest(self) -> str:
+        """Return a short hash of the tensors' values."""
         state = hashlib.sha256()
         for tensor in self.tensors().values():
             state.update(tensor.detach().float().cpu().contiguous().numpy().data)
@@ -43,11 +46,17 @@ class Prompt:
 
     @property
     def placement(self) -> dict[str, bool]:
+        """The options that say where the tensors go, as `from_tensors` takes them."""
         return {"before_bos": self.before_bos, "shifts": self.shifts}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], **placement: bool) -> "Prompt":
-        prefixes = {n.removeprefix("prefix."): t for n, t in tensors.items() if "prefix." in n}
+        """Make a prompt from what another's `tensors()` and `placement` gave."""
+        prefixes = {
+            name.removeprefix("prefix."): tensor
+            for name, tensor in tensors.items()
+            if name.startswith("prefix.")
+        }
         return cls(tensors.get("embeddings"), prefixes, tensors.get("label_vectors"), **placement)
 
 
@@ -68,6 +77,7 @@ class Setting:
         embed: From ids to `[tokens, width]` embeddings.
         embed_output: From ids to their `[tokens, features]` rows of the output layer.
         activations: From embeddings to the keys and values that the backbone computes for them.
+        labels: The labels' names, in the order of `label_words`.
     """
 
     width: int
@@ -82,6 +92,7 @@ class Setting:
     embed: Callable[[Sequence[int]], Tensor]
     embed_output: Callable[[Sequence[int]], Tensor]
     activations: Callable[[Tensor], dict[str, Tensor]]
+    labels: Sequence[Label] = ()
 
 
 class PromptEncoder(nn.Module, ABC):
@@ -108,25 +119,29 @@ class PromptEncoder(nn.Module, ABC):
 
     @abstractmethod
     def build(self, setting: Setting) -> None:
-        """Create the parameters. `add_task` calls this once."""
+        """Create the parameters, with the shapes that `setting` gives. `add_task` calls it once."""
 
     @abstractmethod
     def forward(self) -> Prompt:
-        """The tensors, as the parameters now make them."""
+        """Compute the prompt's tensors from the parameters, and return them as a `Prompt`."""
 
     def choose_length(self, setting: Setting, usual: int) -> None:
-        """Unless a length was given, take the template's, or else `usual` if there is room."""
+        """Set `self.length`, unless the user gave one.
+
+        It becomes the number of learned tokens that the template asks for. If the template asks
+        for none, it is `usual`, the method's default, or less where the backbone has little room.
+        """
         self.length = self.length or setting.placed or min(usual, setting.spare)
 
     def token_parameters(self) -> list[nn.Parameter]:
-        """Those that hold a vector per token, shaped as embeddings or as a prefix.
+        """Return the parameters that hold a vector per token, shaped as embeddings or as a prefix.
 
         The trainer has a faster optimiser for these, and uses Adam for the rest.
         """
         return []
 
     def voters(self) -> list["PromptEncoder"]:
-        """The encoders whose prompts answer a row: itself, unless it is an ensemble."""
+        """Return the encoders whose prompts answer a row: this one, unless it is an ensemble."""
         return [self]
 
     def unfreeze(self) -> None:

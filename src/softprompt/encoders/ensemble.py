@@ -10,9 +10,12 @@ from softprompt.errors import SoftpromptError
 
 
 class Ensemble(PromptEncoder):
+    """Holds the `members`, whose prompts each answer every row. It can't be trained."""
+
     def __init__(self, members: Sequence[SavedPrompt]) -> None:
         super().__init__(members[0].length)
-        self.members, self.method = nn.ModuleList(members), members[0].method
+        self.members = nn.ModuleList(members)
+        self.method = members[0].method
 
     def build(self, setting: Setting) -> None:
         """There is nothing to create."""

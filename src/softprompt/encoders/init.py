@@ -47,6 +47,7 @@ def noise(setting: Setting, length: int) -> Tensor:
 
 
 def checked(init: object) -> Initialiser:
+    """Return a method's `init` argument, or refuse it if it is not an initialiser."""
     if not callable(init) or init is text:
         raise SoftpromptError(
             "init must be sp.init.text('...'), sp.init.labels, sp.init.vocabulary, sp.init.noise "

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from softprompt.encoders import init as initialisers
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
-from softprompt.encoders.prompt_tuning import usual_length
+from softprompt.encoders.prompt_tuning import default_length
 from softprompt.encoders.reparameterization import Reparameterized
 from softprompt.errors import SoftpromptError, require_count, short_repr
 
@@ -17,10 +17,13 @@ class PTuning(PromptEncoder):
     """Learn input embeddings through a network that is dropped on saving.
 
     Args:
+        length: The number of embeddings: by default 64 where they lead on a decoder, or else 20.
         network: `"lstm"` for a two-layer bidirectional LSTM and then an MLP, or `"mlp"`.
             All tokens pass through as one sequence, wherever the template puts them.
         hidden: The network's width.
+        init: Where the embeddings start; one of the functions in `sp.init`.
         before_bos: Put leading tokens before the model's BOS, which is where PEFT has them.
+        seed: Seeds the network's weights, and whatever the start draws at random.
     """
 
     learning_rate = 0.0005
@@ -40,23 +43,24 @@ class PTuning(PromptEncoder):
             raise SoftpromptError(f"network must be 'lstm' or 'mlp', but is {short_repr(network)}.")
         require_count("hidden", hidden, 2, 2**16)
         self.network = network
-        self.hidden = hidden - hidden % 2
+        self.hidden = hidden - hidden % 2  # Each direction of the LSTM takes half.
         self.before_bos = bool(before_bos)
         self.init = initialisers.checked(init)
 
     def build(self, setting: Setting) -> None:
-        self.choose_length(setting, usual_length(setting))
+        self.choose_length(setting, default_length(setting))
         hidden = self.hidden
         network = nn.Sequential(
             nn.Linear(hidden, hidden), nn.ReLU(), _Output(self.length, hidden, setting.width)
         )
         if self.network == "lstm":
             network.insert(0, _BidirectionalLSTM(hidden))
-        seeds = torch.randn(self.length, hidden)
-        self.embeddings = Reparameterized(self.init(setting, self.length), seeds, network)
+        network_input = torch.randn(self.length, hidden)
+        start = self.init(setting, self.length)  # [length, width]
+        self.embeddings = Reparameterized(start, network_input, network)
 
     def token_parameters(self) -> list[nn.Parameter]:
-        return [p for m in self.modules() if isinstance(m, _Output) for p in m.parameters()]
+        return [module.vectors for module in self.modules() if isinstance(module, _Output)]
 
     def forward(self) -> Prompt:
         return Prompt(embeddings=self.embeddings(), before_bos=self.before_bos)
@@ -67,11 +71,12 @@ class _BidirectionalLSTM(nn.Module):
         super().__init__()
         self.lstm = nn.LSTM(width, width // 2, num_layers=2, bidirectional=True)
 
-    def forward(self, seeds: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
         # cuDNN's LSTM has no backward pass in eval mode.
         self.lstm.train()
+        outputs, _ = self.lstm(inputs)  # [length, hidden]
         # Its outputs start small and alike, and left so, all the tokens learn the same thing.
-        return F.layer_norm(self.lstm(seeds)[0], seeds.shape[-1:])
+        return F.layer_norm(outputs, outputs.shape[-1:])
 
 
 class _Output(nn.Module):

@@ -5,9 +5,11 @@ from torch import Tensor, nn
 
 from softprompt.encoders import init as initialisers
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
+from softprompt.encoders.label_vectors import initial_label_vectors, needs_label_vectors
 from softprompt.encoders.reparameterization import Reparameterized
 from softprompt.errors import SoftpromptError, require_count
-from softprompt.tasks.verbalizer import MANY_LABELS
+
+DEFAULT_LENGTH = 32
 
 
 class PrefixTuning(PromptEncoder):
@@ -16,12 +18,15 @@ class PrefixTuning(PromptEncoder):
     They start as those that the backbone itself computes for `init`'s tokens.
 
     Args:
+        length: The number of keys and values at each layer; 32 by default.
         mlp: Learn each site's prefix through an MLP, which is dropped on saving.
         hidden: That MLP's width.
         decoder_only: On an encoder-decoder, leave out the encoder and cross-attention, as PEFT
             does. No gradient then passes through the encoder.
         label_vectors: Also learn an output vector per label, started from its words, so that one
             position scores every label. By default this is done for more than 20 labels.
+        init: The tokens to start from; one of the functions in `sp.init`.
+        seed: Seeds the MLP's weights, and whatever the start draws at random.
     """
 
     learning_rate = 0.06
@@ -48,7 +53,7 @@ class PrefixTuning(PromptEncoder):
             self.learning_rate = 0.002
 
     def build(self, setting: Setting) -> None:
-        self.choose_length(setting, 32)
+        self.choose_length(setting, DEFAULT_LENGTH)
         self.sites = nn.ModuleDict()
         starts = setting.activations(self.init(setting, self.length))
         if self.decoder_only:
@@ -57,16 +62,16 @@ class PrefixTuning(PromptEncoder):
             starts = {"decoder": starts["decoder"]}
         for site, start in starts.items():
             if self.mlp:
-                seeds = torch.randn(self.length, self.hidden)
-                self.sites[site] = Reparameterized(
-                    start, seeds, _MLP(self.hidden, *setting.sites[site])
-                )
+                network_input = torch.randn(self.length, self.hidden)
+                network = _MLP(self.hidden, *setting.sites[site])
+                self.sites[site] = Reparameterized(start, network_input, network)
             else:
                 self.sites[site] = Reparameterized(start)
-        words = setting.label_words
-        wanted = len(words) > MANY_LABELS if self.label_vectors is None else self.label_vectors
-        means = [setting.embed_output(setting.tokenize(word)).mean(0) for word in words if wanted]
-        self.labels = Reparameterized(torch.stack(means)) if means else None
+
+        wanted = needs_label_vectors(setting) if self.label_vectors is None else self.label_vectors
+        self.labels: Reparameterized | None = None
+        if wanted and setting.label_words:
+            self.labels = Reparameterized(initial_label_vectors(setting))
 
     def token_parameters(self) -> list[nn.Parameter]:
         return [] if self.mlp else list(self.sites.parameters())
@@ -84,5 +89,9 @@ class _MLP(nn.Module):
         self.inner = nn.Linear(hidden, hidden)
         self.outer = nn.Linear(hidden, layers * 2 * heads * head_size)
 
-    def forward(self, seeds: Tensor) -> Tensor:
-        return self.outer(self.inner(seeds).tanh()).unflatten(1, self.shape).movedim(0, 2)
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden = self.inner(inputs).tanh()  # [length, hidden]
+        prefix = self.outer(hidden).unflatten(
+            1, self.shape
+        )  # [length, layers, 2, heads, head_size]
+        return prefix.movedim(0, 2)  # [layers, 2, length, heads, head_size]

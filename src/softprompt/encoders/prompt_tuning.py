@@ -7,7 +7,7 @@ from softprompt.encoders.base import Prompt, PromptEncoder, Setting
 from softprompt.encoders.reparameterization import Reparameterized
 
 
-def usual_length(setting: Setting) -> int:
+def default_length(setting: Setting) -> int:
     """More embeddings learn faster, and cost next to nothing where rows share them."""
     return 64 if setting.shared else 20
 
@@ -16,7 +16,10 @@ class PromptTuning(PromptEncoder):
     """Learn `length` input embeddings directly, starting from `init`.
 
     Args:
+        length: The number of embeddings: by default 64 where they lead on a decoder, or else 20.
+        init: Where they start; one of the functions in `sp.init`.
         before_bos: Put leading tokens before the model's BOS, which is where PEFT has them.
+        seed: Seeds whatever the start draws at random.
     """
 
     learning_rate = 0.15
@@ -34,11 +37,11 @@ class PromptTuning(PromptEncoder):
         self.init = initialisers.checked(init)
 
     def build(self, setting: Setting) -> None:
-        self.choose_length(setting, usual_length(setting))
+        self.choose_length(setting, default_length(setting))
         self.embeddings = Reparameterized(self.init(setting, self.length))
 
     def token_parameters(self) -> list[nn.Parameter]:
-        return [self.embeddings.seeds]
+        return [self.embeddings.delta]
 
     def forward(self) -> Prompt:
         return Prompt(embeddings=self.embeddings(), before_bos=self.before_bos)

@@ -5,29 +5,41 @@ from torch import Tensor, nn
 
 
 class Reparameterized(nn.Module):
-    """`start + rms(start) * change`, where the change begins at zero.
+    """A tensor that is learned as `start + rms(start) * change`, where the change begins at zero.
 
     Backbones' activations differ in scale a hundredfold, between models and between layers.
     Measuring steps against that scale lets one learning rate suit them all.
 
-    The change is free, or with `seeds` and a `network` it is `network(seeds)`, less its first
-    value. So a reparameterised prompt starts exactly at real activations, with no fitting.
+    The change is the parameter `delta` itself. With a `network`, it is `network(delta)` less the
+    network's first output, so the tensor still begins exactly at `start`, with no fitting.
+
+    Args:
+        start: `[rows, width]` vectors, or a `[layers, 2, length, heads, head_size]` prefix.
+        network_input: The first value of `delta`, if there is a network.
+        network: A module that maps `network_input` to a tensor of the shape of `start`.
     """
 
     origin: Tensor
     scale: Tensor
 
     def __init__(
-        self, start: Tensor, seeds: Tensor | None = None, network: nn.Module | None = None
+        self, start: Tensor, network_input: Tensor | None = None, network: nn.Module | None = None
     ) -> None:
         super().__init__()
-        # One scale for embeddings; for a prefix, one per layer's keys and one per layer's values.
-        scale = start.square().mean(tuple(range(start.ndim))[-3:], keepdim=True).sqrt()
-        self.register_buffer("scale", torch.where(scale > 0, scale, 1.0))
-        self.seeds = nn.Parameter(torch.zeros_like(start) if seeds is None else seeds)
-        self.network = network or nn.Identity()
+        # Vectors have one scale. A prefix has one for each layer's keys and one for its values.
+        scale_dims = (0, 1) if start.ndim == 2 else (2, 3, 4)
+        rms = start.square().mean(scale_dims, keepdim=True).sqrt()
+        self.register_buffer("scale", torch.where(rms > 0, rms, 1.0))
+        if network_input is None:
+            network_input = torch.zeros_like(start)
+        self.delta = nn.Parameter(network_input)
+        self.network = nn.Identity() if network is None else network
         with torch.no_grad():
-            self.register_buffer("origin", start - self.scale * self.network(self.seeds))
+            self.register_buffer("origin", start - self.scale * self.network(self.delta))
 
     def forward(self) -> Tensor:
-        return torch.addcmul(self.origin, self.scale, self.network(self.seeds))
+        return torch.addcmul(self.origin, self.scale, self.network(self.delta))
+
+    @property
+    def seeds(self) -> Tensor:
+        return self.delta
