@@ -2,5 +2,6 @@
 
 from softprompt.training.history import History
 from softprompt.training.trainer import Trainer
+from softprompt.training.validation import EvalResult, validate
 
-__all__ = ["History", "Trainer"]
+__all__ = ["EvalResult", "History", "Trainer", "validate"]

@@ -135,12 +135,12 @@ class Run:
         assert task_state.validation is not None
         with self._precision():
             verdict = task_state.validation.run(self.accelerator)
-        if not math.isfinite(verdict.figures["loss"]):
+        if not math.isfinite(verdict.metrics["loss"]):
             raise Diverged(_divergence(task_state, "validation loss"))
-        record = self._note(self.history.validations, task_state, "validation", verdict.figures)
+        record = self._note(self.history.validations, task_state, "validation", verdict.metrics)
         if best := task_state.consider(verdict):
             self.history.best[task_state.name] = record
-        figures = ", ".join(f"{name} {value:.4g}" for name, value in verdict.figures.items())
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in verdict.metrics.items())
         self._say(
             f"{task_state.name}, step {record['step']}: validation {figures}{' (best)' * best}"
         )

@@ -16,6 +16,7 @@ from softprompt.errors import SoftpromptError
 from softprompt.model import PromptModel
 from softprompt.tasks import TruncationStats
 from softprompt.tasks.rows import map_rows
+from softprompt.training.distributed import start_accelerator
 from softprompt.training.sampler import digest
 
 _RECORD = ("task", "step", "seconds", "loss")
@@ -23,7 +24,7 @@ _RECORD = ("task", "step", "seconds", "loss")
 
 @dataclass(frozen=True)
 class EvalResult:
-    figures: dict[str, float]
+    metrics: dict[str, float]
     rank: list[float]
     """Higher is better: the first metric, and then the lower loss."""
     only_label: Any
@@ -75,9 +76,15 @@ class Validation:
 
         results = sorted(gather_object(list(zip(own, losses, answers, strict=True))))
         predictions = [answer for _, _, answer in results]
-        figures = metrics.measure(self.metrics, predictions, self._references, _RECORD)
+        scores = metrics.measure(self.metrics, predictions, self._references, _RECORD)
         loss = statistics.fmean(loss for _, loss, _ in results)
         stuck = task.labels and len(set(predictions)) == 1 and len(set(self._references)) > 1
-        first = [-math.inf if math.isnan(value) else value for value in figures.values()][:1]
+        first = [-math.inf if math.isnan(value) else value for value in scores.values()][:1]
         rank = [*first, -loss]
-        return EvalResult({**figures, "loss": loss}, rank, predictions[0] if stuck else None)
+        return EvalResult({**scores, "loss": loss}, rank, predictions[0] if stuck else None)
+
+
+def validate(model: PromptModel, name: str, data: Any, metrics: Any = None) -> EvalResult:
+    """Score a task on held-out rows, as the trainer does when it picks the best step."""
+    validation = Validation(model, name, data, metrics, TruncationStats())
+    return validation.run(start_accelerator(None, None))
