@@ -11,6 +11,7 @@ import torch
 
 from softprompt.encoders import Prompt, PromptEncoder, Setting
 from softprompt.engine import ModelRunner
+from softprompt.engine.embedder import embed
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks import Renderer, Task, Vocabulary
 from softprompt.tasks.template import Soft
@@ -56,6 +57,7 @@ class BoundTask:
             backbone.offset(prompt),
             vectors,
             prompt.before_bos,
+            embed=partial(embed, task.embedder),
         )
         if encoder is not None:
             encoder.built = True

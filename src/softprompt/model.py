@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -20,7 +20,7 @@ from softprompt.files import hub, sharing
 from softprompt.files.identity import Identity
 from softprompt.files.prompt_file import PromptFile
 from softprompt.metrics import Metric, choose, measure
-from softprompt.tasks import Example, Label, Task, TruncationStats, Vocabulary
+from softprompt.tasks import Example, Label, Task, TokenIds, TruncationStats, Vocabulary
 from softprompt.tasks.example import Kind
 from softprompt.tasks.rows import Row, map_rows
 
@@ -98,6 +98,31 @@ class PromptModel(nn.Module):
     def tasks(self) -> dict[str, Task]:
         """Each task by its name, in the order of adding."""
         return {name: bound_task.task for name, bound_task in list(self._bound_tasks.items())}
+
+    @property
+    def sentinel_ids(self) -> list[int]:
+        """The ids of T5's first two span markers, such as `<extra_id_0>`. Others have none."""
+        return list(self.vocabulary.sentinels)
+
+    def get_task(self, name: str) -> Task:
+        """Return the task called `name`, or raise an error that lists the model's tasks."""
+        return self.bound_task(name).task
+
+    def tokenize(self, texts: Sequence[str]) -> list[TokenIds]:
+        """Return each text's token ids, as it reads in running text after a space.
+
+        No special token is added, and one that is spelt out in a text is read as plain text.
+        """
+        return self.vocabulary.encode_answers(texts)
+
+    def generation_options(self, task: str | None = None, **options: Any) -> dict[str, Any]:
+        """Return every option that `generate` would use for a task, under transformers' names.
+
+        `options` override the task's, as they do there. `"eos_token_id"` lists the end tokens.
+        """
+        renderer = self.bound_task(self._name(task)).renderer
+        chosen = asdict(renderer.generation(options))
+        return {**chosen, "eos_token_id": list(renderer.layout.eos_ids)}
 
     def train(self, mode: bool = True) -> Self:
         """Set the prompts' mode. The backbone's dropout stays off."""
