@@ -141,6 +141,7 @@ def _setting(task: Task, backbone: ModelRunner, vocabulary: Vocabulary) -> Setti
         embed=lambda ids: stack.embed(list(ids)).float().cpu(),
         embed_output=lambda ids: backbone.head.embed(list(ids)).float().cpu(),
         activations=activations,
+        labels=task.labels,
     )
 
 
