@@ -30,6 +30,10 @@ class EvalResult:
     only_label: Any
     """The one label that was predicted for rows of several, or None."""
 
+    @property
+    def figures(self) -> dict[str, float]:
+        return self.metrics
+
 
 class Validation:
     """By default a classifier is judged by accuracy, and a generator by its loss."""
