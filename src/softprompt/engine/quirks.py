@@ -89,3 +89,18 @@ def _unshare_layers(encoder: Any) -> None:
     runs = [clone(groups[int(layer / (layers / len(groups)))]) for layer in range(layers)]
     encoder.albert_layer_groups = nn.ModuleList(runs).eval()
     encoder.config.num_hidden_groups = layers
+
+
+def is_quantized(weight: Tensor) -> bool:
+    """bitsandbytes and torchao keep a quantised weight in a tensor class of their own."""
+    return type(weight) is not nn.Parameter or not weight.is_floating_point()
+
+
+def precision(model: nn.Module) -> str:
+    """How coarsely a model computes: "full", "half" or "quantized"."""
+    weights = list(model.parameters())
+    if getattr(model, "is_quantized", False) or any(map(is_quantized, weights)):
+        return "quantized"
+    if any(weight.element_size() < 4 for weight in weights):
+        return "half"
+    return "full"
