@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from softprompt import engine
 from softprompt.cli import main
-from softprompt.tasks import neighbours
+from softprompt.engine import embedder
 
 # Tiny tensors only lose time to threads, and no test may need the network.
 torch.set_num_threads(1)
@@ -52,7 +52,7 @@ def stand_ins(monkeypatch):
 
     model, tokenizer = tiny.backbone("bert")
     monkeypatch.setattr(engine, "load", stand_in)
-    monkeypatch.setattr(neighbours, "_load", lambda _: (model.bert, tokenizer))
+    monkeypatch.setattr(embedder, "load_embedder", lambda _: (model.bert, tokenizer))
 
 
 @pytest.fixture

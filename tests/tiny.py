@@ -53,8 +53,11 @@ def _wordpiece():
     core = Tokenizer(models.WordPiece({t: i for i, t in enumerate(tokens)}, unk_token="[UNK]"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     frame = [("[CLS]", 0), ("[SEP]", 2)]
-    core.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", None, frame)
-    return core, {f"{n}_token": f"[{n.upper()}]" for n in ("cls", "pad", "sep", "unk", "mask")}
+    pair = "[CLS] $A [SEP] $B:1 [SEP]:1"
+    core.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", pair, frame)
+    options = {f"{n}_token": f"[{n.upper()}]" for n in ("cls", "pad", "sep", "unk", "mask")}
+    options["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    return core, options
 
 
 @cache

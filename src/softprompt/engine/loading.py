@@ -1,115 +1,119 @@
-"""Load a transformers model and wrap it, or refuse it with the reason."""
+"""Load a transformers model by name, on the right device and in the right dtype."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import parse_flag_from_env
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from softprompt.engine.probe import probe
-from softprompt.engine.runner import (
-    DecoderRunner,
-    EncoderDecoderRunner,
-    MaskedLMRunner,
-    ModelRunner,
-)
-from softprompt.engine.stack import UnsupportedModel
-from softprompt.errors import SoftpromptError, first_line, format_list, short_repr
+from softprompt.engine.pretrained import load_pretrained
+from softprompt.engine.tokenizer_backend import with_tokenizers_backend
+from softprompt.engine.wrapping import auto_class_for, wrap
+from softprompt.errors import SoftpromptError, first_line, short_repr
+
+__all__ = ["load", "load_embedder", "with_tokenizers_backend", "wrap"]
 
 _DTYPES = {
-    **dict.fromkeys(["float32", "fp32"], torch.float32),
-    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
-    **dict.fromkeys(["float16", "fp16"], torch.float16),
-}
-_SOURCE = ("trust_remote_code", "revision", "token", "cache_dir", "local_files_only", "subfolder")
-_AUTO = {
-    DecoderRunner: "AutoModelForCausalLM",
-    EncoderDecoderRunner: "AutoModelForSeq2SeqLM",
-    MaskedLMRunner: "AutoModelForMaskedLM",
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
 }
 
 
-def load(name: str, dtype: Any, device: Any, **options: Any) -> tuple[Any, Any]:
-    """A model and its tokenizer. `options` go to transformers' `from_pretrained`."""
-    dtype = _DTYPES.get(dtype, dtype)
-    if dtype not in (None, "auto", *_DTYPES.values()):
-        raise SoftpromptError(
-            f"dtype must be float32, bfloat16 or float16, but is {short_repr(dtype)}."
+def load(
+    name: str, dtype: torch.dtype | str | None, device: torch.device | str | None, **options: Any
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Load a backbone and its tokenizer.
+
+    Args:
+        name: The folder or Hub name of a model, or of a LoRA adapter, which brings its base model.
+        dtype: By default float32 on a CPU, and the checkpoint's own elsewhere.
+        device: By default this process's accelerator, if there is one.
+        options: These go to transformers' `from_pretrained`. Pass `use_safetensors=True` for a
+            name that came from someone else's file: no pickle is then opened.
+    """
+    device = _default_device() if device is None else _require_device(device)
+    options["dtype"] = _choose_dtype(dtype, options.pop("torch_dtype", None), device)
+    if device.type != "cpu":
+        options.setdefault("device_map", device)
+    with _explain_failure("model", name):
+        model, tokenizer = load_pretrained(name, auto_class_for, options)
+    return model, with_tokenizers_backend(tokenizer)
+
+
+def load_embedder(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Load an encoder without a head, in float32 on the CPU, and its tokenizer.
+
+    A stranger's prompt file may name it, so it can bring neither code nor a pickle.
+    """
+    options = {"dtype": torch.float32, "use_safetensors": True}
+    with _explain_failure("embedder", name):
+        model, tokenizer = load_pretrained(
+            name, lambda _: transformers.AutoModel, options, unused_modules=("pooler.",)
         )
-    # Said outright, or transformers would offer to run a stranger's code.
-    options.setdefault("trust_remote_code", False)
-    source = {key: options[key] for key in _SOURCE if key in options}
-    device = _default_device() if device is None else _usable(device)
-    dtype = dtype or (torch.float32 if device.type == "cpu" else "auto")
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise SoftpromptError(f"Can't load the model {name!r}: there is no such folder.")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, **source)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
-        auto = getattr(transformers, _AUTO[_adapter(config)])
-        if device.type != "cpu":
-            options.setdefault("device_map", device)
-        model, report = auto.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
-        raise SoftpromptError(
-            f"Can't load the model {name!r}: {first_line(error)} "
-            "(Expected a model's name on the Hugging Face Hub, or a folder that holds one.)"
-        ) from error
-    if report["missing_keys"]:
-        raise SoftpromptError(
-            f"{name!r} has no weights for {format_list(sorted(report['missing_keys']), 3)}, so they "
-            "would be random. Use a checkpoint that has its language-modelling head."
-        )
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise SoftpromptError(f"{name!r} has no tokenizer. Save one there with save_pretrained.")
+    # Callers cut long texts themselves, so the tokenizer need not warn of them.
+    tokenizer.model_max_length = 10**6
     return model, tokenizer
 
 
-def wrap(model: Any) -> ModelRunner:
-    if not isinstance(model, transformers.PreTrainedModel):
-        raise SoftpromptError(
-            f"Expected a transformers model, but found {type(model).__name__}. "
-            "To load one by name, use PromptModel.from_pretrained."
-        )
-    adapter = _adapter(model.config)
-    name = type(model).__name__ + (f" ({model.name_or_path})" if model.name_or_path else "")
-    if model.get_output_embeddings() is None:
-        raise SoftpromptError(
-            f"{name} has no language-modelling head. Load it with {_AUTO[adapter]}."
-        )
+@contextmanager
+def _explain_failure(role: str, name: str) -> Iterator[None]:
+    opening = f"Can't load the {role} {name!r}:"
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise SoftpromptError(f"{opening} there is no such folder.")
     try:
-        if not model._supports_attention_backend and not model._can_set_attn_implementation():
-            raise UnsupportedModel(
-                "it doesn't compute attention through transformers' AttentionInterface"
-            )
-        runner = adapter(model)
-        probe(runner)
-    except (MemoryError, torch.OutOfMemoryError):
+        yield
+    except SoftpromptError as error:
+        raise SoftpromptError(f"{opening} {error}") from None
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
-    except Exception as error:
-        failure = f"it fails on a packed batch ({first_line(error)})"
-        reason = error if isinstance(error, UnsupportedModel) else failure
+    except OSError as error:
         raise SoftpromptError(
-            f"{name} can't be run exactly: {reason}. Choose a backbone from a supported family, "
-            "such as Llama, Qwen, GPT-2, T5, BART, BERT or RoBERTa."
+            f"{opening} {first_line(error)} "
+            "(Expected a model's name on the Hugging Face Hub, or a folder that holds one.)"
         ) from error
-    model.requires_grad_(False).eval()
-    return runner
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        RuntimeError,
+        ImportError,
+        SafetensorError,
+        StrictDataclassError,
+    ) as error:
+        raise SoftpromptError(f"{opening} {first_line(error)}") from error
 
 
-def _adapter(config: Any) -> Any:
-    if config.is_encoder_decoder:
-        return EncoderDecoderRunner
-    fills_masks = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    return (
-        MaskedLMRunner
-        if fills_masks and not getattr(config, "is_decoder", False)
-        else DecoderRunner
+def _choose_dtype(
+    dtype: torch.dtype | str | None, torch_dtype: torch.dtype | str | None, device: torch.device
+) -> torch.dtype | str:
+    """`torch_dtype` is transformers' older name for `dtype`."""
+    if dtype is not None and torch_dtype is not None:
+        raise SoftpromptError("dtype and torch_dtype are one option. Pass only dtype.")
+    if dtype is None:
+        dtype = torch_dtype
+    if dtype is None:
+        return torch.float32 if device.type == "cpu" else "auto"
+    if isinstance(dtype, str) and dtype in _DTYPES:
+        return _DTYPES[dtype]
+    if dtype == "auto" or dtype in _DTYPES.values():
+        return dtype
+    raise SoftpromptError(
+        f"dtype must be float32, bfloat16 or float16, but is {short_repr(dtype)}."
     )
 
 
-def _usable(device: Any) -> torch.device:
+def _require_device(device: torch.device | str) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:
@@ -119,7 +123,9 @@ def _usable(device: Any) -> torch.device:
 
 
 def _default_device() -> torch.device:
+    """The device that accelerate would give this process."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+    if accelerator is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
         return torch.device("cpu")
-    return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0)))
+    local_rank = max(int(os.environ.get("LOCAL_RANK", 0)), 0)
+    return torch.device(accelerator.type, local_rank % torch.accelerator.device_count())

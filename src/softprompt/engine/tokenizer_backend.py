@@ -1,0 +1,57 @@
+"""Give a tokenizer that is written in Python a `tokenizers` backend with the same ids."""
+
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from softprompt.engine.pretrained import quiet_transformers
+from softprompt.errors import SoftpromptError
+
+
+def with_tokenizers_backend(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Return `tokenizer` if the `tokenizers` library backs it, or else an equivalent that it does.
+
+    Templates need that backend for its offsets, and to keep special tokens out of a row's text.
+    """
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer
+    # By name, since importing these classes is slow, and Mistral's needs mistral-common.
+    class_name = type(tokenizer).__name__
+    if class_name == "ByT5Tokenizer":
+        return _convert_byt5(tokenizer)
+    if class_name == "MistralCommonBackend":
+        with quiet_transformers():
+            return AutoTokenizer.from_pretrained(
+                tokenizer.name_or_path, mistral_format=False, trust_remote_code=False
+            )
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise SoftpromptError(
+            f"Expected a transformers tokenizer, but found {class_name}. "
+            "Load one with AutoTokenizer.from_pretrained."
+        )
+    raise SoftpromptError(
+        f"{class_name} is written in Python, and templates need a tokenizer that the `tokenizers` "
+        "library backs. Choose a checkpoint that has a tokenizer.json."
+    )
+
+
+def _convert_byt5(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerFast:
+    """ByT5's ids are its special tokens, then the 256 bytes, then its sentinels."""
+    added_tokens = tokenizer.added_tokens_decoder
+    vocabulary = {f"<0x{byte:02X}>": tokenizer.offset + byte for byte in range(256)}
+    vocabulary |= {token.content: token_id for token_id, token in added_tokens.items()}
+    # No character is in the vocabulary, so each falls back to its UTF-8 bytes.
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.add_special_tokens(list(added_tokens.values()))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    eos = tokenizer.eos_token
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"$A {eos}", pair=f"$A {eos} $B {eos}", special_tokens=[(eos, vocabulary[eos])]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token=eos,
+        pad_token=tokenizer.pad_token,
+        unk_token=tokenizer.unk_token,
+        model_max_length=tokenizer.model_max_length,
+        name_or_path=tokenizer.name_or_path,
+    )

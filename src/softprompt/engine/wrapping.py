@@ -1,0 +1,198 @@
+"""Choose the runner for a transformers model, or refuse the model with the reason."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from softprompt.engine.pretrained import AutoClass, quiet_transformers
+from softprompt.engine.probe import probe
+from softprompt.engine.runner import (
+    DecoderRunner,
+    EncoderDecoderRunner,
+    MaskedLMRunner,
+    ModelRunner,
+)
+from softprompt.engine.stack import UnsupportedModel
+from softprompt.errors import SoftpromptError, first_line, format_list
+from softprompt.tasks.example import Kind
+
+_PACKED_RUNNERS = {
+    "decoder": DecoderRunner,
+    "encoder-decoder": EncoderDecoderRunner,
+    "masked": MaskedLMRunner,
+}
+# torch raises most failures of a device or a kernel as a plain RuntimeError.
+_DEVICE_ERROR = re.compile(
+    r"\b(cuda|cudnn|cublas|nccl|hip|mps|xpu|triton|onednn|mkldnn)(\b|_)|\bkernels?\b"
+    r"|out of memory|can't allocate memory|not implemented for|same device",
+    re.IGNORECASE,
+)
+
+
+def wrap(model: nn.Module) -> ModelRunner:
+    """Freeze a transformers model, or a PEFT model around one, and return a runner for it.
+
+    The runner has been checked against the model's own forward pass. A model that is refused is
+    left as it was.
+    """
+    model = _unwrap_peft(model)
+    if not isinstance(model, PreTrainedModel):
+        raise SoftpromptError(
+            f"Expected a transformers model, but found {type(model).__name__}. "
+            "To load one by name, use PromptModel.from_pretrained."
+        )
+    name = type(model).__name__
+    if model.name_or_path:
+        name += f" ({model.name_or_path})"
+    _require_trained_head(model, name)
+    _require_no_activated_lora(model, name)
+    try:
+        with _frozen(model), quiet_transformers():
+            runner = _choose_runner(model)
+    except UnsupportedModel as reason:
+        raise SoftpromptError(
+            f"{name} can't be run exactly: {reason}. Choose a backbone from a supported family, "
+            "such as Llama, Qwen 2 or 3, GPT-2, T5, BART, BERT or RoBERTa."
+        ) from reason
+    model.eval()
+    return runner
+
+
+def kind_of(config: PreTrainedConfig) -> Kind:
+    """Whether a config is that of a decoder, an encoder-decoder or a masked language model."""
+    if config.is_encoder_decoder:
+        return "encoder-decoder"
+    fills_masks = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if fills_masks and not getattr(config, "is_decoder", False):
+        return "masked"
+    return "decoder"
+
+
+def auto_class_for(config: PreTrainedConfig) -> AutoClass:
+    """The transformers class that loads this config's model with its language-modelling head."""
+    kind = kind_of(config)
+    if kind == "masked":
+        return transformers.AutoModelForMaskedLM
+    if kind == "encoder-decoder":
+        return transformers.AutoModelForSeq2SeqLM
+    is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal_lm and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _choose_runner(model: PreTrainedModel) -> ModelRunner:
+    """The one place where a runner is chosen. Raises `UnsupportedModel` if none is exact."""
+    if not model._supports_attention_backend and not model._can_set_attn_implementation():
+        raise UnsupportedModel(
+            "it doesn't compute attention through transformers' AttentionInterface"
+        )
+    with _failures_as_unsupported():
+        runner = _PACKED_RUNNERS[kind_of(model.config)](model)
+        probe(runner)
+    return runner
+
+
+@contextmanager
+def _failures_as_unsupported() -> Iterator[None]:
+    """Blame an error on the architecture, unless it is the device's or a kernel's."""
+    try:
+        yield
+    except (
+        UnsupportedModel,
+        SoftpromptError,
+        MemoryError,
+        ImportError,
+        OSError,
+        torch.OutOfMemoryError,
+        torch.AcceleratorError,
+    ):
+        raise
+    except Exception as error:
+        if isinstance(error, RuntimeError) and _DEVICE_ERROR.search(first_line(error)):
+            raise
+        raise UnsupportedModel(
+            f"its code fails on a batch of several rows ({type(error).__name__}: "
+            f"{first_line(error)})"
+        ) from error
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Freeze the weights for good, unless the body fails."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    except BaseException:
+        for weight in trainable:
+            weight.requires_grad_(True)
+        raise
+
+
+def _unwrap_peft(model: nn.Module) -> nn.Module:
+    """PEFT puts a LoRA's layers inside the transformers model, so its wrapper isn't needed."""
+    if isinstance(model, PreTrainedModel) or not hasattr(model, "get_base_model"):
+        return model
+    config = model.active_peft_config
+    if config.is_prompt_learning:
+        raise SoftpromptError(
+            "This PEFT model holds a prompt, which is a task and no part of a backbone. Save it "
+            "with save_pretrained, wrap its get_base_model(), and pass the folder to load_task."
+        )
+    return model.get_base_model()
+
+
+def _require_no_activated_lora(model: PreTrainedModel, name: str) -> None:
+    """Only PEFT's own wrapper turns an activated LoRA on, so it would silently do nothing."""
+    for config in getattr(model, "peft_config", {}).values():
+        if getattr(config, "alora_invocation_tokens", None):
+            raise SoftpromptError(
+                f"{name} has an activated LoRA, which applies to only part of a row. "
+                "Use an ordinary LoRA, or the base model."
+            )
+
+
+def _require_trained_head(model: PreTrainedModel, name: str) -> None:
+    if model.get_output_embeddings() is None:
+        auto_class = auto_class_for(model.config).__name__
+        raise SoftpromptError(f"{name} has no language-modelling head. Load it with {auto_class}.")
+    if not _was_loaded(model.get_input_embeddings().weight):
+        return  # It was made or copied in this process, so nothing tells which weights are new.
+    body = {model.base_model}
+    if model.config.is_encoder_decoder:
+        body = {model.get_encoder(), model.get_decoder()}
+    body_weights = {weight for module in body for weight in module.parameters()}
+    new_weights = {
+        weight_name: weight
+        for weight_name, weight in model.named_parameters()
+        if weight not in body_weights and not _was_loaded(weight) and "lora_" not in weight_name
+    }
+    # Weights that weren't in the checkpoint may have been trained, or resized, since.
+    if new_weights and all(map(_looks_untrained, new_weights.values())):
+        raise SoftpromptError(
+            f"{name} has a random head: its checkpoint had no weights for "
+            f"{format_list(new_weights, 3)}. Use a checkpoint that has its language-modelling head."
+        )
+
+
+def _was_loaded(weight: Tensor) -> bool:
+    """transformers marks each weight that it reads from a checkpoint."""
+    return getattr(weight, "_is_hf_initialized", False)
+
+
+def _looks_untrained(weight: Tensor) -> bool:
+    """Whether a weight is as initialisers leave it: a constant, or independent noise."""
+    if weight.is_meta or type(weight) is not nn.Parameter:
+        return False
+    if weight.ndim < 2:
+        return bool(weight.min() == weight.max())
+    rows = weight.detach()[:4096].flatten(1).float()  # [rows, columns]
+    # The means of independent noise shrink with the square root of their count. Trained rows
+    # have a direction in common.
+    return bool(len(rows) * rows.mean(0).square().mean() < 3 * rows.square().mean())
