@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import softprompt as sp
-from softprompt.recipes.splitting import SEEDS
+from softprompt.recipes.few_shot_splits import SEEDS
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))  # They read the same data.
 from data import command as command

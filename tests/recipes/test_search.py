@@ -10,7 +10,7 @@ import torch
 
 import softprompt as sp
 from softprompt import SoftpromptError, engine, recipes
-from softprompt.recipes import label_words, templates
+from softprompt.recipes.prompt_search import label_words, templates
 from softprompt.tasks import TruncationStats, neighbours
 from softprompt.training.sampler import Sampler
 

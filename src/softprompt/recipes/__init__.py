@@ -1,39 +1,62 @@
-"""Ways of using tasks, built on the model's public interface."""
+"""Ways of using tasks, built on the public interface of `PromptModel` and `Trainer`."""
 
-from importlib import import_module
-from typing import Any
+from softprompt.recipes.comparison import compare, variants
+from softprompt.recipes.demonstrations import draw, order_by_entropy, reorder
+from softprompt.recipes.distillation import distil
+from softprompt.recipes.ensembles import ensemble
+from softprompt.recipes.few_shot_splits import across, split, splits
+from softprompt.recipes.instruction_tuning import (
+    INSTRUCTED,
+    Source,
+    hold_out,
+    mixture,
+    with_options,
+)
+from softprompt.recipes.nearest_tokens import nearest_words
+from softprompt.recipes.prompt_search.candidates import Found, Trial, choose
+from softprompt.recipes.prompt_search.label_words import search_label_words
+from softprompt.recipes.prompt_search.lm_bff import search
+from softprompt.recipes.prompt_search.templates import generate_templates
+from softprompt.recipes.reasoning import chain_of_thought, final_number, final_words, reason
+from softprompt.recipes.reranking import fluency_scorer, label_scorer, rerank, similarity_scorer
+from softprompt.recipes.transfer import most_similar, start_from
+from softprompt.recipes.vllm import vllm_requests
+from softprompt.training.full_tuning import save_backbone, tune_backbone
 
-_HOMES = {
-    name: home
-    for home, names in {
-        "comparison": ["compare", "variants"],
-        "contest": ["Found", "Trial", "choose"],
-        "distilling": ["distil"],
-        "ensembles": ["ensemble"],
-        "instructions": ["INSTRUCTED", "Source", "hold_out", "mixture", "with_options"],
-        "label_words": ["search_label_words"],
-        "reasoning": ["chain_of_thought", "final_number", "final_words", "reason"],
-        "reranking": ["fluency_scorer", "label_scorer", "rerank", "similarity_scorer"],
-        "searching": ["search"],
-        "demonstrations": ["draw", "order_by_entropy", "reorder"],
-        "splitting": ["across", "split", "splits"],
-        "templates": ["generate_templates"],
-        "transferring": ["most_similar", "start_from"],
-        "full_tuning": ["save_backbone", "tune_backbone"],
-        "vllm": ["vllm_requests"],
-        "words": ["nearest_words"],
-    }.items()
-    for name in names
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    # Some commands use a recipe that needs no torch, and should start at once.
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+__all__ = [
+    "INSTRUCTED",
+    "Found",
+    "Source",
+    "Trial",
+    "across",
+    "chain_of_thought",
+    "choose",
+    "compare",
+    "distil",
+    "draw",
+    "ensemble",
+    "final_number",
+    "final_words",
+    "fluency_scorer",
+    "generate_templates",
+    "hold_out",
+    "label_scorer",
+    "mixture",
+    "most_similar",
+    "nearest_words",
+    "order_by_entropy",
+    "reason",
+    "reorder",
+    "rerank",
+    "save_backbone",
+    "search",
+    "search_label_words",
+    "similarity_scorer",
+    "split",
+    "splits",
+    "start_from",
+    "tune_backbone",
+    "variants",
+    "vllm_requests",
+    "with_options",
+]

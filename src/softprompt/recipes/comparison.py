@@ -16,7 +16,7 @@ from softprompt.errors import SoftpromptError, format_list, require_count, short
 from softprompt.files import charts
 from softprompt.model import PromptModel
 from softprompt.recipes.demonstrations import draw, reorder
-from softprompt.recipes.temporary import temporary_task
+from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Task
 from softprompt.tasks.rows import Row, map_rows
 

@@ -10,7 +10,7 @@ from softprompt.data.records import row_locations
 from softprompt.data.sources import read_rows
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.model import PromptModel
-from softprompt.recipes.temporary import temporary_task
+from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Task
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.template import Field

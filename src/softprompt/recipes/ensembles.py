@@ -8,7 +8,7 @@ from softprompt.errors import SoftpromptError, short_repr
 from softprompt.files import sharing
 from softprompt.files.prompt_file import MOST_MEMBERS, PromptFile
 from softprompt.model import PromptModel
-from softprompt.recipes.temporary import prompt_of
+from softprompt.recipes.model_tasks import prompt_of
 
 
 def ensemble(

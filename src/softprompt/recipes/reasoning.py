@@ -10,7 +10,7 @@ from typing import Any
 from softprompt.data.sources import read_rows
 from softprompt.errors import require_count
 from softprompt.model import PromptModel
-from softprompt.recipes.temporary import temporary_task
+from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Task
 from softprompt.tasks.rows import get_cell, map_rows
 

@@ -9,7 +9,7 @@ import torch
 from softprompt.data.sources import read_rows
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.model import PromptModel
-from softprompt.recipes.temporary import temporary_task
+from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Label, Task
 from softprompt.tasks.neighbours import embed
 from softprompt.tasks.rows import get_cell

@@ -5,9 +5,9 @@ from typing import Any
 
 from softprompt.errors import SoftpromptWarning, require_count
 from softprompt.model import PromptModel
-from softprompt.recipes.contest import CandidateSearch, Found
-from softprompt.recipes.label_words import search_label_words
-from softprompt.recipes.templates import GENERATOR, generate_templates
+from softprompt.recipes.prompt_search.candidates import CandidateSearch, Found
+from softprompt.recipes.prompt_search.label_words import search_label_words
+from softprompt.recipes.prompt_search.templates import GENERATOR, generate_templates
 from softprompt.tasks import Task
 
 

@@ -16,7 +16,7 @@ from softprompt.errors import SoftpromptError, SoftpromptWarning, error_context,
 from softprompt.files import sharing
 from softprompt.files.prompt_file import PromptFile, prompt_paths
 from softprompt.model import PromptModel
-from softprompt.recipes.temporary import prompt_of, temporary_task
+from softprompt.recipes.model_tasks import prompt_of, temporary_task
 from softprompt.tasks import Task
 from softprompt.tasks.rows import map_rows
 

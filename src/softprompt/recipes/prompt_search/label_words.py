@@ -9,7 +9,7 @@ from torch import Tensor
 from softprompt.errors import SoftpromptError, require_count
 from softprompt.model import PromptModel
 from softprompt.recipes.demonstrations import labelled_sample
-from softprompt.recipes.temporary import temporary_task
+from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Task
 
 MOST_ROWS = 512

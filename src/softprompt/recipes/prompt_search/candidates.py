@@ -9,8 +9,8 @@ from softprompt.data.sources import read_rows
 from softprompt.encoders import PromptEncoder
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.model import PromptModel
-from softprompt.recipes.splitting import Split, split
-from softprompt.recipes.temporary import temporary_task
+from softprompt.recipes.few_shot_splits import Split, split
+from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Task, TruncationStats
 from softprompt.training import Trainer
 from softprompt.training.distributed import start_accelerator
