@@ -59,8 +59,8 @@ def test_a_masked_lm_reads_a_similar_demonstration_of_each_label_after_the_row()
         for a in ("", "cat ")
         for b in ("", "cat ")
     }
-    lessons = Sampler(POOL[:1], renderer, 0, TruncationStats()).examples(0)
-    shown = {model.tokenizer.decode(next(lessons).tokens) for _ in range(20)}
+    examples = Sampler(POOL[:1], renderer, 0, TruncationStats()).examples(0)
+    shown = {model.tokenizer.decode(next(examples).tokens) for _ in range(20)}
     assert len(shown) > 1 and not any("[SEP] good it" in text for text in shown)
 
 
@@ -89,7 +89,7 @@ def test_two_labels_words_are_ranked_as_by_trying_every_pair():
         return -(table.argmax(1) == gold).sum(), torch.nn.functional.cross_entropy(table, gold)
 
     expected = sorted(map(list, permutations(range(6), 2)), key=rank)
-    assert label_words._assignments(scores, gold, [torch.arange(6)] * 2, 30) == expected
+    assert label_words._assign_words(scores, gold, [torch.arange(6)] * 2, 30) == expected
 
 
 @pytest.mark.parametrize("family", tiny.KINDS)
@@ -102,17 +102,17 @@ def test_searched_words_come_in_order_of_accuracy(family):
 
 def test_one_beam_is_shared_by_all_rows():
     generator = tiny.model("t5")
-    first, second = generator.vocabulary.sentinels
+    first, second = generator.sentinel_ids
     # A random model would never close a gap.
     generator.backbone.lm_head.weight[[second, 2]] *= 3
-    inputs = [templates._input(generator, [text], "good", 1) for text in tiny.TEXTS]
-    found = templates._shared_beam(generator, inputs, 6)
+    inputs = [templates._encode_row(generator, [text], "good", 1) for text in tiny.TEXTS]
+    found = templates._shared_beam_search(generator, inputs, 6)
     assert len(found) == 6
     for score, ids in found:
         given = torch.tensor([[1, first, *ids]])
         each = [
-            generator.backbone(torch.tensor([own]), decoder_input_ids=given).logits[0, 1:]
-            for own in inputs
+            generator.backbone(torch.tensor([input_ids]), decoder_input_ids=given).logits[0, 1:]
+            for input_ids in inputs
         ]
         means = torch.stack(each).log_softmax(2).mean(0)
         closing = means[-1, sorted(generator.vocabulary.special - {first, second})].max()
@@ -129,20 +129,20 @@ def test_one_beam_is_shared_by_all_rows():
 )
 def test_where_the_generated_words_go(template, mask_last, expected, monkeypatch):
     generator = tiny.model("t5")
-    ids = (*generator.vocabulary.encode(["a"])[0], generator.vocabulary.sentinels[1])
+    ids = (*generator.tokenize(["a"])[0], generator.sentinel_ids[1])
     ids += (generator.tokenizer.convert_tokens_to_ids("."),)
-    monkeypatch.setattr(templates, "_shared_beam", lambda *_: [(0, ids)])
+    monkeypatch.setattr(templates, "_shared_beam_search", lambda *_: [(0, ids)])
     task = TASK.replace(template=template)
     found = recipes.generate_templates(task, tiny.moods(), generator, mask_last=mask_last)
-    assert [own.template for own in found] == expected
+    assert [candidate.template for candidate in found] == expected
 
 
 @pytest.mark.parametrize("how", [{}, {"encoder": sp.PromptTuning(2)}, {"tune": True}])
 def test_the_winner_of_a_search_is_kept_with_what_it_learned(how, monkeypatch):
     model, rows, generator = tiny.model("bert"), tiny.moods(48), tiny.model("t5")
     # A random T5 never closes its gaps.
-    ids = (*generator.vocabulary.encode(["a"])[0], generator.vocabulary.sentinels[1])
-    monkeypatch.setattr(templates, "_shared_beam", lambda *_: [(0, ids)])
+    ids = (*generator.tokenize(["a"])[0], generator.sentinel_ids[1])
+    monkeypatch.setattr(templates, "_shared_beam_search", lambda *_: [(0, ids)])
     options = {"templates": 2, "words": 2, "draws": 2, "steps": 2, "generator": generator}
     found = recipes.search(model, "best", TASK, rows[:16], rows[16:], **options, **how)
     assert found.trials[0].task == TASK and found.trials[-1].task.draws == 2

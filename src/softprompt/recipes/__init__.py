@@ -20,7 +20,7 @@ from softprompt.recipes.prompt_search.templates import generate_templates
 from softprompt.recipes.reasoning import chain_of_thought, final_number, final_words, reason
 from softprompt.recipes.reranking import fluency_scorer, label_scorer, rerank, similarity_scorer
 from softprompt.recipes.transfer import most_similar, start_from
-from softprompt.recipes.vllm import vllm_requests
+from softprompt.recipes.vllm import vllm_requests, vllm_sampling_params
 from softprompt.training.full_tuning import save_backbone, tune_backbone
 
 __all__ = [
@@ -58,5 +58,6 @@ __all__ = [
     "tune_backbone",
     "variants",
     "vllm_requests",
+    "vllm_sampling_params",
     "with_options",
 ]

@@ -1,17 +1,17 @@
-"""How much the wording matters, and what training buys."""
+"""Compare prompts on the same rows, to see how much the wording matters and what training buys."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from tqdm.auto import tqdm
 
 from softprompt import metrics
 from softprompt.data.records import row_locations
-from softprompt.data.sources import read_rows
+from softprompt.data.sources import Data, read_labelled_rows
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.files import charts
 from softprompt.model import PromptModel
@@ -20,84 +20,138 @@ from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Task
 from softprompt.tasks.rows import Row, map_rows
 
-Scores = Mapping[str, Sequence[float]]
+TaskOrName = Task | str
+GroupScores = Mapping[str, Sequence[float]]
 
 
 def variants(
-    task: Task, pool: Any, shots: int, sets: int = 5, orders: int = 1, seed: int = 0
+    task: Task, pool: Data, shots: int, sets: int = 5, orders: int = 1, seed: int = 0
 ) -> list[Task]:
-    """The task with several draws of demonstrations from the pool, each in several orders."""
+    """Make copies of a task with different demonstrations, for `compare` to score.
+
+    Args:
+        task: The task to copy.
+        pool: The labelled rows to draw demonstrations from.
+        shots: The number of demonstrations in each copy. With 0, the task is returned alone.
+        sets: How many sets of demonstrations to draw.
+        orders: How many orders of each set to make, if it has that many.
+        seed: Fixes the draws and the orders.
+
+    Returns:
+        A task for each order of each set.
+    """
     if not shots:
         return [task]
-    rows = read_rows(pool, task.needs)
-    drawn = (draw(task, rows, shots, seed=seed + n) for n in range(require_count("sets", sets)))
-    return [ordered for own in drawn for ordered in reorder(own, orders, seed)]
+    require_count("sets", sets)
+    rows = read_labelled_rows(pool, task)
+    tasks = []
+    for index in range(sets):
+        few_shot_task = draw(task, rows, shots, seed=seed + index)
+        tasks += reorder(few_shot_task, orders, seed)
+    return tasks
 
 
 def compare(
     model: PromptModel,
-    data: Any,
-    groups: Mapping[str, Sequence[Task | str] | Task | str],
+    data: Data,
+    groups: Mapping[str, Sequence[TaskOrName] | TaskOrName],
     progress: bool = False,
 ) -> dict[str, list[float]]:
-    """Score each group's hard prompts, or names of loaded tasks, by the first of their metrics."""
+    """Score several prompts on the same rows, by their first metric, such as accuracy.
+
+    Args:
+        model: The model that answers. Its tasks are left as they were.
+        data: Rows that hold their answers.
+        groups: For each title, one prompt or a list of them. A prompt is a `Task`, which is run
+            as a hard prompt, or the name of one of the model's tasks.
+        progress: Show a progress bar.
+
+    Returns:
+        For each title, the scores of its prompts, in their order.
+    """
     if not isinstance(groups, Mapping):
         raise SoftpromptError(
             f"Expected {{title: tasks or names}}, but found {short_repr(groups)}."
         )
-    listed = {title: [g] if isinstance(g, Task | str) else g for title, g in groups.items()}
-    members = [member for group in listed.values() for member in group]
-    tasks = [model.bound_task(m).task if isinstance(m, str) else m for m in members]
-    if len(used := {metric_of(task).__name__ for task in tasks}) > 1:
+    members: list[TaskOrName] = []
+    group_sizes = {}
+    for title, group in groups.items():
+        group_members = [group] if isinstance(group, Task | str) else group
+        members += group_members
+        group_sizes[title] = len(group_members)
+    if not members:
+        raise SoftpromptError("There are no prompts to compare. Put a task or a name in a group.")
+
+    tasks = [member if isinstance(member, Task) else model.get_task(member) for member in members]
+    metric_names = {metric_of(task).__name__ for task in tasks}
+    if len(metric_names) > 1:
         raise SoftpromptError(
-            f"Scores of {format_list(sorted(used))} can't be compared. Give every task one kind of "
-            "answer: labels, choices, a scale or text."
+            f"Scores of {format_list(sorted(metric_names))} can't be compared. Give every task "
+            "one kind of answer: labels, choices, a scale or text."
         )
-    rows = read_rows(data, [column for task in tasks for column in task.needs])
+    rows = read_labelled_rows(data, tasks[0])
     if not rows:
         raise SoftpromptError("There are no rows to compare on.")
-    # A hard prompt and its calibrated form read the same inputs, so one batch serves both.
-    batches: dict[str, dict[int, Task | str]] = {}
-    for index, member in enumerate(members):
-        key = member if isinstance(member, str) else member.replace(calibrate=False).to_dict()
-        batches.setdefault(repr(key), {})[index] = member
+
     scores: dict[int, float] = {}
-    for batch in tqdm(batches.values(), unit="prompt", disable=not progress):
-        scores.update(zip(batch, _scores(model, rows, [*batch.values()]), strict=True))
-    in_order = map(scores.__getitem__, count())
-    return {title: list(islice(in_order, len(group))) for title, group in listed.items()}
+    for indices in tqdm(_group_by_input(members), unit="prompt", disable=not progress):
+        batch = [members[index] for index in indices]
+        scores.update(zip(indices, _score_together(model, rows, batch), strict=True))
+    ordered_scores = (scores[index] for index in range(len(members)))
+    return {title: list(islice(ordered_scores, size)) for title, size in group_sizes.items()}
 
 
 def metric_of(task: Task) -> Callable[..., float]:
+    """Return the metric that `compare` uses for a task."""
     return metrics.choose(task, None)[0]
 
 
-def _scores(model: PromptModel, rows: list[Row], members: list[Task | str]) -> list[float]:
+def _group_by_input(members: Sequence[TaskOrName]) -> list[list[int]]:
+    """A hard prompt and its calibrated form read the same inputs, so one batch serves both."""
+    indices = defaultdict(list)
+    for index, member in enumerate(members):
+        key = member if isinstance(member, str) else member.replace(calibrate=False).to_dict()
+        indices[repr(key)].append(index)
+    return list(indices.values())
+
+
+def _score_together(model: PromptModel, rows: list[Row], members: list[TaskOrName]) -> list[float]:
     with ExitStack() as stack:
-        names = [
-            m if isinstance(m, str) else stack.enter_context(temporary_task(model, m))
-            for m in members
-        ]
-        task = model.tasks[names[0]]
+        names = []
+        for member in members:
+            if isinstance(member, Task):
+                names.append(stack.enter_context(temporary_task(model, member)))
+            else:
+                names.append(member)
+        task = model.get_task(names[0])
         references = map_rows(task.answers.reference, rows, row_locations(rows))
-        answers = iter(model.predict(rows * len(names), [name for name in names for _ in rows]))
-    return [float(metric_of(task)(list(islice(answers, len(rows))), references)) for _ in names]
+        row_tasks = [name for name in names for _ in rows]
+        predictions = model.predict(rows * len(names), row_tasks)
+    metric = metric_of(task)
+    starts = range(0, len(predictions), len(rows))
+    return [float(metric(predictions[start : start + len(rows)], references)) for start in starts]
 
 
-def table(scores: Scores) -> str:
+def table(scores: GroupScores) -> str:
+    """Format the result of `compare` as a table, with a line for each group."""
     lines = [f"{'mean':>6}{'spread':>8}{'worst':>7}{'best':>7}{'runs':>6}  prompt"]
-    for title, own in scores.items():
-        figures = f"{statistics.fmean(own):6.3f}{statistics.pstdev(own):8.3f}"
-        lines.append(f"{figures}{min(own):7.3f}{max(own):7.3f}{len(own):6}  {title}")
+    for title, values in scores.items():
+        mean = statistics.fmean(values)
+        deviation = statistics.pstdev(values)
+        lines.append(
+            f"{mean:6.3f}{deviation:8.3f}{min(values):7.3f}{max(values):7.3f}{len(values):6}"
+            f"  {title}"
+        )
     return "\n".join(lines)
 
 
-def box_plot(scores: Scores, path: Path, metric: str) -> None:
+def box_plot(scores: GroupScores, path: Path, metric: str) -> None:
+    """Save the result of `compare` as a chart, with a box for each group."""
     figure = charts.figure(9, 1.2 + 0.35 * len(scores))
     axes = figure.subplots()
     axes.boxplot(list(scores.values()), orientation="horizontal", showfliers=False, widths=0.6)
-    for place, own in enumerate(scores.values(), 1):
-        axes.plot(own, [place] * len(own), "o", color="C0", alpha=0.5, markersize=4)
+    for position, values in enumerate(scores.values(), 1):
+        axes.plot(values, [position] * len(values), "o", color="C0", alpha=0.5, markersize=4)
     axes.set_yticks(range(1, len(scores) + 1), [charts.label(title, 70) for title in scores])
     axes.invert_yaxis()
     axes.set_xlabel(metric)

@@ -5,42 +5,47 @@ import os
 from collections.abc import Sequence
 
 from softprompt.errors import SoftpromptError, short_repr
-from softprompt.files import sharing
 from softprompt.files.prompt_file import MOST_MEMBERS, PromptFile
 from softprompt.model import PromptModel
-from softprompt.recipes.model_tasks import prompt_of
+from softprompt.recipes.model_tasks import PromptSource, read_prompt
 
 
 def ensemble(
-    model: PromptModel,
-    name: str,
-    members: Sequence[str | os.PathLike[str]],
-    *,
-    replace: bool = False,
+    model: PromptModel, name: str, members: Sequence[PromptSource], *, replace: bool = False
 ) -> None:
-    """Add copies of loaded tasks, files or Hub ids as one task that answers by their majority.
+    """Add a task that answers by the majority vote of several learned prompts.
 
-    They need the same task, method and length. Ties go to the higher mean probability.
+    Ties go to the label with the higher mean probability. The prompts are copied, so training one
+    of them further does not change the ensemble.
+
+    Args:
+        model: The model that gains the task.
+        name: The name of the new task.
+        members: Names of loaded tasks, prompt files or Hub ids. They need the same task, method,
+            length and backbone.
+        replace: Allow `name` to be that of an existing task.
     """
     if isinstance(members, str | os.PathLike) or not 2 <= len(members) <= MOST_MEMBERS:
         raise SoftpromptError(
             f"Expected a list of 2 to {MOST_MEMBERS} prompts, but found {short_repr(members)}."
         )
-    first, *others = files = [prompt_of(model, member) for member in members]
+    files = [read_prompt(model, member) for member in members]
+    first = files[0]
     for member, file in zip(members, files, strict=True):
         if not file.tensors or file.others:
             kind = "an ensemble" if file.others else "a hard prompt"
             raise SoftpromptError(f"{member} can't vote: it is {kind}. Give learned prompts.")
-        if _form(file) != _form(first) or not file.backbone.matches(first.backbone):
+        if _layout(file) != _layout(first) or not file.backbone.matches(first.backbone):
             raise SoftpromptError(
                 f"{member} differs from {members[0]} in its task, method, length or backbone. "
                 "Train an ensemble's prompts alike, with different seeds."
             )
-    whole = dataclasses.replace(first, others=[file.tensors for file in others])
-    encoder = sharing.to_encoder(whole, first.task, model.runner)
-    model.add_task(name, first.task, encoder, replace=replace)
+    other_tensors = [file.tensors for file in files[1:]]
+    # The first member's training record and scores are not the ensemble's.
+    combined = dataclasses.replace(first, name=name, others=other_tensors, run={}, scores={})
+    model.load_task(combined, name, replace=replace)
 
 
-def _form(file: PromptFile) -> object:
+def _layout(file: PromptFile) -> object:
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
     return file.task, file.before_bos, file.position_offset, shapes

@@ -3,65 +3,96 @@
 import random
 import statistics
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from softprompt.data.records import row_locations
-from softprompt.data.sources import read_rows
+from softprompt.data.sources import Data, read_labelled_rows
 from softprompt.errors import SoftpromptError, require_count, short_repr
+from softprompt.recipes.demonstrations import read_label_ids
 from softprompt.tasks import Task
-from softprompt.tasks.rows import Row, map_rows
+from softprompt.tasks.rows import Row
 
 SEEDS = (13, 21, 42, 87, 100)
 
 
 class Split(NamedTuple):
+    """Rows to train on, and other rows to validate on."""
+
     train: list[Row]
     validation: list[Row]
 
 
 class Spread(NamedTuple):
+    """The scores of several splits, with their mean and standard deviation."""
+
     mean: float
     deviation: float
     scores: list[float]
 
 
-def split(task: Task, data: Any, shots: int | None = 16, seed: int = 0) -> Split:
-    """`shots` rows of each label to train on, and as many others to validate on.
+def split(task: Task, data: Data, shots: int | None = 16, seed: int = 0) -> Split:
+    """Draw a few rows of each label to train on, and as many others to validate on.
 
-    With None, each label's rows are halved, however many there are.
+    Args:
+        task: A task with labels.
+        data: Rows that hold their labels.
+        shots: The number of rows of each label on each side. With None, all of each label's rows
+            are divided in half.
+        seed: Fixes the draw.
+
+    Returns:
+        A named tuple of two lists of rows, `train` and `validation`.
     """
-    if not task.labels or task.scored is None:
+    if not task.labels:
         raise SoftpromptError("A split takes rows of each label, so give the task labels=.")
-    rows, rng = read_rows(data, task.needs), random.Random(seed)
-    classes: list[list[Row]] = [[] for _ in task.labels]
-    for row, gold in zip(rows, map_rows(task.scored.gold, rows, row_locations(rows)), strict=True):
-        classes[gold].append(row)
-    result, fewest = Split([], []), 2 if shots is None else 2 * require_count("shots", shots)
-    for label, own in zip(task.labels, classes, strict=True):
-        if len(own) < fewest:
+    min_rows = 2 if shots is None else 2 * require_count("shots", shots)
+    rows = read_labelled_rows(data, task)
+    rows_by_label: list[list[Row]] = [[] for _ in task.labels]
+    for row, label_id in zip(rows, read_label_ids(task, rows), strict=True):
+        rows_by_label[label_id].append(row)
+
+    rng = random.Random(seed)
+    train: list[Row] = []
+    validation: list[Row] = []
+    for label, label_rows in zip(task.labels, rows_by_label, strict=True):
+        if len(label_rows) < min_rows:
             raise SoftpromptError(
-                f"Expected at least {fewest} rows of each label, half of them to validate on, but "
-                f"{short_repr(label)} has {len(own)}. Add rows, or take fewer shots."
+                f"Expected at least {min_rows} rows of each label, half of them to validate on, "
+                f"but {short_repr(label)} has {len(label_rows)}. Add rows, or take fewer shots."
             )
-        drawn = rng.sample(own, fewest if shots else len(own))
-        result.train.extend(drawn[::2])
-        result.validation.extend(drawn[1::2])
-    return result
+        count = len(label_rows) if shots is None else min_rows
+        drawn = rng.sample(label_rows, count)
+        train += drawn[::2]
+        validation += drawn[1::2]
+    return Split(train, validation)
 
 
-def splits(task: Task, data: Any, shots: int = 16) -> list[Split]:
-    """Five different splits."""
-    rows = read_rows(data, task.needs)
+def splits(task: Task, data: Data, shots: int = 16) -> list[Split]:
+    """Draw five different few-shot splits, since the score on one can be off by many points.
+
+    The arguments are those of `split`, and the result is what `across` takes.
+    """
+    rows = read_labelled_rows(data, task)
     return [split(task, rows, shots, seed) for seed in SEEDS]
 
 
 def across(given: Iterable[Split], score: Callable[[list[Row], list[Row]], float]) -> Spread:
-    """Get a number from `score(train, validation)` for each split. One alone can be far off."""
-    scores: list[float] = []
-    for own in given:
-        if not hasattr(result := score(*own), "__float__"):
+    """Run an experiment on each of several splits, and summarise its scores.
+
+    Args:
+        given: Pairs of training and validation rows, such as those from `splits`.
+        score: A function of `(train, validation)` that returns one number.
+
+    Returns:
+        A named tuple of the `mean`, the standard `deviation` and all the `scores`.
+    """
+    scores = []
+    for train, validation in given:
+        result = score(train, validation)
+        if not hasattr(result, "__float__"):
             raise SoftpromptError(
                 f"Expected one number from score, but found {short_repr(result)}."
             )
         scores.append(float(result))
+    if not scores:
+        raise SoftpromptError("There are no splits to score. Make some with sp.recipes.splits.")
     return Spread(statistics.fmean(scores), statistics.pstdev(scores), scores)

@@ -3,10 +3,9 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from softprompt.data.records import row_locations
-from softprompt.data.sources import stream_rows
+from softprompt.data.sources import Data, stream_labelled_rows
 from softprompt.errors import SoftpromptError, error_context, format_list, require_count, short_repr
 from softprompt.tasks import Task
 from softprompt.tasks.rows import Row
@@ -14,95 +13,144 @@ from softprompt.tasks.template import Mask, Soft, escape
 
 INSTRUCTED = Task("{input}")
 """The task of a mixture's rows."""
-_BOTH = "reading comprehension with commonsense"
-RELATED = [
+
+RELATED_CLUSTERS = [
     {"entailment", "paraphrase"},
-    {_BOTH, "reading comprehension"},
-    {_BOTH, "commonsense"},
+    {"reading comprehension with commonsense", "reading comprehension"},
+    {"reading comprehension with commonsense", "commonsense"},
 ]
 """Clusters so alike that holding one out holds the other out too."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """A data set, its cluster of like data sets, and a task for each way of asking about it."""
+    """One data set of a mixture.
+
+    Attributes:
+        name: What the data set is called, in errors and in each row's `"source"`.
+        cluster: The name of a group of similar data sets, which `hold_out` keeps together.
+        tasks: A task for each way of asking about a row.
+        data: Rows that hold their answers.
+    """
 
     name: str
     cluster: str
     tasks: Sequence[Task]
-    data: Any
+    data: Data
 
     def __post_init__(self) -> None:
-        if not isinstance(self.tasks, Sequence) or {*map(type, self.tasks)} != {Task}:
+        tasks = self.tasks if isinstance(self.tasks, Sequence) else []
+        if not tasks or not all(isinstance(task, Task) for task in tasks):
             raise SoftpromptError(
                 f"Expected a list of tasks for {self.name!r}, but found {short_repr(self.tasks)}."
             )
 
 
 def with_options(task: Task) -> Task:
-    """The task with its labels or choices listed after the input, as in a mixture."""
+    """Return a copy of the task that lists its labels or choices after the input.
+
+    A mixture asks in this way, so use it for any task that you give an instruction-tuned prompt.
+    A task that generates text is returned as it is.
+    """
     if any(isinstance(piece, Mask | Soft) for piece in task.pieces):
         raise SoftpromptError(
-            f"An instruction ends where its answer begins, so {short_repr(task.template)} can have no "
-            "{mask} or {soft}."
+            f"An instruction ends where its answer begins, so {short_repr(task.template)} can "
+            "have no {mask} or {soft}."
         )
     if isinstance(task.choices, str):
         raise SoftpromptError("To list a row's options, give choices= a column for each.")
     options = [escape(words[0]) for words in task.verbalizer.values()]
     options += ["{" + column + "}" for column in task.choices or ()]
-    listed = "".join(f"\n- {option}" for option in options)
-    return task.replace(template=f"{task.template}\nOPTIONS:{listed}\nANSWER:") if listed else task
+    if not options:
+        return task
+    bullets = "".join(f"\n- {option}" for option in options)
+    return task.replace(template=f"{task.template}\nOPTIONS:{bullets}\nANSWER:")
 
 
 def hold_out(sources: Sequence[Source], cluster: str) -> tuple[list[Source], list[Source]]:
-    """The sources that may be trained on, and those of the cluster."""
-    if not (held := [source for source in sources if source.cluster == cluster]):
+    """Set one cluster aside, to measure how a model does on a kind of task that it never saw.
+
+    Args:
+        sources: All the data sets.
+        cluster: The name of the cluster to set aside.
+
+    Returns:
+        The sources to train on, and those of the cluster. Neither list has the clusters that FLAN
+        counts as too close to it, as `"paraphrase"` is to `"entailment"`.
+    """
+    held_out = [source for source in sources if source.cluster == cluster]
+    if not held_out:
         clusters = dict.fromkeys(source.cluster for source in sources)
         raise SoftpromptError(
             f"No source is in {short_repr(cluster)}, only in {format_list(clusters)}."
         )
-    barred = {cluster}.union(*(pair for pair in RELATED if cluster in pair))
-    return [source for source in sources if source.cluster not in barred], held
+    excluded = {cluster}
+    for related in RELATED_CLUSTERS:
+        if cluster in related:
+            excluded |= related
+    trainable = [source for source in sources if source.cluster not in excluded]
+    return trainable, held_out
 
 
 def mixture(
     sources: Sequence[Source], size: int, *, most: int = 30_000, cap: int = 3000, seed: int = 0
-) -> list[dict[str, Any]]:
-    """`size` rows for the task `sp.recipes.INSTRUCTED`, each asked in one of its source's ways.
+) -> list[dict[str, str]]:
+    """Mix data sets into training rows for the task `sp.recipes.INSTRUCTED`.
 
-    A source gives up to `most` different rows, and is drawn in proportion to its size, which
-    counts only up to `cap`.
+    Each row is asked in one of its source's ways, with its options listed.
+
+    Args:
+        sources: The data sets. Each is drawn from in proportion to its size.
+        size: The number of rows to make.
+        most: The most different rows to take from one source.
+        cap: A source counts as no larger than this, so that a huge one can't crowd out the rest.
+        seed: Fixes the draws.
+
+    Returns:
+        Rows with an `"input"`, a `"target"` and the name of their `"source"`.
     """
     if not sources or not all(isinstance(source, Source) for source in sources):
         raise SoftpromptError(
             f"A mixture needs a list of at least one source, but found {short_repr(sources)}."
         )
+    require_count("size", size)
+    require_count("most", most)
+    require_count("cap", cap)
     rng = random.Random(seed)
-    pools = [_sample(source, require_count("most", most), rng) for source in sources]
-    weights = [min(len(pool), require_count("cap", cap)) for pool in pools]
-    streams = [_lessons(*pair, rng) for pair in zip(sources, pools, strict=True)]
-    return [*map(next, rng.choices(streams, weights, k=require_count("size", size)))]
+    streams = []
+    weights = []
+    for source in sources:
+        rows = _reservoir_sample(source, most, rng)
+        streams.append(_instruction_rows(source, rows, rng))
+        weights.append(min(len(rows), cap))
+    return [next(stream) for stream in rng.choices(streams, weights, k=size)]
 
 
-def _sample(source: Source, most: int, rng: random.Random) -> list[Row]:
-    """A fair sample in one reading, since the data may be large and sorted."""
-    kept: list[Row] = []
-    for seen, row in enumerate(stream_rows(source.data, source.tasks[0].needs)):
-        if seen < most:
-            kept.append(row)
-        elif (place := rng.randint(0, seen)) < most:
-            kept[place] = row
-    if not kept:
+def _reservoir_sample(source: Source, max_rows: int, rng: random.Random) -> list[Row]:
+    """Take a uniform sample in one pass, since the data may be large and sorted."""
+    sample: list[Row] = []
+    for index, row in enumerate(stream_labelled_rows(source.data, source.tasks[0])):
+        if index < max_rows:
+            sample.append(row)
+            continue
+        slot = rng.randint(0, index)
+        if slot < max_rows:
+            sample[slot] = row
+    if not sample:
         raise SoftpromptError(f"The source {source.name!r} has no rows.")
-    return kept
+    return sample
 
 
-def _lessons(source: Source, rows: list[Row], rng: random.Random) -> Iterator[dict[str, Any]]:
-    tasks, where = [*map(with_options, source.tasks)], row_locations(rows)
-
+def _instruction_rows(
+    source: Source, rows: list[Row], rng: random.Random
+) -> Iterator[dict[str, str]]:
+    """Yield the rows as instructions without end, shuffled anew for each epoch."""
+    tasks = [with_options(task) for task in source.tasks]
+    locations = row_locations(rows)
     while True:
         for index in rng.sample(range(len(rows)), len(rows)):
-            row, task = rows[index], rng.choice(tasks)
-            with error_context(f"{source.name}: {where[index]}"):
-                lesson = {"input": task.spell(row), "target": task.answers.answer_text(row)}
-            yield {**lesson, "source": source.name}
+            task = rng.choice(tasks)
+            with error_context(f"{source.name}: {locations[index]}"):
+                instruction = task.spell(rows[index])
+                answer = task.answers.answer_text(rows[index])
+            yield {"input": instruction, "target": answer, "source": source.name}

@@ -1,4 +1,4 @@
-"""What recipes share in handling a model's tasks."""
+"""What several recipes do with a model's tasks."""
 
 import os
 import secrets
@@ -11,13 +11,21 @@ from softprompt.files.prompt_file import PromptFile
 from softprompt.model import PromptModel
 from softprompt.tasks import Task
 
+PromptSource = str | os.PathLike[str]
+"""The name of a loaded task, the path of a prompt file, or a Hub id."""
+
+
+def unused_name() -> str:
+    """Return a task name that neither the user nor another thread has taken."""
+    return f"trial-{secrets.token_hex(8)}"
+
 
 @contextmanager
 def temporary_task(
     model: PromptModel, task: Task, encoder: PromptEncoder | None = None
 ) -> Iterator[str]:
-    """Add a task for the time being, and yield its name."""
-    name = f"trial-{secrets.token_hex(8)}"
+    """Add a task until the `with` block ends, and yield its name."""
+    name = unused_name()
     model.add_task(name, task, encoder)
     try:
         yield name
@@ -25,8 +33,13 @@ def temporary_task(
         model.remove_task(name)
 
 
-def prompt_of(model: PromptModel, source: str | os.PathLike[str]) -> PromptFile:
-    """From a loaded task's name, a file or a Hub id."""
+def read_prompt(model: PromptModel, source: PromptSource) -> PromptFile:
+    """Return a copy of a loaded task's prompt, or read one from a file or the Hub."""
     if isinstance(source, str) and source in model.tasks:
         return model.prompt_file(source)
     return PromptFile.read(hub.locate(source))
+
+
+def without_demonstrations(task: Task) -> Task:
+    """Return the task with no demonstrations, and without the calibration that offsets them."""
+    return task.replace(demonstrations=(), nearest=None, draws=None, calibrate=False)

@@ -3,65 +3,84 @@
 import os
 import random
 import warnings
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from softprompt.data.records import row_locations
-from softprompt.data.sources import read_rows
-from softprompt.encoders import PromptEncoder
+from softprompt.data.sources import Data, read_labelled_rows
+from softprompt.encoders import PromptEncoder, SavedPrompt
 from softprompt.errors import SoftpromptError, SoftpromptWarning, error_context, require_count
-from softprompt.files import sharing
-from softprompt.files.prompt_file import PromptFile, prompt_paths
+from softprompt.files.prompt_file import prompt_paths
 from softprompt.model import PromptModel
-from softprompt.recipes.model_tasks import prompt_of, temporary_task
+from softprompt.recipes.model_tasks import PromptSource, read_prompt, temporary_task, unused_name
 from softprompt.tasks import Task
 from softprompt.tasks.rows import map_rows
 
 
-def start_from(model: PromptModel, source: str | os.PathLike[str]) -> PromptEncoder:
-    """An encoder for `add_task` that starts as a loaded task's prompt, a file's or a Hub id's."""
-    file = _bare(prompt_of(model, source))
-    with error_context(f"Can't start from {source}"):
-        if not file.tensors or file.others:
-            raise SoftpromptError("expected one learned prompt, but it is hard or an ensemble.")
-        encoder = sharing.to_encoder(file, file.task, model.runner)
-    assert encoder is not None
+def start_from(model: PromptModel, source: PromptSource) -> PromptEncoder:
+    """Make an encoder that starts as a copy of another task's learned prompt.
+
+    If that prompt has label vectors, a label of the same name in the new task keeps its vector.
+
+    Args:
+        model: The model that the new task is for. The prompt must have been made for its backbone.
+        source: The name of a loaded task, the path of a prompt file, or a Hub id.
+
+    Returns:
+        A trainable encoder, for `model.add_task`.
+    """
+    file = read_prompt(model, source)
+    if not file.tensors or file.others:
+        kind = "an ensemble" if file.others else "a hard prompt"
+        raise SoftpromptError(f"Can't start from {source}: it is {kind}. Give one learned prompt.")
+    # Loading it checks that it was made for this backbone.
+    name = model.load_task(file, unused_name())
+    loaded = model.encoder(name)
+    model.remove_task(name)
+    encoder = SavedPrompt(loaded(), loaded.method, labels=file.task.labels)
     encoder.unfreeze()
     return encoder
 
 
 @torch.no_grad()
 def most_similar(
-    model: PromptModel, task: Task, data: Any, folder: str | os.PathLike[str], rows: int = 32
+    model: PromptModel, task: Task, data: Data, folder: str | os.PathLike[str], rows: int = 32
 ) -> list[tuple[Path, float]]:
-    """A folder's prompts for this backbone, each with its likeness to the task, the best first.
+    """Rank a folder's prompts by how good a start each would be for a task.
 
-    Likeness is the probability that the prompt, as it is, gives to the right answers: their
-    geometric mean over a sample of `rows`.
+    A prompt's score is the geometric mean of the probabilities that it gives, untrained, to the
+    right answers. A file that can't be used on this backbone is skipped with a warning.
+
+    Args:
+        model: The model that the task is for.
+        task: The task that needs a start.
+        data: Rows of that task that hold their answers.
+        folder: A folder of prompt files.
+        rows: How many rows to sample from the data.
+
+    Returns:
+        Pairs of a file's path and its score, from 0 to 1, with the best first.
     """
-    # The prompts' own vectors would mostly tell which of them began alike.
-    every = read_rows(data, task.needs)
-    sample = random.Random(0).sample(every, min(require_count("rows", rows), len(every)))
+    # SPoT compares the prompts' vectors, but that mostly tells which of them began alike.
+    require_count("rows", rows)
+    all_rows = read_labelled_rows(data, task)
+    sample = random.Random(0).sample(all_rows, min(rows, len(all_rows)))
     if not sample:
         raise SoftpromptError("There are no rows to judge the prompts on.")
+    # A bad row must be an error, and not a reason to skip every file.
     map_rows(task.check_row, sample, row_locations(sample))
-    likeness = {}
+
+    scores = {}
     for path in prompt_paths(Path(folder)):
         try:
             encoder = start_from(model, path)
             with error_context(f"Can't use {path}"), temporary_task(model, task, encoder) as name:
                 loss = model(model.collate(sample, name)).loss
-            likeness[path] = loss.neg().exp().nan_to_num().item()
         except SoftpromptError as error:
             warnings.warn(f"Skipped: {error}", SoftpromptWarning, stacklevel=3)
-    if not likeness:
-        raise SoftpromptError(f"{folder} has no learned prompt for {model.runner.identity}.")
-    return sorted(likeness.items(), key=lambda pair: -pair[1])
-
-
-def _bare(file: PromptFile) -> PromptFile:
-    """Label vectors belong to the old task's labels."""
-    return replace(file, tensors={n: t for n, t in file.tensors.items() if n != "label_vectors"})
+        else:
+            scores[path] = torch.exp(-loss).nan_to_num().item()
+    if not scores:
+        raise SoftpromptError(f"{folder} has no learned prompt for {model.identity}.")
+    return sorted(scores.items(), key=lambda pair: pair[1], reverse=True)

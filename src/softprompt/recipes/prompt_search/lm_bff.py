@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from softprompt.data.sources import Data
 from softprompt.errors import SoftpromptWarning, require_count
 from softprompt.model import PromptModel
 from softprompt.recipes.prompt_search.candidates import CandidateSearch, Found
@@ -15,8 +16,8 @@ def search(
     model: PromptModel,
     name: str,
     task: Task,
-    train: Any,
-    validation: Any = None,
+    train: Data,
+    validation: Data | None = None,
     *,
     templates: int = 4,
     words: int = 4,
@@ -24,36 +25,54 @@ def search(
     generator: PromptModel | str = GENERATOR,
     **options: Any,
 ) -> Found:
-    """Try the task, then generated templates, then searched label words on the best so far.
+    """Search for a classifier's template and label words, and add the best to the model.
 
-    Each candidate learns from `train` and is judged on `validation`, by default half of `train`.
-    The winner is added as `name`.
+    The task itself is tried first, then generated templates, and then other label words on the
+    best template so far.
 
     Args:
-        templates: How many to try. The `generator` is not loaded for 0.
+        model: The model to try the candidates on.
+        name: The name under which the winner is added.
+        task: A task with labels, from which the search starts.
+        train: Labelled rows for each candidate to learn from.
+        validation: Labelled rows to rank the candidates on; by default half of `train`.
+        templates: How many generated templates to try. With 0, the generator is not loaded.
         words: How many sets of label words to try.
         draws: Lastly, try the winner with similar demonstrations, averaged over this many draws.
+        generator: The T5 that writes templates, or its name.
         options: `encoder=`, a new one of which each candidate trains a copy, or `tune=True` to
             tune the backbone for each; with neither, nothing is learned. `report=` is called with
             each trial. The rest go to the trainer, with 40 `steps` of 8 rows by default.
+
+    Returns:
+        The `model` that holds the winner, the `best` trial and all the `trials`.
     """
-    require_count("templates", templates, 0, 200), require_count("words", words, 0, 1000)
-    contest = CandidateSearch(model, name, task, train, validation, **options)
-    rows, generated = contest.data.train, []
-    # These come first, so that a bad option or generator shows before any training.
-    shown = task if draws is None else task.replace(demonstrations=rows, nearest=None, draws=draws)
+    require_count("templates", templates, 0, 200)
+    require_count("words", words, 0, 1000)
+    candidates = CandidateSearch(model, name, task, train, validation, **options)
+    rows = candidates.train_rows
+
+    # These two come first, so that a bad option or generator shows before any training.
+    few_shot_task = None
+    if draws is not None:
+        few_shot_task = task.replace(demonstrations=rows, nearest=None, draws=draws)
+    generated = []
     if templates:
-        how: Any = {"beams": max(templates, 20), "mask_last": model.runner.kind == "decoder"}
-        generated = generate_templates(task, rows, generator, **how)[:templates]
+        generated = generate_templates(
+            task, rows, generator, beams=max(templates, 20), mask_last=model.kind == "decoder"
+        )
         if not generated:
-            message = (
-                "The generator wrote no template. Use a T5 that fills in spans, as t5-base does."
+            warnings.warn(
+                "The generator wrote no template. Use a T5 that fills in spans, as t5-base does.",
+                SoftpromptWarning,
+                stacklevel=2,
             )
-            warnings.warn(message, SoftpromptWarning, stacklevel=2)
-    contest.enter([task, *generated])
+
+    candidates.try_tasks([task, *generated[:templates]])
     if words:
-        contest.enter(search_label_words(model, contest.best.task, rows, words))
-    if draws:
-        best = contest.best.task
-        contest.enter([shown.replace(template=best.template, labels=best.verbalizer)])
-    return contest.close()
+        candidates.try_tasks(search_label_words(model, candidates.best_task, rows, words))
+    if few_shot_task is not None:
+        best = candidates.best_task
+        few_shot_task = few_shot_task.replace(template=best.template, labels=best.verbalizer)
+        candidates.try_tasks([few_shot_task])
+    return candidates.finish()
