@@ -1,5 +1,8 @@
+import ast
 import math
+import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import tiny
@@ -65,9 +68,11 @@ def test_a_comparison_reads_a_row_once_for_a_prompt_and_its_calibrated_form(monk
     model, rows, read = tiny.model("gpt2"), tiny.moods(), []
     plain = recipes.variants(TASK, rows, shots=2, sets=3)
     groups = {"plain": plain, "calibrated": [task.replace(calibrate=True) for task in plain]}
-    apart = {title: recipes.compare(model, rows, {0: own})[0] for title, own in groups.items()}
+    apart = {title: recipes.compare(model, rows, {0: tasks})[0] for title, tasks in groups.items()}
     scores = engine.scores
-    monkeypatch.setattr(engine, "scores", lambda b, own: read.extend(own) or scores(b, own))
+    monkeypatch.setattr(
+        engine, "scores", lambda runner, inputs: read.extend(inputs) or scores(runner, inputs)
+    )
     assert recipes.compare(model, rows, groups) == apart
     assert apart["plain"] != apart["calibrated"]
     assert len(read) <= 3 * (len(rows) + 3)
@@ -82,6 +87,13 @@ def test_a_comparison_reads_a_row_once_for_a_prompt_and_its_calibrated_form(monk
         ("It is 10-2", "2", None),
         ("so 100. The answer is New York.", "100", "new york"),
         ("no idea", None, None),
+        ("The answer is St. Louis. It is on a river.", None, "st. louis"),
+        ("The answer is Main St. It is near.", None, "main st"),
+        ("The answer is J. K. Rowling.", None, "j. k. rowling"),
+        ("The answer is Dr. John F. Kennedy Jr.", None, "dr. john f. kennedy jr"),
+        ("The answer is the U.S. Navy. Ships sail.", None, "the u.s. navy"),
+        ("The answer is B. Paris is larger.", None, "b"),
+        ("The answer is example.com. Go there.", None, "example.com"),
     ],
 )
 def test_answers_are_extracted(chain, number, words):
@@ -132,3 +144,37 @@ def test_candidates_are_ranked_by_the_product_of_their_scores(folders):
         assert [score for _, score in ranked] == pytest.approx(scores, rel=1e-3)
     with pytest.raises(sp.SoftpromptError, match="negative"):
         recipes.rerank(model, ["a"], "write", [lambda _, texts: [-1] * len(texts)], seed=0)
+
+
+def test_vllm_is_given_the_tasks_decoding_options():
+    model = tiny.model("gpt2")
+    generation = {"max_new_tokens": 7, "stop_strings": "\n", "repetition_penalty": 1.2}
+    model.add_task("t", tiny.ECHO.replace(generation=generation))
+    greedy = {
+        "max_tokens": 7,
+        "min_tokens": 0,
+        "repetition_penalty": 1.2,
+        "stop": ["\n"],
+        "stop_token_ids": [model.tokenizer.eos_token_id],
+        "temperature": 0,
+    }
+    assert recipes.vllm_sampling_params(model) == greedy
+    sampled = {**greedy, "temperature": 1, "top_k": 5, "top_p": 1, "seed": 3}
+    assert recipes.vllm_sampling_params(model, "t", top_k=5, seed=3) == sampled
+    with pytest.raises(sp.SoftpromptError, match="no beam search"):
+        recipes.vllm_sampling_params(model, num_beams=2)
+
+
+def test_recipes_use_only_a_models_public_attributes():
+    internals = {"runner", "bound_task", "vocabulary", "renderer"}
+    paths = list(Path(recipes.__file__).parent.rglob("*.py"))
+    violations = []
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if not isinstance(node, ast.Attribute):
+                continue
+            is_private = re.match("_[a-z]", node.attr) and ast.unparse(node.value) != "self"
+            if node.attr in internals or is_private:
+                violations.append(f"{path.name}:{node.lineno}: {ast.unparse(node)}")
+    assert paths
+    assert violations == []

@@ -26,7 +26,7 @@ def voters(family, task=TASK):
 def test_an_ensemble_votes_in_one_pass_and_is_saved_as_one_task(family, tmp_path, monkeypatch):
     model, names = voters(family)
     votes = list(zip(*(model.predict(TEXTS, name) for name in names), strict=True))
-    assert any(len(set(own)) > 1 for own in votes)
+    assert any(len(set(row_votes)) > 1 for row_votes in votes)
     model.save_task("2", tmp_path / "2.safetensors")
     recipes.ensemble(model, "all", [*names[:2], tmp_path / "2.safetensors"])
     model.save_task("all", tmp_path / "all.safetensors")
@@ -34,8 +34,8 @@ def test_an_ensemble_votes_in_one_pass_and_is_saved_as_one_task(family, tmp_path
 
     passes, read = [], model.runner.forward
     monkeypatch.setattr(model.runner, "forward", lambda rows: passes.append(1) or read(rows))
-    for answer, own in zip(model.answer(TEXTS, "all"), votes, strict=True):
-        assert own.count(answer["prediction"]) == max(Counter(own).values())
+    for answer, row_votes in zip(model.answer(TEXTS, "all"), votes, strict=True):
+        assert row_votes.count(answer["prediction"]) == max(Counter(row_votes).values())
         assert sum(answer["probabilities"].values()) == pytest.approx(1)
     assert passes == [1]
 
@@ -78,6 +78,20 @@ def test_a_transferred_prompt_starts_as_a_copy_without_the_old_labels():
     assert (model.prompt_file("new").tensors["prefix.cross"] != old["prefix.cross"]).any()
 
 
+def test_a_transferred_prompt_keeps_the_vectors_of_shared_labels():
+    model = tiny.model("bert")
+    model.add_task("old", TASK, sp.PrefixTuning(3, label_vectors=True))
+    tiny.jiggle(model)
+    model.add_task("same", TASK, recipes.start_from(model, "old"))
+    assert model.predict_proba(TEXTS, "same") == model.predict_proba(TEXTS, "old")
+
+    overlapping = TASK.replace(labels={"flat": "fine", "unsure": "maybe", "up": "good"})
+    model.add_task("new", overlapping, recipes.start_from(model, "old"))
+    old, new = (model.prompt_file(name).tensors["label_vectors"] for name in ("old", "new"))
+    assert (new[[0, 2]] == old[[2, 0]]).all()
+    assert (new[1] != old[1]).any()
+
+
 def test_the_most_similar_prompt_of_a_folder(tmp_path):
     model, data = tiny.model("gpt2"), dict.fromkeys(["mood", "echo"], tiny.moods())
     model.add_task("mood", TASK, sp.PrefixTuning())
@@ -110,6 +124,17 @@ def test_a_student_comes_closer_to_its_teacher(task):
     history = recipes.distil(model, "long", "short", TEXTS, TEXTS, **options)
     assert model.tasks["short"] == task and model.encoder("short").length == 10
     assert history.best["short"]["loss"] < 0.8 * history.validations[0]["loss"]
+
+
+@pytest.mark.filterwarnings("ignore:.*for every row")
+def test_a_student_is_not_shown_the_system_message():
+    model = tiny.model("llama")
+    short = TASK.replace(chat=True)
+    model.add_task("long", short.replace(system="the review is good or bad " * 4))
+    recipes.distil(model, "long", "short", TEXTS, steps=1, progress=False)
+    model.add_task("plain", short)
+    student, plain = model.inputs(["a cat", "a cat"], ["short", "plain"])
+    assert student.example.tokens == plain.example.tokens
 
 
 def test_a_failed_distillation_keeps_the_task_that_it_would_replace():

@@ -11,7 +11,7 @@ import torch
 import softprompt as sp
 from softprompt import SoftpromptError, engine, recipes
 from softprompt.recipes.prompt_search import label_words, templates
-from softprompt.tasks import TruncationStats, neighbours
+from softprompt.tasks import TruncationStats
 from softprompt.training.sampler import Sampler
 
 TASK = sp.Task("{text} it was {mask}", {"up": "good", "down": "bad"})
@@ -25,7 +25,7 @@ def by_length(monkeypatch):
         angles = np.array([len(text) / 50 for text in texts])
         return np.stack([np.cos(angles), np.sin(angles)], 1)
 
-    monkeypatch.setattr(neighbours, "embed", embed)
+    monkeypatch.setattr("softprompt.bound_task.embed", embed)
 
 
 def test_five_splits_with_as_many_rows_of_each_label():

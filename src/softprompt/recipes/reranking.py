@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from softprompt.data.sources import Data, read_rows
+from softprompt.engine.embedder import embed
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.model import PromptModel
 from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Label, Task
-from softprompt.tasks.neighbours import embed
 from softprompt.tasks.rows import get_cell
 from softprompt.tasks.task import EMBEDDER
 
