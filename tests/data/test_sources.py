@@ -65,7 +65,7 @@ def test_a_class_label_matches_by_name_or_by_number():
         ("a.jsonl", b'{"text": "a"}\n{"text"\n', "line 2: not valid JSON"),
         ("a.json", b"[1]", "row 1: expected a dict"),
         ("a.parquet", b"text", "not a Parquet file"),
-        ("a.txt", b"text", "Expected a .csv"),
+        ("a.doc", b"text", "Expected a .csv"),
     ],
 )
 def test_a_faulty_file_is_named_with_its_line(name, content, message, tmp_path):

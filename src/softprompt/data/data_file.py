@@ -1,8 +1,13 @@
 """A file of rows, with what its contents can't say about how to read it."""
 
+import codecs
+import gzip
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TextIO
 
 from softprompt.errors import SoftpromptError, short_repr
 
@@ -43,3 +48,30 @@ class DataFile:
 
     def __str__(self) -> str:
         return str(self.path)
+
+
+def format_suffix(file: DataFile) -> str:
+    """Return the suffix that names a file's format: `.csv` for both `a.CSV` and `a.csv.gz`."""
+    name = Path(file.path).name.lower()
+    return Path(name.removesuffix(".gz")).suffix
+
+
+def open_text(file: DataFile) -> TextIO:
+    """Open a text file, which may be gzipped, with its line endings left as they are."""
+    encoding = file.encoding or "utf-8"
+    opener = gzip.open if Path(file.path).suffix.lower() == ".gz" else open
+    try:
+        if codecs.lookup(encoding).name == "utf-8":
+            encoding = "utf-8-sig"  # The same, less the byte order mark that Windows writes.
+        return opener(file.path, "rt", encoding=encoding, newline="")
+    except LookupError:
+        raise SoftpromptError(
+            f"Expected an encoding such as utf-8, cp1252 or utf-16, but found {encoding!r}."
+        ) from None
+
+
+def option_hint(name: str, value: str | list[str]) -> str:
+    """Spell a reading option for a message, both for the command line and for Python."""
+    words = [value] if isinstance(value, str) else value
+    flag = "--" + name.replace("_", "-")
+    return f"{shlex.join([flag, *words])} (in Python, sp.DataFile(path, {name}={value!r}))"

@@ -1,97 +1,173 @@
 """Find a table's header under any title, and name each row's cells by it."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
-from pathlib import Path
 from typing import NamedTuple
 
+from softprompt.data.data_file import DataFile, option_hint
 from softprompt.data.records import with_location
-from softprompt.errors import SoftpromptError, format_list
+from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks.rows import Row, normalize_name
 
-SAMPLE_ROWS = 50
-LONGEST_NAME = 1000
-Line = tuple[int, list[str]]
-"""The number and cells of a row that isn't blank."""
+SAMPLE_LINES = 500
+"""How many of a table's first lines are looked at to find its header."""
+DEFAULT_COLUMNS = ("text", "label")
+_MAX_TITLE_LINES = 20
+_MAX_NAME_LENGTH = 1000
+_MAX_NAME_WORDS = 5
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+
+
+class Line(NamedTuple):
+    """A table's row that isn't blank."""
+
+    number: int
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        """How many cells there are, up to the last that isn't empty."""
+        width = len(self.cells)
+        while width and not self.cells[width - 1].strip():
+            width -= 1
+        return width
 
 
 class Header(NamedTuple):
-    rank: tuple[int, int, int]
-    """Higher is likelier: by its wanted columns, the rows of its width, and coming early."""
+    """Where a table's rows begin, and what its columns are called."""
+
     number: int
-    doubt: str
-    """Why it may not be the header after all, if there is a reason."""
+    """The header's line, or 0 if the names are the user's and every line is a row."""
+    names: list[str]
+    doubt: str = ""
+    """Why this may not be the header after all. Reading stops with it."""
 
 
-def best_header(sample: Sequence[Line], wanted: Sequence[str]) -> Header:
-    """The line with the most wanted columns, or else the first of the usual width."""
-    [(usual, count)] = Counter(len(cells) for _, cells in sample).most_common(1)
-    sought, headers = {*map(normalize_name, wanted)}, []
-    for index, (number, cells) in enumerate(sample):
-        names = {normalize_name(cell.strip('"')) for cell in cells if len(cell) <= LONGEST_NAME} - {
-            ""
-        }
-        found, tabular, doubt = len(sought & names), len(cells) == usual and len(names) > 1, ""
-        if _lies_under_rows(sample[: index + 1]):
-            if not sought or found < len(sought):
-                continue
-            doubt = "looks like the header, but the lines above it look like rows. Remove them"
-        elif sought and not found and _stands_apart(sample[index:]):
-            doubt = "could be a title or the header. Remove it, or else the blank row under it"
-        headers.append(Header((found, tabular * count, -number), number, doubt))
-    return max(headers)
+def find_header(file: DataFile, sample: Sequence[Line], wanted: Sequence[str]) -> Header:
+    """Return the line that names the wanted columns, or else the first as wide as the table."""
+    expected = file.columns or wanted or DEFAULT_COLUMNS
+    for index, line in enumerate(sample[:_MAX_TITLE_LINES]):
+        if count_named(line.cells, expected) == len(set(map(normalize_name, expected))):
+            return Header(line.number, line.cells, _doubt_about_title(sample[:index], line))
+    if file.columns:
+        return Header(0, list(file.columns))
+
+    [(table_width, _)] = Counter(line.width for line in sample).most_common(1)
+    index = next(index for index, line in enumerate(sample) if line.width >= table_width)
+    header, rows = sample[index], sample[index + 1 :]
+    if count_named(header.cells, wanted):
+        return Header(header.number, header.cells)
+    return Header(header.number, header.cells, _doubt_about_header(header, rows))
 
 
-def _lies_under_rows(lines: Sequence[Line]) -> bool:
-    """Whether the lines before the last are too like a table to be skipped as its title."""
-    *earlier, (number, cells) = lines
-    alike = [at for at, own in earlier if filled(own) >= filled(cells)]
-    return len(alike) > 2 or alike == [number - 2, number - 1]
+def count_named(cells: Sequence[str], columns: Sequence[str]) -> int:
+    """Return how many of the columns these cells name."""
+    names = {normalize_name(cell.strip('"')) for cell in cells if len(cell) <= _MAX_NAME_LENGTH}
+    return len(names & set(map(normalize_name, columns)))
 
 
-def _stands_apart(lines: Sequence[Line]) -> bool:
-    """Whether a blank row parts the first line from what could be another header and its rows."""
-    if len(lines) < 3:
-        return False
-    (first, _), (second, names), (third, _) = lines[:3]
-    recurs = any({*names} & {*cells} - {""} for _, cells in lines[2:])  # As labels do.
-    return first + 1 < second == third - 1 and not recurs
+def _doubt_about_title(above: Sequence[Line], header: Line) -> str:
+    """Lines above a header are skipped if they are narrower, or are few and set apart."""
+    as_wide = [line for line in above if line.width >= header.width]
+    if not as_wide:
+        return ""
+    is_set_apart = as_wide[-1].number < header.number - 1
+    if is_set_apart and len(as_wide) <= 3:
+        return ""
+    return (
+        "looks like the header, but the lines above it look like rows. Remove them or, if "
+        f"{format_list(as_wide[0].cells)} is the header, name the columns as it does."
+    )
 
 
-def under_header(
-    path: Path, unit: str, lines: Iterator[Line], best: Header, separator: str | None = None
-) -> Iterator[Row]:
-    """The rows below the header. Where no `separator` parts the cells, the last may be absent."""
-    lines = (line for line in lines if line[0] >= best.number)
-    header = [name.strip() for name in next(lines, (0, []))[1]]
-    if best.doubt:
-        raise SoftpromptError(f"{path}, {unit} {best.number}: {format_list(header)} {best.doubt}.")
-    width = filled(header)
-    if twice := [
-        name for name, n in Counter(map(normalize_name, header)).items() if name and n > 1
-    ]:
-        raise SoftpromptError(f"{path} has two columns named {format_list(twice)}. Rename one.")
-    for number, cells in lines:
-        place = f"{path}, {unit} {number}"
-        if separator and (filled(cells) > len(header) or len(cells) < width):
-            raise SoftpromptError(
-                f"{place}: expected a cell for each of {format_list(header[:width])}, but found "
-                f"{len(cells)}. Put quotation marks around text that holds {separator!r}."
-            )
-        if filled(cells) > width:
-            raise SoftpromptError(
-                f"{place}: a cell lies past the last named column. Name its column."
-            )
-        if width > 1 and cells == header:
-            raise SoftpromptError(
-                f"{place}: the header comes again, as in joined files. Remove it."
-            )
-        yield with_location(
-            (pair for pair in zip_longest(header, cells, fillvalue="") if pair[0]), place
+def _doubt_about_header(header: Line, rows: Sequence[Line]) -> str:
+    """A line with no name that we know may be a title, or the first row of a headerless table."""
+    sign = _sign_of_data(header, rows)
+    if sign:
+        return (
+            f"looks like a row and not a header, since {sign}. If the table has no header, name "
+            f"its columns in order, as in {option_hint('columns', _example_names(header))}. "
+            "If this is its header, name the answer's column with --target."
         )
+    if len(rows) >= 2:
+        is_set_apart = header.number + 1 < rows[0].number == rows[1].number - 1
+        if is_set_apart and not _sign_of_data(rows[0], rows[1:]):
+            return "could be a title or the header. Remove it, or else the blank row under it."
+    return ""
 
 
-def filled(cells: list[str]) -> int:
-    """How many cells there are, up to the last that isn't empty."""
-    return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
+def _sign_of_data(line: Line, below: Sequence[Line]) -> str:
+    """Say what makes a line look like data and not like names, if anything does."""
+    for index, cell in enumerate(line.cells):
+        name = cell.strip()
+        if not name:
+            continue
+        column = [
+            row.cells[index].strip()
+            for row in below
+            if index < len(row.cells) and row.cells != line.cells
+        ]
+        if name in column:
+            return f"{short_repr(name)} comes again in its column"
+        if _NUMBER.fullmatch(name) and any(map(_NUMBER.fullmatch, column)):
+            return f"{short_repr(name)} is a number, as others in its column are"
+        if len(name.split()) > _MAX_NAME_WORDS or name.endswith(("!", "\u3002")):
+            return f"{short_repr(name)} reads as a sentence"
+    return ""
+
+
+def _example_names(line: Line) -> list[str]:
+    """Names to suggest for a headerless table, with `text` for its longest cell."""
+    cells = line.cells[: line.width]
+    names = [f"column{number}" for number in range(1, len(cells) + 1)]
+    if len(cells) == 2:
+        names = ["label", "label"]
+    names[cells.index(max(cells, key=len))] = "text"
+    return names
+
+
+def rows_under_header(
+    file: DataFile, lines: Iterable[Line], header: Header, separator: str | None = None
+) -> Iterator[Row]:
+    """Yield the rows below the header.
+
+    Args:
+        file: The table, for messages.
+        lines: All of its lines.
+        header: What `find_header` found.
+        separator: What parts the cells in a text file. A sheet has none, and its rows may
+            leave out their last cells.
+    """
+    unit = "line" if separator else "row"
+    names = [name.strip() for name in header.names]
+    if header.doubt:
+        raise SoftpromptError(
+            f"{file}, {unit} {header.number}: {format_list(names)} {header.doubt}"
+        )
+    counts = Counter(map(normalize_name, names))
+    repeated = [name for name, count in counts.items() if name and count > 1]
+    if repeated:
+        raise SoftpromptError(f"{file} has two columns named {format_list(repeated)}. Rename one.")
+
+    width = Line(header.number, names).width
+    for line in lines:
+        if line.number <= header.number:
+            continue
+        location = f"{file}, {unit} {line.number}"
+        if separator and (line.width > len(names) or len(line.cells) < width):
+            raise SoftpromptError(
+                f"{location}: expected a cell for each of {format_list(names[:width])}, but found "
+                f"{len(line.cells)}. Put quotation marks around text that holds {separator!r}."
+            )
+        if line.width > width:
+            raise SoftpromptError(
+                f"{location}: a cell lies past the last named column. Name its column."
+            )
+        if width > 1 and line.cells == header.names:
+            raise SoftpromptError(
+                f"{location}: the header comes again, as in joined files. Remove it."
+            )
+        cells = zip_longest(names, line.cells, fillvalue="")
+        yield with_location({name: cell for name, cell in cells if name}, location)

@@ -1,0 +1,106 @@
+"""Read JSON and JSON Lines."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from softprompt.data.data_file import DataFile, open_text, option_hint
+from softprompt.data.objects import rows_from_columns
+from softprompt.data.records import is_blank, require_row, with_location
+from softprompt.errors import SoftpromptError, error_context, format_list, short_repr
+from softprompt.tasks.rows import Row, find_column
+
+_MAX_KEY_DEPTH = 4
+
+
+def read_json_lines(file: DataFile, wanted: Sequence[str]) -> Iterator[Row]:
+    """Yield the row on each line that isn't blank."""
+    with open_text(file) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            location = f"{file}, line {number}"
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise _invalid(location, error) from None
+            row = require_row(value, location)
+            if not is_blank(row):
+                yield with_location(row, location)
+
+
+def read_json(file: DataFile, wanted: Sequence[str]) -> Iterator[Row]:
+    """Yield the rows of a JSON list, or of the list or columns that a JSON object holds."""
+    with open_text(file) as stream:
+        text = stream.read().strip()
+    try:
+        document, end = json.JSONDecoder().raw_decode(text or "[]")
+    except (ValueError, RecursionError) as error:
+        raise _invalid(str(file), error) from None
+    if end < len(text):
+        # `datasets` and pandas write JSON Lines under this suffix too.
+        yield from read_json_lines(file, wanted)
+        return
+    if isinstance(document, dict):
+        with error_context(str(file)):
+            document = _rows_in_object(document, file.json_key, wanted)
+    elif not isinstance(document, list):
+        document = [document]
+    for number, value in enumerate(document, 1):
+        location = f"{file}, row {number}"
+        row = require_row(value, location)
+        if not is_blank(row):
+            yield with_location(row, location)
+
+
+def _rows_in_object(document: dict[str, Any], key: str | None, wanted: Sequence[str]) -> list[Any]:
+    lists = _lists_by_key(document)
+    if key is not None:
+        if key not in lists:
+            raise SoftpromptError(
+                f"expected a list under the key {short_repr(key)}, but the keys that hold lists "
+                f"are {format_list(lists)}."
+            )
+        return lists[key]
+
+    columns = [find_column(document, column) for column in wanted]
+    if any(column is not None and isinstance(document[column], str) for column in columns):
+        return [document]  # JSON Lines, with a single line.
+
+    row_keys = [name for name, values in lists.items() if values and isinstance(values[0], dict)]
+    if len(row_keys) > 1:
+        raise SoftpromptError(
+            f"the rows could be under any of the keys {format_list(row_keys)}. Name one, as in "
+            f"{option_hint('json_key', row_keys[0])}."
+        )
+    if row_keys:
+        return lists[row_keys[0]]
+
+    is_pandas_split = {"columns", "data"} <= document.keys()
+    if is_pandas_split or all(isinstance(value, dict) for value in document.values()):
+        raise SoftpromptError(
+            f"expected a list of rows, but found an object with the keys {format_list(document)}. "
+            "Save a list of rows, as pandas does with orient='records'."
+        )
+    if all(isinstance(value, list) for value in document.values()):
+        return rows_from_columns(document)
+    return [document]
+
+
+def _lists_by_key(document: dict[str, Any], depth: int = 1) -> dict[str, list[Any]]:
+    """Each list in the object. The key of one in an inner object is dotted: `result.items`."""
+    lists = {}
+    for key, value in document.items():
+        if isinstance(value, list):
+            lists[key] = value
+        elif isinstance(value, dict) and depth < _MAX_KEY_DEPTH:
+            for inner_key, values in _lists_by_key(value, depth + 1).items():
+                lists[f"{key}.{inner_key}"] = values
+    return lists
+
+
+def _invalid(location: str, error: Exception) -> SoftpromptError:
+    return SoftpromptError(
+        f"{location}: not valid JSON ({error}). Expected one object on each line or, in a .json "
+        "file, a list of objects."
+    )
