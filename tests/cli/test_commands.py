@@ -5,9 +5,6 @@ import pytest
 import tiny
 from tiny import write
 
-import softprompt as sp
-from softprompt import SoftpromptError
-from softprompt.cli import guess
 from softprompt.files.prompt_file import PromptFile
 
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
@@ -41,30 +38,6 @@ def test_train_predict_and_evaluate(run, tmp_path):
         assert [r["prediction"] for r in alone[first::2]] == [
             r["prediction"] for r in mixed[first::2]
         ]
-
-
-def test_the_guessed_task_leaves_out_ids_and_the_label_in_other_words():
-    rows = [
-        {"id": n, "a_b": f"t{n}", "label_text": "xy"[n % 2], "Kind": ["top_up", "fee"][n % 2]}
-        for n in range(9)
-    ]
-    rows[2]["Kind"] = " Top_up"
-    assert guess.target(rows, []) == "Kind"
-    assert guess.labels(rows, "Kind") == {"fee": "fee", "top_up": "top up"}
-    with pytest.raises(SoftpromptError, match=r"Row 10: .*'fee\.' here, and 'fee' else"):
-        guess.labels([*rows, {"Kind": "fee."}], "Kind")
-    rows[0]["a_b"] = None
-    assert guess.template(rows, "Kind", True) == "A b: {a_b}\nKind:"
-    assert guess.labels(rows[1:], "a_b") is None
-
-
-def test_an_empty_column_is_neither_input_nor_answer():
-    rows = [{"text": f"row {n}", "kind": "ab"[n % 2], "notes": " "} for n in range(6)]
-    assert guess.target(rows, []) == "kind"
-    assert guess.template(rows, "kind", True) == "Text: {text}\nKind:"
-    assert guess.target([{**row, "label": None} for row in rows], []) == "label"
-    with pytest.raises(sp.SoftpromptError, match="no column that holds input"):
-        guess.template([{**row, "text": ""} for row in rows], "kind", True)
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,21 @@
-"""What the commands share."""
+"""Load what the commands share. torch is imported only when one of these is called."""
 
 import inspect
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from softprompt.encoders import PrefixTuning, PromptEncoder, PromptTuning, PTuning
 from softprompt.errors import SoftpromptError
 from softprompt.files.prompt_file import PromptFile
-from softprompt.model import PromptModel
 
-METHODS: dict[str, Any] = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tuning": PTuning}
+if TYPE_CHECKING:
+    from softprompt.encoders import PromptEncoder
+    from softprompt.model import PromptModel
 
 
-def open_prompts(files: Mapping[str, PromptFile], arguments: Namespace) -> PromptModel:
-    """The prompts' backbone, with each loaded under its name."""
+def open_prompts(files: Mapping[str, PromptFile], arguments: Namespace) -> "PromptModel":
+    """Load the prompts' backbone, and each prompt under its name."""
     first, *others = files.values()
     for file in others:
         if not first.backbone.matches(file.backbone):
@@ -29,21 +29,36 @@ def open_prompts(files: Mapping[str, PromptFile], arguments: Namespace) -> Promp
     return model
 
 
-def open_backbone(name: str, source: Path | None, arguments: Namespace) -> PromptModel:
-    """The model that `source` names, unless `--model` names another."""
-    if not (name := arguments.model or name):
+def open_backbone(name: str, source: Path | None, arguments: Namespace) -> "PromptModel":
+    """Load the model that `--model` names or, without it, the `name` that `source` gives."""
+    if arguments.model:
+        return open_model(arguments)
+    if not name:
         raise SoftpromptError(f"{source} doesn't name its backbone. Name it with --model.")
-    # A stranger's file may name any model, so that model's weights must not be a pickle.
-    options = {} if arguments.model else {"use_safetensors": True}
+    from softprompt.model import PromptModel
+
     try:
-        return PromptModel.from_pretrained(name, arguments.dtype, arguments.device, **options)
+        # A stranger's file may name any model, so that model's weights must not be a pickle.
+        return PromptModel.from_pretrained(
+            name, arguments.dtype, arguments.device, use_safetensors=True
+        )
     except SoftpromptError as error:
-        advice = "" if arguments.model else " Use --model to say where it is."
-        raise SoftpromptError(f"{error}{advice}") from None
+        raise SoftpromptError(f"{error} Use --model to say where it is.") from None
 
 
-def encoder(arguments: Namespace) -> PromptEncoder:
-    method = METHODS[arguments.method or "prefix"]
+def open_model(arguments: Namespace) -> "PromptModel":
+    """Load the model that `--model` names."""
+    from softprompt.model import PromptModel
+
+    return PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
+
+
+def build_encoder(arguments: Namespace) -> "PromptEncoder":
+    """Return an untrained prompt of the method that `--method` names."""
+    from softprompt.encoders import PrefixTuning, PromptTuning, PTuning
+
+    methods = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tuning": PTuning}
+    method = methods[arguments.method or "prefix"]
     options = {"length": arguments.length, "seed": arguments.seed}
     if arguments.before_bos:
         if "before_bos" not in inspect.signature(method).parameters:
@@ -52,6 +67,7 @@ def encoder(arguments: Namespace) -> PromptEncoder:
     return method(**options)
 
 
-def decoding(arguments: Namespace) -> dict[str, Any]:
+def decoding(arguments: Namespace) -> dict[str, int]:
+    """Return the decoding options that were given, to override each task's."""
     options = {"num_beams": arguments.num_beams, "max_new_tokens": arguments.max_new_tokens}
     return {name: value for name, value in options.items() if value is not None}

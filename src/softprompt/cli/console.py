@@ -2,20 +2,22 @@
 
 import os
 import sys
-from typing import Any
 
 from softprompt.data.results import json_line
 
 
 def is_main() -> bool:
+    """Whether this is the only process, or the first of those that a launcher started."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
+    """Print a message for the user."""
     if is_main():
         print(message, file=sys.stderr)
 
 
-def report(values: Any) -> None:
+def report(values: object) -> None:
+    """Print a result as one line of JSON."""
     if is_main():
         sys.stdout.buffer.write(json_line(values))

@@ -3,14 +3,16 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from softprompt.cli import options
+from softprompt.cli.common import open_model
 from softprompt.cli.console import say
 from softprompt.data.sources import read_rows
-from softprompt.encoders import PrefixTuning
-from softprompt.model import PromptModel
 from softprompt.tasks import Task
-from softprompt.training import Trainer
+
+if TYPE_CHECKING:
+    from softprompt.model import PromptModel
 
 DATA = Path(__file__).parent.parent / "demo_data"
 TASKS = {
@@ -34,33 +36,39 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     say(f"Loading {arguments.model}. The demo's data was written by a language model.")
-    model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
-
-    def score(name: str) -> float:
-        return model.evaluate(DATA / f"{name}-test.csv", name, METRICS[name])[METRICS[name]]
-
+    model = open_model(arguments)
     with TemporaryDirectory() as scratch:
         folder = arguments.output or Path(scratch)
-        lines = []
-        for name, task in TASKS.items():
-            model.add_task(name, task)
-            before, path = score(name), folder / f"{name}.safetensors"
-            rows = read_rows(DATA / f"{name}-train.csv")
-            say(f"Training a prefix for {name!r} on {len(rows)} rows.")
-            model.add_task(name, task, PrefixTuning(), replace=True)
-            Trainer(model, name, arguments.steps, output=path).fit(rows)
-            model.load_task(path, replace=True)
-            size = path.stat().st_size / 1000
-            lines.append(
-                f"{name:10}{METRICS[name]:13}{before:7.0%}{score(name):7.0%}{size:9.0f} KB"
-            )
-    print(
-        f"\n{'task':10}{'held out':13}{'before':>7}{'after':>7}{'prompt file':>12}",
-        *lines,
-        sep="\n",
-    )
+        lines = [_train_task(model, name, arguments.steps, folder) for name in TASKS]
+    print(f"\n{'task':10}{'held out':13}{'before':>7}{'after':>7}{'prompt file':>12}")
+    print("\n".join(lines))
 
     print("\nOne batch, both tasks:")
     names, texts = zip(*MIXED, strict=True)
     for name, text, answer in zip(names, texts, model.predict(texts, names), strict=True):
         print(f"  {name:10}{text:48}-> {answer}")
+
+
+def _train_task(model: "PromptModel", name: str, steps: int, folder: Path) -> str:
+    """Train and save one task's prefix, and return its line of the table."""
+    from softprompt.encoders import PrefixTuning
+    from softprompt.training import Trainer
+
+    model.add_task(name, TASKS[name])
+    before = _score(model, name)
+
+    rows = read_rows(DATA / f"{name}-train.csv")
+    say(f"Training a prefix for {name!r} on {len(rows)} rows.")
+    path = folder / f"{name}.safetensors"
+    model.add_task(name, TASKS[name], PrefixTuning(), replace=True)
+    Trainer(model, name, steps, output=path).fit(rows)
+
+    model.load_task(path, replace=True)
+    after = _score(model, name)
+    kilobytes = path.stat().st_size / 1000
+    return f"{name:10}{METRICS[name]:13}{before:7.0%}{after:7.0%}{kilobytes:9.0f} KB"
+
+
+def _score(model: "PromptModel", name: str) -> float:
+    metric = METRICS[name]
+    return model.evaluate(DATA / f"{name}-test.csv", name, metric)[metric]

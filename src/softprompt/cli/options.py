@@ -1,50 +1,85 @@
 """Options that several commands take."""
 
+import json
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from softprompt.data.data_file import DataFile
+from softprompt.errors import SoftpromptError
 
-DATA = "a CSV, TSV, JSON, JSON Lines, Parquet or Excel file"
+DATA = "a CSV, TSV, JSON, JSON Lines, Parquet or Excel file, or a `datasets` folder or name"
 PROMPT = "a prompt file or a Hub id"
 TEMPLATE = r"text with {column} fields; \n is a new line"
 METHODS = ["prefix", "prompt", "p-tuning"]
-NAMED = "default: the one that the prompt names"
 
 
 def typed_text(text: str) -> str:
+    r"""Parse an option's text, in which `\n` stands for a new line."""
     return text.replace(r"\n", "\n")
 
 
 def file_path(text: str) -> Path:
-    if text.endswith("/"):
+    """Parse the path of a file. `Path` alone would drop the closing slash that marks a folder."""
+    if text.endswith(("/", os.sep)):
         raise ArgumentTypeError(f"expected a file, but {text} names a folder")
     return Path(text)
 
 
-def add_backbone_options(command: ArgumentParser, model: str = NAMED, **how: Any) -> None:
+def chat_option(text: str) -> tuple[str, object]:
+    """Parse `NAME=VALUE`. A value that isn't JSON is text."""
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise ArgumentTypeError(f"expected NAME=VALUE, such as enable_thinking=false, not {text}")
+    # As text, Python's spelling `False` would count as true in a template.
+    if value in ("True", "False"):
+        value = value.lower()
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def add_backbone_options(
+    command: ArgumentParser,
+    model_help: str = "default: the one that the prompt names",
+    *,
+    required: bool = False,
+    default: str | None = None,
+) -> None:
+    """Add the options that say which model to load, and how."""
     add = command.add_argument_group("backbone").add_argument
-    add("--model", metavar="NAME", help=model, **how)
+    add("--model", metavar="NAME", help=model_help, required=required, default=default)
     add("--dtype", choices=["float32", "bfloat16", "float16"])
     add("--device", help="cpu, cuda, ... (default: a GPU if there is one)")
 
 
-def add_template_option(command: ArgumentParser) -> None:
-    usual = "default: built from the columns"
+def add_prompt_output_option(command: ArgumentParser) -> None:
     command.add_argument(
-        "--template", type=typed_text, metavar="TEXT", help=f"{TEMPLATE} ({usual})"
+        "--output", type=file_path, required=True, metavar="FILE", help="the prompt file to write"
+    )
+
+
+def add_template_option(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--template",
+        type=typed_text,
+        metavar="TEXT",
+        help=f"{TEMPLATE} (default: built from the columns)",
     )
 
 
 def add_task_options(command: ArgumentParser) -> None:
+    """Add the options that `guess.infer_task` reads, but for the template."""
     add = command.add_argument
-    add("--target", metavar="COLUMN", help="the answers (default: label, target or the last)")
-    answers = command.add_mutually_exclusive_group().add_argument
-    answers("--labels", nargs="+", metavar="NAME[=WORD]", help="default: found in the data")
-    answers("--generate", action="store_true", help="treat the answers as free text, not labels")
-    answers("--choices", nargs="+", metavar="COLUMN", help="where each row has its own options")
-    answers("--scale", nargs=2, metavar="NUMBER=WORD", help="predict a number between these")
+    add("--target", metavar="COLUMN", help="the column of answers (default: found in the data)")
+    add_kind = command.add_mutually_exclusive_group().add_argument
+    add_kind("--labels", nargs="+", metavar="NAME[=WORD]", help="default: found in the data")
+    add_kind("--classify", action="store_true", help="treat every different answer as a label")
+    add_kind("--generate", action="store_true", help="treat the answers as free text")
+    add_kind("--choices", nargs="+", metavar="COLUMN", help="the columns of each row's options")
+    add_kind("--scale", nargs=2, metavar="NUMBER=WORD", help="predict a number between these")
     add(
         "--instruction",
         type=typed_text,
@@ -53,6 +88,20 @@ def add_task_options(command: ArgumentParser) -> None:
     )
     add("--chat", action="store_true", help="use the model's chat template")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add(
+        "--chat-option",
+        type=chat_option,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for the chat template, such as enable_thinking=false; repeat it; implies --chat",
+    )
+    add(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="cut rows to N tokens (default: the model's limit)",
+    )
     add("--seed", type=int, default=0, metavar="N")
 
 
@@ -63,12 +112,13 @@ def add_demonstration_options(command: ArgumentParser) -> None:
 
 
 def add_inference_options(command: ArgumentParser) -> None:
+    """Add what `predict` and `evaluate` share: the backbone, the data and decoding."""
     add_backbone_options(command)
     add = command.add_argument
     add("--data", type=Path, required=True, metavar="FILE", help=DATA)
+    add("--num-beams", type=int, metavar="N", help="default: as the task was saved")
+    add("--max-new-tokens", type=int, metavar="N", help="default: as the task was saved")
     add_data_options(command)
-    add("--num-beams", type=int, metavar="N", help="default: the task's own")
-    add("--max-new-tokens", type=int, metavar="N", help="default: the task's own")
 
 
 def add_data_options(command: ArgumentParser) -> None:
@@ -83,17 +133,27 @@ def add_data_options(command: ArgumentParser) -> None:
     add(
         "--unlabelled",
         nargs="+",
+        action="extend",
         default=[],
         metavar="VALUE",
         help="rows with these answers are left out of training and scoring",
     )
 
 
+def add_validation_options(command: ArgumentParser, purpose: str) -> None:
+    add = command.add_argument
+    add("--validation", type=Path, metavar="FILE", help=purpose)
+    add("--validation-split", metavar="NAME", help="take those rows from this split of a data set")
+
+
 def data_file(arguments: Namespace, path: Path | None = None) -> DataFile:
     """Return `--data`, or another of the command's files, with the options for reading it."""
+    columns = arguments.columns
+    if columns and len(columns) == 1:
+        columns = columns[0].split(",")
     return DataFile(
         path or arguments.data,
-        columns=arguments.columns,
+        columns=columns,
         encoding=arguments.encoding,
         json_key=arguments.json_key,
         sheet=arguments.sheet,
@@ -101,3 +161,16 @@ def data_file(arguments: Namespace, path: Path | None = None) -> DataFile:
         subset=arguments.subset,
         unlabelled=arguments.unlabelled,
     )
+
+
+def validation_file(arguments: Namespace) -> DataFile | None:
+    """Return the held-out data that the options name, if they name any."""
+    if not arguments.validation_split:
+        return data_file(arguments, arguments.validation) if arguments.validation else None
+    file = data_file(arguments, arguments.validation)
+    if Path(file.path).is_file():  # Or the rows that are trained on would pass for held-out ones.
+        raise SoftpromptError(
+            f"--validation-split names a split of a data set, but {file} is a single file. "
+            "Give the held-out rows with --validation alone."
+        )
+    return replace(file, split=arguments.validation_split)

@@ -4,26 +4,23 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from softprompt.cli import guess, options
+from softprompt.cli.common import open_model
 from softprompt.cli.console import report
 from softprompt.data.records import row_locations
 from softprompt.errors import SoftpromptError
 from softprompt.files.prompt_file import check_prompt_output
-from softprompt.model import PromptModel
-from softprompt.recipes.demonstrations import order_by_entropy
-from softprompt.tasks.rows import map_rows
+from softprompt.tasks.rows import Row, map_rows
+
+_MAX_PROBES = 48
+"""How many of the data's rows judge an order of the demonstrations."""
 
 
 def add_arguments(command: ArgumentParser) -> None:
     options.add_backbone_options(command, "a Hub name or folder", required=True)
     add = command.add_argument
     add("--data", type=Path, metavar="FILE", help=f"for labels and demonstrations: {options.DATA}")
-    add(
-        "--output",
-        type=options.file_path,
-        required=True,
-        metavar="FILE",
-        help="the prompt file to write",
-    )
+    options.add_prompt_output_option(command)
+    options.add_data_options(command)
     options.add_template_option(command)
     options.add_task_options(command)
     options.add_demonstration_options(command)
@@ -35,14 +32,23 @@ def run(arguments: Namespace) -> None:
     check_prompt_output(arguments.output, [arguments.data])
     if not arguments.data and (arguments.shots or not arguments.template):
         raise SoftpromptError("Give --data to take demonstrations from, or a --template alone.")
-    rows = guess.read(arguments, arguments.data, [arguments.template]) if arguments.data else []
-    task = guess.with_shots(arguments, guess.task(arguments, rows, arguments.template), rows)
-    map_rows(task.fields, rows, row_locations(rows))
     if arguments.order and not arguments.shots:
         raise SoftpromptError("--order goes with --shots, which says how many to order.")
-    model = PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
+    rows: list[Row] = []
+    target = arguments.target
+    if arguments.data:
+        rows, target = guess.read_examples(arguments, arguments.data, [arguments.template])
+    task = guess.infer_task(arguments, rows, target, arguments.template)
+    map_rows(task.fields, rows, row_locations(rows))
+    task = guess.add_demonstrations(arguments, task, rows)
+
+    model = open_model(arguments)
     if arguments.order:
-        task = order_by_entropy(model, task, rows[:: len(rows) // 48 + 1], seed=arguments.seed)[0]
-    model.add_task(arguments.output.stem, task.replace(calibrate=arguments.calibrate))
-    model.save_task(arguments.output.stem, arguments.output)
-    report({"task": arguments.output.stem, "output": str(arguments.output)})
+        from softprompt.recipes import order_by_entropy
+
+        probes = rows[:: len(rows) // _MAX_PROBES + 1]
+        task = order_by_entropy(model, task, probes, seed=arguments.seed)[0]
+    name = arguments.output.stem
+    model.add_task(name, task.replace(calibrate=arguments.calibrate))
+    model.save_task(name, arguments.output)
+    report({"task": name, "output": str(arguments.output)})

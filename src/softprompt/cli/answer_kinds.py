@@ -1,0 +1,205 @@
+"""Decide what kind of answer a column holds: labels, a number or free text.
+
+To recognise another kind, give `AnswerKind` the `Task` options that it needs, and add a case to
+`infer_answer_kind`.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from softprompt.cli.columns import TEXT_ANSWER_NAMES, Column, as_words
+from softprompt.cli.doubts import Reading, doubt
+from softprompt.data.records import ClassName
+from softprompt.errors import SoftpromptError, format_list, short_repr
+from softprompt.tasks import Label
+from softprompt.tasks.rows import normalize_label, normalize_name
+
+MAX_LABELS = 1000
+_MAX_RATING_STEPS = 20
+"""A column with more different numbers than this isn't taken for a rating's few steps."""
+_MISSING_VALUES = frozenset(["nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-1"])
+_NUMBER = re.compile(r"[-+]?(\d{1,15}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+
+_CLASSIFY = Reading(["--classify"], "every value is a label")
+_GENERATE = Reading(["--generate"], "the answers are free text")
+
+
+@dataclass(frozen=True)
+class AnswerKind:
+    """The options of `Task` that say what an answer is. With none, it is free text."""
+
+    labels: Mapping[Label, Sequence[str]] | None = None
+    regression: bool = False
+    choices: str | Sequence[str] | None = None
+
+    def describe(self) -> str:
+        if self.choices:
+            return "one of its row's options"
+        if self.labels is None:
+            return "free text"
+        if self.regression:
+            return f"a number from {min(self.labels):g} to {max(self.labels):g}"
+        return f"one of {len(self.labels)} labels: {format_list(self.labels)}"
+
+
+def infer_answer_kind(column: Column, locations: Sequence[str]) -> AnswerKind:
+    """Return the one plausible kind of answer, or raise a doubt.
+
+    Args:
+        column: The answers.
+        locations: How a message names each row.
+    """
+    _require_answers(column, locations)
+    if not column.is_scalar:
+        return _kind_of_nested(column)
+    if all(isinstance(value, ClassName) for value in column.values):
+        return collect_labels(column, locations)
+
+    has_many_numbers = len(column.counts) > _MAX_RATING_STEPS and all(
+        map(_NUMBER.fullmatch, column.counts)
+    )
+    if has_many_numbers:
+        kind = _kind_of_numbers(column)
+        if kind is not None:
+            return kind
+
+    is_named_label = column.key == "label"
+    rows_per_value = len(column.values) / len(column.counts)
+    if column.is_categorical or (is_named_label and (column.is_short or column.repeats)):
+        _check_plausible_labels(column, locations)
+        return collect_labels(column, locations)
+    if is_named_label or (column.is_short and rows_per_value >= 2):
+        raise doubt(f"{_summary(column)}, which could be labels or text.", [_CLASSIFY, _GENERATE])
+    return AnswerKind()
+
+
+def collect_labels(column: Column, locations: Sequence[str]) -> AnswerKind:
+    """Return each of the column's values as a label, with its words."""
+    _require_answers(column, locations)
+    spellings: Counter[Label] = Counter()
+    for value, location in zip(column.values, locations, strict=True):
+        if not isinstance(value, Label):
+            raise SoftpromptError(
+                f"{location}: expected one label in {column.name!r}, but found {short_repr(value)}."
+            )
+        spellings[value.strip() if isinstance(value, str) else value] += 1
+    # The commonest spelling stands for those that differ only in case or spaces.
+    labels: dict[str, Label] = {}
+    for label, _ in spellings.most_common():
+        labels.setdefault(normalize_name(label), label)
+    for key in labels:
+        near_duplicate = normalize_label(key.removesuffix("."))
+        if near_duplicate != key and near_duplicate in labels:
+            raise SoftpromptError(
+                f"{_first_location(column, key, locations)}: {column.name!r} holds {key!r} here, "
+                f"and {near_duplicate!r} elsewhere. Correct the stray one or, if they do differ, "
+                "list the labels with --labels."
+            )
+    return AnswerKind({labels[key]: [as_words(labels[key])] for key in sorted(labels)})
+
+
+def _require_answers(column: Column, locations: Sequence[str]) -> None:
+    if None not in column.values:
+        return
+    location = locations[column.values.index(None)]
+    empty = column.values.count(None)
+    raise doubt(
+        f"{location}: expected an answer in {column.name!r}, but it is empty, as it is in "
+        f"{empty:,} of the {len(locations):,} rows.",
+        [Reading(["--unlabelled", ""], "leave out the rows with no answer")],
+    )
+
+
+def _kind_of_nested(column: Column) -> AnswerKind:
+    """Lists are alternative answers only where the column's name says so."""
+    example = next(value for value in column.values if not isinstance(value, Label))
+    found = f"{column.name!r} holds values such as {short_repr(example)}"
+    if isinstance(example, Mapping) and all(isinstance(p, int | float) for p in example.values()):
+        raise doubt(
+            f"{found}.", [Reading(["--labels", *example], "they are the labels' probabilities")]
+        )
+    items = [item for value in column.values for item in _as_list(value)]
+    if not all(isinstance(item, Label) for item in items):
+        raise SoftpromptError(
+            f"{found}. Learning spans or other structured answers isn't supported: an answer is "
+            "a label, a number or a text. Name another column with --target."
+        )
+    is_named_as_text = column.key in ("target", *TEXT_ANSWER_NAMES)
+    if column.key == "references" or (is_named_as_text and not Column("", items).repeats):
+        return AnswerKind()
+    raise doubt(
+        f"{found}. Learning several labels or tags for one row isn't supported.",
+        [Reading(["--generate"], "each item of a list is, alone, a whole right answer")],
+    )
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _kind_of_numbers(column: Column) -> AnswerKind | None:
+    """The kind of a column of many different numbers, or None if they number the classes."""
+    if column.key in TEXT_ANSWER_NAMES:
+        return AnswerKind()
+    numbers = [float(value) for value in column.counts]
+    low, high = math.floor(min(numbers)), math.ceil(max(numbers))
+    if not all(number.is_integer() for number in numbers):
+        return AnswerKind({float(low): ["low"], float(high): ["high"]}, regression=True)
+    if column.key == "label":
+        return None
+    # argparse takes `-1=low` for an option, but not with a space before it.
+    lowest = f"{low}=low" if low >= 0 else f" {low}=low"
+    scale = Reading(["--scale", lowest, f"{high}=high"], "they are quantities")
+    raise doubt(f"{_summary(column)}, all whole numbers.", [scale, _CLASSIFY, _GENERATE])
+
+
+def _check_plausible_labels(column: Column, locations: Sequence[str]) -> None:
+    """Raise a doubt if the values, or some of them, may not be labels after all."""
+    counts = column.counts
+    if len(counts) == 1:
+        raise doubt(
+            f"{column.name!r} is {format_list(counts)} in every row, so it has no labels to tell "
+            "apart.",
+            [_GENERATE],
+            "If the answers are in another column, name it with --target.",
+        )
+    if len(counts) > MAX_LABELS:
+        raise doubt(f"{_summary(column)}, which is many for labels.", [_CLASSIFY, _GENERATE])
+
+    is_signed_pair = set(map(normalize_label, counts)) == {"-1", "1"}
+    missing = [value for value in counts if normalize_label(value) in _MISSING_VALUES]
+    if missing and not is_signed_pair:
+        raise doubt(
+            f"{_first_location(column, missing[0], locations)}: {column.name!r} holds "
+            f"{format_list(missing)}, which could be a label or mark a row that has none.",
+            [_leave_out(missing), _CLASSIFY],
+        )
+
+    strays = [value for value, count in counts.items() if count == 1]
+    if strays and column.repeats:
+        readings = [_CLASSIFY, _GENERATE]
+        if len(strays) <= 10:
+            readings.insert(0, _leave_out(strays))
+        raise doubt(
+            f"{_first_location(column, strays[0], locations)}: other values of {column.name!r} "
+            f"repeat, but it holds {format_list(strays)} only once, which may be a total or a slip.",
+            readings,
+        )
+
+
+def _leave_out(values: Sequence[str]) -> Reading:
+    # A space, which matching ignores, keeps argparse from taking `-x` for an option.
+    typed = [f" {value}" if re.match(r"-(?!\d+$)", value) else value for value in values]
+    return Reading(["--unlabelled", *typed], "leave those rows out")
+
+
+def _summary(column: Column) -> str:
+    return f"{column.name!r} has {len(column.counts):,} values in {len(column.values):,} rows"
+
+
+def _first_location(column: Column, key: str, locations: Sequence[str]) -> str:
+    keys = [normalize_name(value) for value in column.values]
+    return locations[keys.index(key)]
