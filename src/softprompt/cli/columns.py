@@ -24,11 +24,14 @@ _ANSWER_NAMES = ("label", "target", "labels", *TEXT_ANSWER_NAMES)
 # An earlier run's `prediction` may be all the labels that there are.
 _FALLBACK_ANSWER_NAMES = ("references", "prediction")
 _INPUT_NAME = re.compile(
-    r"text|sentence|premise|hypothesis|question|query|context|passage|paragraph|story|article"
-    r"|document|prompt|instruction|input|message|review|body|content|choice|option|ending"
+    r"text|sentence|premise|hypothesis|question|query|prompt|instruction|input|context"
+    r"|choice|option|ending"
 )
 # These name an input if they hold prose, but may as well hold a category that leaks the label.
-_PROSE_INPUT_NAME = re.compile(r"title|headline|subject|description|abstract|source")
+_PROSE_INPUT_NAME = re.compile(
+    r"passage|paragraph|story|article|document|message|review|body|content"
+    r"|title|headline|subject|description|abstract|source"
+)
 _METADATA_NAME = re.compile(
     r"(.*[ _-])?(id|idx|index|uid|uuid|guid|date|timestamp|url)|(created|updated)[ _]at"
     r"|task|split|domain|references|unnamed.*|__.*|#|"
@@ -106,6 +109,14 @@ class Column:
         is_one_to_one = len(distinct) == len(values) == len(other_values)
         # Any two columns whose values seldom repeat are one to one, which shows nothing.
         return is_one_to_one and 2 <= len(distinct) <= len(pairs) / 2
+
+    def ends_with(self, other: "Column") -> bool:
+        """Whether each cell ends with the other's, as a finished prompt ends with its answer."""
+        return all(
+            str(value).rstrip().endswith(str(other_value).strip())
+            for value, other_value in zip(self.values, other.values, strict=True)
+            if value is not None and other_value is not None
+        )
 
 
 def collect_columns(rows: Sequence[Row]) -> list[Column]:
@@ -198,12 +209,16 @@ def choose_inputs(columns: Sequence[Column], target: Column) -> list[str]:
             f"Found no column that holds input among {format_list(c.name for c in columns)}. "
             "An input is a text or a number. Fill one in, or name it in a --template."
         )
-    # One column, or a numbered series such as `q1,q2`, leaves nothing to choose.
+    if len(candidates) == 1:
+        return [candidates[0].name]
+    # A numbered series, such as `q1,q2`, belongs together whatever it is called.
     is_series = len({column.stem for column in candidates}) == 1
     doubtful = [
         column
         for column in candidates
-        if not column.is_scalar or not (is_series or column.is_named_as_input)
+        if not column.is_scalar
+        or not (is_series or column.is_named_as_input)
+        or column.ends_with(target)
     ]
     if doubtful:
         raise _inputs_doubt(texts, doubtful, target.name)
