@@ -1,4 +1,4 @@
-"""What softprompt raises and warns of."""
+"""What softprompt raises and warns of, and helpers for writing those messages."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,44 +15,54 @@ class SoftpromptWarning(UserWarning):
 
 
 def overflow() -> SoftpromptError:
+    """The error for scores that are not numbers."""
     return SoftpromptError(
         "The model's scores are NaN. Load it with dtype='float32' or, if it already is, replace "
         "the prompt, whose values are too large."
     )
 
 
+def missing_packages(purpose: str, *packages: str) -> SoftpromptError:
+    """The error for a feature whose optional packages are not installed."""
+    # The packages are named, since `pip install '.[extra]'` works only inside a checkout.
+    return SoftpromptError(
+        f"{purpose} needs {' and '.join(packages)}. Install with: pip install {' '.join(packages)}"
+    )
+
+
 @contextmanager
-def error_context(place: str) -> Iterator[None]:
-    """Say in an error where it came from."""
+def error_context(location: str) -> Iterator[None]:
+    """Begin the message of any `SoftpromptError` from the block with `location`."""
     try:
         yield
     except SoftpromptError as error:
-        raise SoftpromptError(f"{place}: {error}") from None
+        raise SoftpromptError(f"{location}: {error}") from None
 
 
-def format_list(names: Iterable[object], most: int = 12) -> str:
-    """Name a few things in a message."""
-    shown = [short_repr(name) for name in islice(names, most + 1)]
-    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "") or "none"
+def format_list(names: Iterable[object], max_items: int = 12) -> str:
+    """Quote the first few of `names` for a message."""
+    quoted = [short_repr(name) for name in islice(names, max_items + 1)]
+    if len(quoted) > max_items:
+        quoted[max_items] = "..."
+    return ", ".join(quoted) if quoted else "none"
 
 
-def short_repr(value: object, most: int = 80) -> str:
+def short_repr(value: object, max_length: int = 80) -> str:
     """Quote a user's value without flooding the message."""
     text = repr(value).replace("\n", " ")
-    return text if len(text) <= most else text[:most] + "..."
+    return text if len(text) <= max_length else text[:max_length] + "..."
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """The first line of an error's message or, if it has none, the name of its class."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def require_count(name: str, value: object, least: int = 1, most: int = 10**9) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise SoftpromptError(
-            f"{name} must be a whole number from {least} to {most:,}, but is {short_repr(value)}."
-        )
-    return int(value)
+    """Return the option called `name` as an `int`, if it is a whole number within the bounds."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return int(value)
+    raise SoftpromptError(
+        f"{name} must be a whole number from {least} to {most:,}, but is {short_repr(value)}."
+    )
