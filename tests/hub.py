@@ -34,6 +34,14 @@ class Hub(BaseHTTPRequestHandler):
         else:
             self.reply({"warnings": [], "errors": []})
 
+    def do_PUT(self):
+        settings = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        repo = self.server.repos["/".join(self.path.split("/")[3:5])]
+        if repo.get("settings_forbidden"):
+            return self.reply({"error": "Only an admin can change the settings."}, 403)
+        repo["private"] = settings.get("private") or settings.get("visibility") == "private"
+        self.reply({})
+
     @staticmethod
     def commit(repo, files):
         repo["main"] = hashlib.sha1(repr(files).encode()).hexdigest()

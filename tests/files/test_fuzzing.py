@@ -13,24 +13,31 @@ from safetensors.numpy import load_file, save_file
 from saved import header_of
 
 import softprompt as sp
+from softprompt.files.quantization import round_to_bits
 
-many = settings(max_examples=5 * settings().max_examples)
+many = settings(max_examples=3 * settings().max_examples)
 ODD = st.sampled_from(
     [10**30, -1, 0, 2, "", "{soft:9}{text}", "{mask}{text}", "\ud800", "\0", "up"]
 )
 VALUES = st.recursive(
     ODD | st.none() | st.booleans() | st.floats() | st.text(max_size=5),
-    lambda own: st.lists(own, max_size=3) | st.dictionaries(st.text(max_size=3), own, max_size=2),
+    lambda item: (
+        st.lists(item, max_size=3) | st.dictionaries(st.text(max_size=3), item, max_size=2)
+    ),
     max_leaves=4,
 )
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
+@pytest.fixture(scope="module", params=[32, 4], ids="{} bits".format)
+def saved(request, tmp_path_factory):
     model, path = tiny.model("gpt2"), tmp_path_factory.mktemp("fuzz") / "good"
     task = tiny.MOOD.replace(demonstrations=tiny.moods(2), generation={"num_beams": 2})
     model.add_task("mood", task, sp.PromptTuning(2))
-    model.save_task("mood", path)
+    file = model.prompt_file("mood")
+    if request.param < 32:
+        embeddings = round_to_bits(file.tensors["embeddings"], request.param)
+        file = file.with_members([{"embeddings": embeddings}])
+    file.write(path)
     return model, path, path.with_name("changed")
 
 
@@ -46,11 +53,13 @@ def works_or_is_refused(model, path):
             return True
 
 
-def places(value, path=()):
-    keys = (
-        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    )
-    return [own for key in keys for own in [(*path, key), *places(value[key], (*path, key))]]
+def key_paths(value, parent=()):
+    """The keys and indices that lead to each value inside nested JSON."""
+    if not isinstance(value, dict | list):
+        return
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield (*parent, key)
+        yield from key_paths(value[key], (*parent, key))
 
 
 @many
@@ -59,7 +68,7 @@ def test_any_value_anywhere_in_a_header(saved, data):
     model, good, changed = saved
     header = header_of(good)
     options = [("task", name) for name in vars(tiny.MOOD)]
-    *above, key = data.draw(st.sampled_from([*places(header), ("members",), *options]))
+    *above, key = data.draw(st.sampled_from([*key_paths(header), ("members",), *options]))
     reduce(getitem, above, header)[key] = data.draw(VALUES)
     save_file(load_file(good), changed, {"softprompt": json.dumps(header)})
     assert works_or_is_refused(model, changed)
@@ -74,15 +83,3 @@ def test_any_damage_to_a_files_bytes(saved, data):
     content[at : at + size] = data.draw(st.binary(min_size=size, max_size=size) | st.just(b""))
     changed.write_bytes(content)
     assert works_or_is_refused(model, changed)
-
-
-FORMS = [
-    "{}.location",
-    "{}.inventory",
-    "{}.carrier",
-    "{}({})",
-    "{}({}, {})",
-    "[{}, {}]",
-    "({} == {})",
-]
-FORMS += ["{}.append({})", "{}.remove({})", "{}(x={})", "{}(*{})", "{}[{}]", "({} is not {})"]

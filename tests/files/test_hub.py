@@ -52,6 +52,36 @@ def test_a_public_repository_is_never_written_unasked(repos):
     assert len(repos["me/open"]["commits"]) == 1
 
 
+def test_pushing_in_public_opens_a_private_repository_or_says_why_not(repos):
+    model = tiny.model("gpt2")
+    model.add_task("mood", tiny.MOOD)
+    model.push_task("mood", "me/mood", backbone="tiny-gpt2")
+    repos["me/mood"]["settings_forbidden"] = True
+    with pytest.raises(sp.SoftpromptError, match=r"pushed, but me/mood is still private.*admin"):
+        model.push_task("mood", "me/mood", private=False, backbone="tiny-gpt2")
+    repos["me/mood"]["settings_forbidden"] = False
+    model.push_task("mood", "me/mood", private=False, backbone="tiny-gpt2")
+    assert not repos["me/mood"]["private"]
+
+
+@pytest.mark.parametrize("embedder", ["/home/secret", "C:\\secret", "../secret", "models/secret"])
+def test_no_local_path_is_pushed(repos, embedder, tmp_path):
+    (tmp_path / "models/secret").mkdir(parents=True)
+    model = sp.PromptModel.from_pretrained("tiny-gpt2")
+    model.add_task("mood", tiny.MOOD.replace(embedder=embedder))
+    with pytest.raises(sp.SoftpromptError, match="others can't load"):
+        model.push_task("mood", "me/mood", backbone="them/gpt2")
+    assert not repos
+
+    model.save_task("mood", "mood.safetensors")
+    command = "push mood.safetensors me/mood --backbone them/gpt2 --embedder them/encoder"
+    assert main(command.split()) == 0
+    [files] = repos["me/mood"]["commits"].values()
+    for content in files.values():
+        assert b"them/encoder" in content
+        assert b"secret" not in content and tmp_path.parent.name.encode() not in content
+
+
 def test_a_peft_adapter_loads_by_id_and_a_wrong_id_says_so(repos, tmp_path):
     model = tiny.model("gpt2")
     model.add_task("ours", tiny.MOOD, sp.PrefixTuning(2))

@@ -115,6 +115,8 @@ def test_peft_gives_our_logits_from_an_export(family, tmp_path):
         ("gpt2", "{text} {soft}", lambda: sp.PromptTuning(2), "out", "inside the input"),
         ("gpt2", "{text}", lambda: sp.PrefixTuning(2, label_vectors=True), "out", "label vectors"),
         ("gpt2", "{text}", lambda: sp.PrefixTuning(2), "out.npy", "only input embeddings"),
+        ("gpt2", "{text}", lambda: sp.PrefixTuning(2), "out.onnx", "exported as .onnx"),
+        ("gpt2", "{text}", lambda: sp.PrefixTuning(2), "out.GGUF", "exported as .GGUF"),
         ("llama", "{text}", lambda: sp.PromptTuning(2), "out", "before_bos=True"),
         ("t5", "{text}", lambda: sp.PrefixTuning(2), "out", "prefix.cross"),
         ("bert", "{text}", lambda: sp.PromptTuning(2), "out", "new head"),
@@ -184,7 +186,48 @@ def test_a_folder_needs_a_task_and_its_own_backbone(folders, tmp_path):
     with pytest.raises(sp.SoftpromptError, match="gpt2-imdb"):
         model.load_task(tmp_path, "other", tiny.ECHO)
     assert model.load_task(tmp_path, "other", tiny.ECHO, same_backbone=True) == "other"
-    assert not Adapter("", "them/gpt2", {}).names("openai-community/gpt2")
+    assert not Adapter("", "them/gpt2", {}).could_be_for("openai-community/gpt2")
+
+
+def test_an_adapter_for_another_revision_needs_the_users_word(tmp_path):
+    model = tiny.model("gpt2")
+    configure(adapter(model, "prompt", tmp_path), revision="main")
+    model.load_task(tmp_path, "default", tiny.ECHO)
+    configure(tmp_path, revision="step3000")
+    with pytest.raises(sp.SoftpromptError, match="revision='step3000'"):
+        model.load_task(tmp_path, "early", tiny.ECHO)
+    assert model.load_task(tmp_path, "early", tiny.ECHO, same_backbone=True) == "early"
+
+
+def test_an_imported_prefix_is_contiguous(tmp_path):
+    model = tiny.model("gpt2")
+    name = model.load_task(adapter(model, "prefix", tmp_path), task=tiny.ECHO)
+    assert model.encoder(name)().prefixes["decoder"].is_contiguous()
+
+
+def test_an_export_holds_its_template_and_labels_but_no_local_path(folders, tmp_path):
+    model = sp.PromptModel.from_pretrained(folders["gpt2"])
+    task = tiny.MOOD.replace(embedder=str(folders["bert"]), instruction="be brief")
+    model.add_task("mood", task, sp.PromptTuning(2))
+    model.export_task("mood", tmp_path)
+    readme = (tmp_path / "README.md").read_text()
+    assert '"review: {text} it was"' in readme and '"up": ["good", "very good"]' in readme
+    assert "be brief" in readme
+    for path in tmp_path.iterdir():
+        assert folders["gpt2"].parent.name.encode() not in path.read_bytes()
+
+
+def test_an_export_replaces_its_own_readme_but_not_an_edited_one(tmp_path):
+    model = tiny.model("gpt2")
+    model.add_task("echo", tiny.ECHO, sp.PromptTuning(2))
+    model.add_task("mood", tiny.MOOD, sp.PromptTuning(2))
+    for name in ("echo", "mood"):
+        model.export_task(name, tmp_path)
+        assert model.tasks[name].template in (tmp_path / "README.md").read_text()
+    (tmp_path / "README.md").write_text("my notes")
+    model.export_task("echo", tmp_path)
+    assert (tmp_path / "README.md").read_text() == "my notes"
+    assert tiny.ECHO.template in (tmp_path / "README-softprompt.md").read_text()
 
 
 def test_arrays_go_both_ways_and_are_never_unpickled(tmp_path):

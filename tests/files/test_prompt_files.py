@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from saved import header_of
 
 import softprompt as sp
+from softprompt.files.prompt_file import PromptFile
 
 
 @pytest.fixture
@@ -63,7 +65,7 @@ def test_the_first_format_version_still_opens():
     for number, (_, weight) in enumerate(sorted(model.backbone.named_parameters())):
         weight.copy_(torch.arange(weight.numel()).add(number).sin().view_as(weight) / 4)
     name = model.load_task(Path(__file__).parents[1] / "fixtures" / "version-1.safetensors")
-    assert model.tasks[name] == tiny.MOOD
+    assert model.tasks[name] == tiny.MOOD.replace(rendering_version=1)
     assert model.encoder(name)().prefixes["decoder"].shape == (2, 2, 2, 4, 8)
 
 
@@ -101,8 +103,9 @@ def rewrite(path, tensors=None, **changes):
         (lambda p: p.write_bytes(p.read_bytes()[:-9]), "damaged"),
         (lambda p: torch.save({}, p), "damaged"),
         (lambda p: save_file({"w": torch.ones(1)}, p), "not one that save_task wrote"),
-        (lambda p: rewrite(p, version=2), "Upgrade"),
+        (lambda p: rewrite(p, version=3), "Upgrade"),
         (lambda p: rewrite(p, placement={}), "placement"),
+        (lambda p: rewrite(p, placement={"position_offset": 0, "later": True}), "Upgrade"),
         (lambda p: rewrite(p, task=[]), "damaged"),
         (lambda p: rewrite(p, method=None), "damaged"),
         (lambda p: rewrite(p, backbone={"name": 1}), "damaged"),
@@ -135,3 +138,17 @@ def test_a_failed_save_leaves_the_earlier_file(saved, monkeypatch):
     with pytest.raises(sp.SoftpromptError, match="NaN"):
         model.save_task("mood", path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_text_outside_ascii_takes_only_its_utf_8_bytes(saved):
+    model, path = saved
+    demonstrations = [{"text": "д" * 10**4, "label": "up"}] * 10
+    file = replace(
+        model.prompt_file("mood"),
+        name="caf\udce9",  # As Python reads a file's name that isn't UTF-8.
+        task=tiny.MOOD.replace(demonstrations=demonstrations),
+    )
+    file.write(path)
+    assert path.stat().st_size < 2.1 * 10**5
+    loaded = PromptFile.read(path)
+    assert (loaded.name, loaded.task) == (file.name, file.task)

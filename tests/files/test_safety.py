@@ -46,7 +46,7 @@ def test_files_past_the_limits_are_refused_under_a_cap_on_memory_and_time(run):
         "shown": {"template": "{text}" * 100, "demonstrations": many},
         "draws": {"draws": 10**9},
         "beams": {"generation": {"num_beams": 10**9}},
-        "header": {"instruction": "a" * 2**24},
+        "header": {"instruction": "a" * 42 * 2**20},
     }
     for name, change in tasks.items():
         changed = header | {"task": header["task"] | change}

@@ -35,7 +35,7 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     path = hub.locate(arguments.source)
-    check_prompt_output(arguments.output, [path, path / peft.WEIGHTS, path / peft.CONFIG])
+    check_prompt_output(arguments.output, [path, path / peft.WEIGHTS_NAME, path / peft.CONFIG_NAME])
     labels = arguments.labels and guess.given_labels(arguments.labels)
     task = Task(arguments.template, labels, arguments.target)
     model = open_backbone(peft.backbone_name(path), path, arguments)

@@ -1,14 +1,13 @@
-"""`softprompt inspect`. Only `--words` needs the model, or torch."""
+"""`softprompt inspect`: show what prompt files hold. Only `--words` needs the model, or torch."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 from softprompt.cli import options
 from softprompt.cli.console import report, say
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub, similarity
-from softprompt.files.card import as_text, describe
+from softprompt.files.card import Summary, describe, format_summary
 from softprompt.files.prompt_file import PromptFile
 
 
@@ -22,46 +21,55 @@ def add_arguments(command: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    files, facts, errors = [], [], []
+    files, summaries, errors = [], [], []
     for source in arguments.files:
         try:
-            files.append(PromptFile.read(path := hub.locate(source)))
-            facts.append({"file": source, **describe(files[-1]), "bytes": path.stat().st_size})
+            path = hub.locate(source)
+            file = PromptFile.read(path)
         except SoftpromptError as error:  # One bad file shouldn't hide the others.
             errors.append(str(error))
+            continue
+        files.append(file)
+        summaries.append({"file": source, **describe(file), "bytes": path.stat().st_size})
     if files:
-        _show(facts, files, arguments)
+        _show(summaries, files, arguments)
     if errors:
         raise SoftpromptError("\nerror: ".join(errors))
 
 
-def _show(facts: list[dict[str, Any]], files: list[PromptFile], arguments: Namespace) -> None:
+def _show(summaries: list[Summary], files: list[PromptFile], arguments: Namespace) -> None:
     if arguments.similarity:
-        table = similarity.similarities(files)
-        similarity.draw(table, [file.name for file in files], arguments.similarity)
-        say(f"Drew {arguments.similarity}.")
-        for own, row in zip(facts, table.round(3).tolist(), strict=True):
-            own["similarity"] = row
+        _add_similarity(summaries, files, arguments.similarity)
     if arguments.words:
-        _add_words(facts, files, arguments)
+        _add_words(summaries, files, arguments)
     if arguments.json:
-        for own in facts:
-            report(own)
+        for summary in summaries:
+            report(summary)
     else:
-        print("\n\n".join(map(as_text, facts)))
+        print("\n\n".join(map(format_summary, summaries)))
 
 
-def _add_words(facts: list[dict[str, Any]], files: list[PromptFile], arguments: Namespace) -> None:
+def _add_similarity(summaries: list[Summary], files: list[PromptFile], image: Path) -> None:
+    table = similarity.similarities(files)
+    similarity.draw(table, [file.name for file in files], image)
+    say(f"Drew {image}.")
+    for summary, row in zip(summaries, table.round(3).tolist(), strict=True):
+        summary["similarity"] = row
+
+
+def _add_words(summaries: list[Summary], files: list[PromptFile], arguments: Namespace) -> None:
     if not any("embeddings" in file.tensors for file in files):
         raise SoftpromptError(
             f"{files[0].name!r} has no learned embeddings, and only those have nearest words. "
             "Use --words with prompt tuning or P-tuning."
         )
     from softprompt.cli.common import open_prompts
-    from softprompt.recipes.words import nearest_words
+    from softprompt.recipes import nearest_words
 
-    names = [str(number) for number in range(len(files))]
-    model = open_prompts(dict(zip(names, files, strict=True)), arguments)
-    for own, name, file in zip(facts, names, files, strict=True):
+    # Numbered, since two files may have been saved under one name.
+    files_by_name = {str(number): file for number, file in enumerate(files)}
+    model = open_prompts(files_by_name, arguments)
+    for summary, (name, file) in zip(summaries, files_by_name.items(), strict=True):
         if "embeddings" in file.tensors:
-            own |= {f"token {n}": row for n, row in enumerate(nearest_words(model, name), 1)}
+            for number, words in enumerate(nearest_words(model, name), 1):
+                summary[f"token {number}"] = words

@@ -6,10 +6,11 @@ import numpy as np
 
 from softprompt.errors import SoftpromptError, first_line
 from softprompt.files.atomic import atomic_write
-from softprompt.files.prompt_file import MOST_BYTES, finite
+from softprompt.files.tensors import check_num_values, require_finite
 
 
 def read(path: Path) -> np.ndarray:
+    """Read `[length, width]` embeddings as fp32. Nothing is unpickled."""
     try:
         # Mapped, so that a header can't make us allocate more than the file holds.
         array = np.lib.format.open_memmap(path, "r")
@@ -17,14 +18,18 @@ def read(path: Path) -> np.ndarray:
         raise SoftpromptError(
             f"it is not a .npy file of numbers ({first_line(error)[:200]})."
         ) from error
-    if array.dtype.kind != "f" or array.ndim != 2 or not 0 < array.nbytes <= MOST_BYTES:
+    if array.dtype.kind != "f" or array.ndim != 2 or array.size == 0:
         raise SoftpromptError(
             f"expected floats of the shape [length, width], but found {array.dtype} "
             f"{list(array.shape)}."
         )
-    return finite("it", np.array(array, np.float32))
+    check_num_values(array.size)
+    embeddings = np.array(array, np.float32, order="C")
+    require_finite("it", embeddings)
+    return embeddings
 
 
 def write(path: Path, embeddings: np.ndarray) -> None:
+    """Write `[length, width]` embeddings, whole or not at all."""
     with atomic_write(path) as file:
         np.save(file, embeddings, allow_pickle=False)
