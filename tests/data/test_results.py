@@ -5,6 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from softprompt.data.results import decode_cell, encode_cell
 
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 
@@ -21,3 +25,18 @@ def test_no_text_in_a_written_table_is_a_formula(run):
     for row in written:
         assert (row["'=name"], row["earlier prediction"]) == ("", "mine")
         assert row["prediction"] == ("'@up" if float(row["probability of @up"]) > 0.5 else "down")
+
+
+PIECES = st.sampled_from(["'", "=", "-", "1", " ", "\t", "a", '[ "a" ]', '["a"]', "{  }"])
+TEXTS = st.lists(PIECES, max_size=3).map("".join)
+
+
+@given(st.lists(TEXTS | st.lists(TEXTS, max_size=2) | st.dictionaries(TEXTS, st.integers())))
+def test_a_cell_gives_back_its_text_list_or_dict(values):
+    assert [decode_cell(encode_cell(value)) for value in values] == values
+
+
+def test_a_list_is_valid_json_and_a_text_that_holds_json_is_left_alone():
+    assert json.loads(encode_cell(["a", "b"])) == ["a", "b"]
+    assert encode_cell('["a", "b"]') == '["a", "b"]'
+    assert encode_cell('[ "a", "b" ]') == """'[ "a", "b" ]"""

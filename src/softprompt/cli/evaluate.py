@@ -1,14 +1,16 @@
-"""`softprompt evaluate`"""
+"""`softprompt evaluate`: score a prompt on rows that hold their answers."""
 
 from argparse import ArgumentParser, Namespace
 
 from softprompt.cli import options
 from softprompt.cli.common import decoding, open_prompts
 from softprompt.cli.console import report, say
-from softprompt.data.sources import read_rows
+from softprompt.data.records import row_locations
+from softprompt.data.sources import read_labelled_rows
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub
 from softprompt.files.prompt_file import PromptFile
+from softprompt.tasks.rows import map_rows
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -18,8 +20,10 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     file = PromptFile.read(hub.locate(arguments.prompt))
-    if not (rows := read_rows(arguments.data, file.task.needs)):
+    rows = read_labelled_rows(options.data_file(arguments), file.task)
+    if not rows:
         raise SoftpromptError(f"{arguments.data} has no rows.")
+    map_rows(file.task.check_row, rows, row_locations(rows))  # Before the model is loaded.
     model = open_prompts({file.name: file}, arguments)
     say(f"Evaluating {file.name} on {len(rows):,} rows.")
     report(model.evaluate(rows, **decoding(arguments)))

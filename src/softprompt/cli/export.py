@@ -1,4 +1,4 @@
-"""`softprompt export`"""
+"""`softprompt export`: write a prompt file as a PEFT folder or an array."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -14,7 +14,7 @@ from softprompt.files.prompt_file import PromptFile
 def add_arguments(command: ArgumentParser) -> None:
     add = command.add_argument
     add("file", metavar="FILE", help=options.PROMPT)
-    add("--output", type=Path, required=True, metavar="PATH", help="a folder, or a .npy file")
+    add("--output", type=Path, required=True, metavar="PATH", help="a PEFT folder, or a .npy file")
     options.add_backbone_options(command)
 
 
@@ -23,5 +23,6 @@ def run(arguments: Namespace) -> None:
     file = PromptFile.read(path)
     if arguments.output.resolve() == path.resolve():
         raise SoftpromptError(f"--output would overwrite {path}. Name a folder or a .npy file.")
-    open_prompts({file.name: file}, arguments).export_task(file.name, arguments.output)
+    model = open_prompts({file.name: file}, arguments)
+    model.export_task(file.name, arguments.output)
     report({"output": str(arguments.output), "template": file.task.template})

@@ -1,4 +1,4 @@
-"""`softprompt import`"""
+"""`softprompt import`: make a prompt file of a PEFT folder or an array."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -6,6 +6,7 @@ from softprompt.cli import guess, options
 from softprompt.cli.common import open_backbone
 from softprompt.cli.console import report
 from softprompt.files import hub, peft
+from softprompt.files.atomic import lock_output
 from softprompt.files.prompt_file import check_prompt_output
 from softprompt.tasks import Task
 
@@ -36,9 +37,10 @@ def add_arguments(command: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     path = hub.locate(arguments.source)
     check_prompt_output(arguments.output, [path, path / peft.WEIGHTS_NAME, path / peft.CONFIG_NAME])
-    labels = arguments.labels and guess.given_labels(arguments.labels)
+    labels = guess.given_labels(arguments.labels) if arguments.labels else None
     task = Task(arguments.template, labels, arguments.target)
     model = open_backbone(peft.backbone_name(path), path, arguments)
     name = model.load_task(path, arguments.output.stem, task, same_backbone=arguments.same_backbone)
-    model.save_task(name, arguments.output)
+    with lock_output(arguments.output):
+        model.save_task(name, arguments.output)
     report({"task": name, "output": str(arguments.output)})

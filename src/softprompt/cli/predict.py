@@ -1,87 +1,259 @@
-"""`softprompt predict`: stream a file through the model, a window of rows at a time."""
+"""`softprompt predict`: stream a file through the model, a chunk of rows at a time.
 
+The data is read twice. The first reading checks every row and needs no model. The second answers
+the rows, which are printed as they come, or kept in a progress file until the output is whole.
+"""
+
+import hashlib
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tqdm import tqdm
 
+from softprompt import __version__
 from softprompt.cli import options
 from softprompt.cli.common import decoding, open_prompts
-from softprompt.cli.console import is_main
+from softprompt.cli.console import is_main, say
+from softprompt.data import results
 from softprompt.data.records import row_locations
-from softprompt.data.results import Results
+from softprompt.data.results import PREDICTION_COLUMN, json_line
 from softprompt.data.sources import stream_rows
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.files import hub
-from softprompt.files.atomic import atomic_write, check_output
+from softprompt.files.atomic import atomic_write, check_output, lock_output
+from softprompt.files.progress import ProgressFile
 from softprompt.files.prompt_file import PromptFile
-from softprompt.model import PromptModel
-from softprompt.tasks import Label
 from softprompt.tasks.rows import Row, find_column, get_cell, map_rows, normalize_name
-from softprompt.training.distributed import distributed_map, join_processes, run_on_main
 
-WINDOW = 1024
+if TYPE_CHECKING:
+    from softprompt.model import PromptModel
+    from softprompt.training.distributed import Processes
+
+CHUNK_SIZE = 1024
+"""The rows that each process answers at once, and so the most that an interruption costs it."""
+
+T = TypeVar("T")
+OutputRow = dict[str, Any]
 
 
 def add_arguments(command: ArgumentParser) -> None:
     add = command.add_argument
-    several = f"{options.PROMPT}; repeat it for several tasks, and a `task` column names each row's"
-    add("--prompt", required=True, action="append", metavar="FILE", help=several)
+    add(
+        "--prompt",
+        required=True,
+        action="append",
+        metavar="FILE",
+        help=f"{options.PROMPT}; repeat it for several tasks, and a `task` column names each row's",
+    )
     add(
         "--output",
         type=options.file_path,
         metavar="FILE",
-        help=".jsonl, .csv or .tsv (default: JSON Lines, printed)",
+        help=".jsonl, .csv or .tsv; an interrupted run resumes (default: JSON Lines, printed)",
     )
     add("--probabilities", action="store_true", help="add each label's probability")
     options.add_inference_options(command)
 
 
 def run(arguments: Namespace) -> None:
-    sources = list(dict.fromkeys(arguments.prompt))
-    paths, output = [*map(hub.locate, sources)], arguments.output
-    processes, results = join_processes(), Results(output)
-    if output:
-        run_on_main(processes, partial(check_output, output, [arguments.data, *paths]))
-    files, stems = [*map(PromptFile.read, paths)], [Path(source).stem for source in sources]
-    names = _names(files, stems)
-    # A row may name its task as it was saved, or by its file.
-    spellings = dict(zip([*map(normalize_name, stems + names), *names], names * 3, strict=True))
+    from softprompt.training.distributed import join_processes, run_on_main
 
-    rows = stream_rows(arguments.data, [column for file in files for column in file.task.columns])
-    size = WINDOW * processes.num_processes
-    window = list(islice(rows, size))
-    if not window:
-        raise SoftpromptError(f"{arguments.data} has no rows.")
-    model = open_prompts(dict(zip(names, files, strict=True)), arguments)
-    labels = [label for file in files for label in file.task.labels] if results.separator else []
-    with (
-        atomic_write(output) if output and is_main() else nullcontext(sys.stdout.buffer) as out,
-        tqdm(unit=" rows", delay=2, disable=not is_main()) as bar,
-    ):
-        while window:
-            tasks = names * len(window)
-            if len(names) > 1:
-                tasks = map_rows(lambda row: _task(row, spellings), window, row_locations(window))
-            pairs = list(zip(window, tasks, strict=True))
-            answers = distributed_map(
-                processes, pairs, partial(_answers, model, arguments=arguments)
-            )
+    job = PredictionJob(arguments)
+    processes = join_processes(arguments.device)
+    output = arguments.output
+    if output is None:
+        for rows in job.answer(processes, job.check_data()):
             if is_main():
-                out.write(results.encode([*map(partial(_joined, labels), window, answers)]))
-                out.flush()
-            bar.update(len(window))
-            window = list(islice(rows, size))
+                sys.stdout.buffer.write(b"".join(map(json_line, rows)))
+                sys.stdout.buffer.flush()
+        return
+    with ExitStack() as held:
+        run_on_main(processes, partial(check_output, output, job.input_paths))
+        run_on_main(processes, lambda: held.enter_context(lock_output(output)))
+        _predict_to_file(job, processes, output)
 
 
-def _names(files: list[PromptFile], stems: list[str]) -> list[str]:
-    for names in ([file.name for file in files], stems):
+def _predict_to_file(job: "PredictionJob", processes: "Processes", output: Path) -> None:
+    from softprompt.training.distributed import run_on_main
+
+    digests = job.check_data()
+    # Every process gets a copy, to learn where to start. Only the main one touches the file.
+    progress = run_on_main(processes, partial(ProgressFile, output, digests))
+    if progress.num_chunks < len(digests):
+        if progress.num_chunks:
+            say(f"Resuming after the {progress.num_chunks * CHUNK_SIZE:,} rows in {progress.path}.")
+        try:
+            for rows in job.answer(processes, digests, skip=progress.num_chunks):
+                run_on_main(processes, partial(progress.append, rows))
+        except (KeyboardInterrupt, SoftpromptError):
+            if progress.num_chunks:
+                say(f"The answers so far are in {progress.path}. Run the command again to resume.")
+            raise
+    if is_main():
+        _write_output(progress, output, job.separator)
+        progress.path.unlink()
+
+
+def _write_output(progress: ProgressFile, output: Path, separator: str | None) -> None:
+    with atomic_write(output) as file:
+        if separator is None:
+            for rows in progress.chunks():
+                file.write(b"".join(map(json_line, rows)))
+            return
+        columns = _all_columns(progress.chunks())
+        file.write(results.table_header(columns, separator))
+        for rows in progress.chunks():
+            file.write(results.table_lines(rows, columns, separator))
+
+
+def _all_columns(chunks: Iterable[list[OutputRow]]) -> list[str]:
+    """Every column that any row has, in the order in which they first appear."""
+    columns: dict[str, None] = {}
+    for rows in chunks:
+        for row in rows:
+            columns |= dict.fromkeys(row)
+    return list(columns)
+
+
+class PredictionJob:
+    """The prompts, data and options of one `predict` command."""
+
+    def __init__(self, arguments: Namespace) -> None:
+        self.arguments = arguments
+        self.separator = results.table_separator(arguments.output)
+        sources = list(dict.fromkeys(arguments.prompt))
+        paths = [hub.locate(source) for source in sources]
+        self.input_paths = [arguments.data, *paths]
+
+        files = [PromptFile.read(path) for path in paths]
+        stems = [Path(source).stem for source in sources]
+        names = _distinct_names(files, stems)
+        self.files = dict(zip(names, files, strict=True))
+        # A row may name its task as it was saved or by its file. Later entries take precedence.
+        self._names_by_spelling: dict[str, str] = {}
+        for spellings in (map(normalize_name, stems), map(normalize_name, names), names):
+            self._names_by_spelling.update(zip(spellings, names, strict=True))
+
+        # In a table, each of the prompts' labels has a column for its probability.
+        labels = [label for file in files for label in file.task.labels]
+        self._table_labels = dict.fromkeys(labels) if self.separator else {}
+        self._settings_digest = self._digest_settings(paths)
+
+    def check_data(self) -> list[str]:
+        """Refuse any row that its task can't answer, and return each chunk's digest."""
+        if self.arguments.data.is_fifo():
+            raise SoftpromptError(
+                f"{self.arguments.data} is a pipe, but the rows are read twice, to check them all "
+                "before any is answered. Save them to a file."
+            )
+        digests = []
+        for chunk in self._read_chunks():
+            map_rows(self._check_row, chunk, row_locations(chunk))
+            digests.append(self._digest(chunk))
+        if not digests:
+            raise SoftpromptError(f"{self.arguments.data} has no rows.")
+        return digests
+
+    def answer(
+        self, processes: "Processes", digests: Sequence[str], skip: int = 0
+    ) -> Iterator[list[OutputRow]]:
+        """Load the model, and yield each chunk after the first `skip`, with its answers."""
+        from softprompt.training.distributed import distributed_map
+
+        model = open_prompts(self.files, self.arguments)
+        remaining = islice(self._reread_chunks(digests), skip, None)
+        with tqdm(initial=skip * CHUNK_SIZE, unit=" rows", delay=2, disable=not is_main()) as bar:
+            for chunks in _batched(remaining, processes.num_processes):
+                rows = [row for chunk in chunks for row in chunk]
+                answers = distributed_map(processes, rows, partial(self._answer_rows, model))
+                yield from _batched(map(self._output_row, rows, answers), CHUNK_SIZE)
+                bar.update(len(rows))
+
+    def _read_chunks(self) -> Iterator[list[Row]]:
+        columns = [column for file in self.files.values() for column in file.task.columns]
+        return _batched(stream_rows(options.data_file(self.arguments), columns), CHUNK_SIZE)
+
+    def _reread_chunks(self, digests: Sequence[str]) -> Iterator[list[Row]]:
+        for chunk, digest in zip_longest(self._read_chunks(), digests):
+            if chunk is None or self._digest(chunk) != digest:
+                raise SoftpromptError(
+                    f"{self.arguments.data} changed while it was being read. Run the command again."
+                )
+            yield chunk
+
+    def _digest_settings(self, prompt_paths: Sequence[Path]) -> bytes:
+        """A digest of everything but the rows that decides what is written."""
+        settings = {
+            "release": __version__,
+            "names": list(self.files),
+            "prompts": [hashlib.sha256(path.read_bytes()).hexdigest() for path in prompt_paths],
+            "model": self.arguments.model,
+            "dtype": self.arguments.dtype,
+            "decoding": decoding(self.arguments),
+            "probabilities": self.arguments.probabilities,
+            "separator": self.separator,
+        }
+        return hashlib.sha256(json_line(settings)).digest()
+
+    def _digest(self, chunk: list[Row]) -> str:
+        return hashlib.sha256(self._settings_digest + json_line(chunk)).hexdigest()
+
+    def _check_row(self, row: Row) -> None:
+        task = self.files[self._task_name(row)].task
+        task.fields(row)
+        if task.scored:
+            task.scored.candidates(row)
+
+    def _task_name(self, row: Row) -> str:
+        if len(self.files) == 1:
+            return next(iter(self.files))
+        if not find_column(row, "task"):
+            raise SoftpromptError(
+                f"with several prompts, a `task` column must name one of {format_list(self.files)}."
+            )
+        value = get_cell(row, "task")
+        for spelling in (str(value), normalize_name(value)):
+            if spelling in self._names_by_spelling:
+                return self._names_by_spelling[spelling]
+        raise SoftpromptError(
+            f"expected one of the tasks {format_list(self.files)}, but found {short_repr(value)}."
+        )
+
+    def _answer_rows(self, model: "PromptModel", rows: list[Row]) -> list[OutputRow]:
+        names = [self._task_name(row) for row in rows]
+        answers = model.answer(rows, names, **decoding(self.arguments))
+        if self.arguments.probabilities:
+            return answers
+        return [{PREDICTION_COLUMN: answer["prediction"]} for answer in answers]
+
+    def _output_row(self, row: Row, answer: OutputRow) -> OutputRow:
+        """The row's cells, and then its answer."""
+        probs = answer.get("probabilities")
+        if probs is not None and probs.keys() <= self._table_labels.keys():
+            del answer["probabilities"]
+            for label in self._table_labels:
+                answer[f"probability of {label}"] = probs.get(label)
+
+        cells = {"input": row} if isinstance(row, str) else dict(row)
+        for column in answer:
+            if column in cells:  # The input may be an earlier run's output.
+                free_name = column
+                while free_name in cells:
+                    free_name = f"earlier {free_name}"
+                cells[free_name] = cells.pop(column)
+        return cells | answer
+
+
+def _distinct_names(files: list[PromptFile], stems: list[str]) -> list[str]:
+    """The names that the prompts were saved with or, if two are the same, those of their files."""
+    saved_names = [file.name for file in files]
+    for names in (saved_names, stems):
         if len(set(names)) == len(names):
             return names
     raise SoftpromptError(
@@ -89,35 +261,7 @@ def _names(files: list[PromptFile], stems: list[str]) -> list[str]:
     )
 
 
-def _joined(labels: list[Label], row: Row, answer: dict[str, Any]) -> dict[str, Any]:
-    """The row and its answer. In a table, each of `labels` has a column for its probability."""
-    if labels and "probabilities" in answer and answer["probabilities"].keys() <= {*labels}:
-        probs = answer.pop("probabilities")
-        answer |= {f"probability of {label}": probs.get(label) for label in labels}
-    cells = {"input": row} if isinstance(row, str) else dict(row)
-    for name in answer:
-        if name in cells:  # The input may be an earlier run's output.
-            spare = name
-            while spare in cells:
-                spare = f"earlier {spare}"
-            cells[spare] = cells.pop(name)
-    return cells | answer
-
-
-def _task(row: Row, spellings: Mapping[str, str]) -> str:
-    choices = format_list(dict.fromkeys(spellings.values()))
-    if not find_column(row, "task"):
-        raise SoftpromptError(f"with several prompts, a `task` column must name one of {choices}.")
-    value = get_cell(row, "task")
-    if name := spellings.get(str(value)) or spellings.get(normalize_name(value)):
-        return name
-    raise SoftpromptError(f"expected one of the tasks {choices}, but found {short_repr(value)}.")
-
-
-def _answers(
-    model: PromptModel, pairs: list[tuple[Row, str]], arguments: Namespace
-) -> list[dict[str, Any]]:
-    answers = model.answer([row for row, _ in pairs], [t for _, t in pairs], **decoding(arguments))
-    return (
-        answers if arguments.probabilities else [{"prediction": a["prediction"]} for a in answers]
-    )
+def _batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
