@@ -41,7 +41,9 @@ def test_export_import_and_train_further(run):
     run(f"{TRAIN} --template {{text}} --output ours")
     run("export ours --output peft")
     assert "softprompt import" in run("predict --prompt peft --data data.csv", 1).err
-    run("import peft --template {text} --labels down up --output back")
+    import_ = "import peft --template {text} --labels down up --output back"
+    assert "Name it with --model" in run(import_, 1).err  # An export holds no local path.
+    run(f"{import_} --model gpt2")
     predict = "predict --probabilities --data data.csv --prompt"
     assert run(f"{predict} back").out == run(f"{predict} ours").out
     run(f"{TRAIN} --start back --output further")
