@@ -94,6 +94,15 @@ class Plain:
             "attention_mask": real[:, skip:],
         }
 
+    def _token_types(self, pairs, ids, skip):
+        types = torch.zeros_like(ids)
+        for row, (example, answer) in zip(types, pairs, strict=True):
+            start = example.second_segment_start
+            if start is not None:
+                extra_masks = len(answer) - 1 if example.mask_index < start else 0
+                row[skip + start + extra_masks :] = 1
+        return types
+
     def logits(self, pairs):
         """For each (example, answer), the logits that predict the answer's tokens."""
         if self.seq2seq:
@@ -120,6 +129,8 @@ class Plain:
             positions = (torch.arange(ids.shape[1]) - skip).clamp(min=0)[None]
             positions += 2 * (self.model.config.model_type == "roberta")
             extra = {"position_ids": positions} if self.kind == "masked" and skip else {}
+            if any(e.second_segment_start is not None for e, _ in pairs):
+                extra["token_type_ids"] = self._token_types(pairs, ids, skip)
             with self._learned(ids, self.model) as ids:
                 logits = self.model(ids, attention_mask=real, use_cache=False, **extra).logits
         return [

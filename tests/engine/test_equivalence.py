@@ -12,7 +12,7 @@ from plain import Plain
 
 import softprompt as sp
 from softprompt import engine
-from softprompt.tasks import Example, GenerationOptions, TruncationStats
+from softprompt.tasks import Example
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -55,20 +55,6 @@ def test_a_mixed_batch_gives_each_row_its_plain_loss_and_probabilities(family):
         for n, row in zip(moods, probs, strict=True):
             [scores] = plains[names[n]].scores([batch.examples[n]])
             close(torch.tensor(list(row.values())), scores.softmax(0))
-
-
-def requests_for(model, names, texts, options, eos_ids):
-    return [
-        engine.GenerationRequest(
-            engine.ModelInput(
-                bound_task.prompt(),
-                *bound_task.renderer.encode_for_generation([text], [""], TruncationStats(), 8),
-            ),
-            GenerationOptions.parse(options),
-            eos_ids,
-        )
-        for bound_task, text in zip(map(model.bound_task, names), texts, strict=True)
-    ]
 
 
 @pytest.mark.parametrize("family", tiny.MASKED)
@@ -127,7 +113,8 @@ def test_label_vectors_start_as_the_words_and_are_scored_like_them(family):
     losses = model(model.collate(rows * 3, [name for name in model.tasks for _ in rows])).losses
     close(losses[5:10], losses[10:])
     losses[5:10].sum().backward()
-    assert model.encoder("vectors").labels.seeds.grad.abs().sum(1).min() > 0
+    [delta] = model.encoder("vectors").labels.parameters()
+    assert delta.grad.abs().sum(1).min() > 0
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "t5", "bart", "roberta"])

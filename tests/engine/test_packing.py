@@ -8,7 +8,7 @@ import torch
 
 import softprompt as sp
 from softprompt.engine import tiles
-from softprompt.engine.forest import GROUND, Forest
+from softprompt.engine.forest import ROOT, Forest
 from softprompt.engine.stack import Stack
 
 
@@ -51,11 +51,11 @@ def test_attention_grows_linearly_with_the_rows():
     def pairs(rows):
         forest = Forest(causal=True)
         for row in range(rows):
-            forest.grow(GROUND, [0] * 100 + [row + 1] * (5 + row % 30))
-        spans = forest.order().spans
+            forest.add_tokens(ROOT, [0] * 100 + [row + 1] * (5 + row % 30))
+        ranges = forest.pack().key_ranges
         return sum(
             group.visible.numel()
-            for group in tiles.tile(spans, spans.positions, torch.device("cpu")).groups
+            for group in tiles.tile(ranges, ranges.positions, torch.device("cpu")).groups
         )
 
     assert pairs(2400) < 11 * pairs(240)

@@ -1,4 +1,7 @@
-"""The attention function that transformers calls in place of its own."""
+"""The attention function that transformers calls in place of its own.
+
+A prefix enters attention here, in `AttentionMetadata.keys_and_values`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,91 +12,132 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from softprompt.engine.backends import without_cudnn_attention
 from softprompt.engine.cpu.linear import emulated
 
 NAME = "softprompt"
-PositionRule = Callable[[Tensor, Tensor], Tensor]
-"""From queries' and keys' positions to a mask or a bias."""
+"""The name of our attention function, and of the keyword that carries a pass's state to it."""
+PositionBias = Callable[[Tensor, Tensor], Tensor]
+"""From queries' and keys' positions to a `[batch, heads, queries, keys]` bias, as in T5."""
+SlidingWindow = Callable[[int, int, Tensor, Tensor], Tensor]
+"""A mask function of transformers: from a batch, a head and those positions to what is visible."""
 
 
-class Group(Protocol):
+class UnsupportedModel(Exception):
+    """Why a backbone can't be run exactly."""
+
+
+class AttentionGroup(Protocol):
     """A dense batch of attention: tiles of a forest, or rows that are being decoded."""
 
     @property
-    def visible(self) -> Tensor: ...
-    @property
-    def query_positions(self) -> Tensor: ...
-    @property
-    def key_positions(self) -> Tensor: ...
-
-
-class Arrangement(Protocol):
-    """From a packed row's `[tokens, heads, size]` to each group's `[n, heads, tokens, size]`."""
+    def visible(self) -> Tensor:
+        """`[batch, queries, keys]` whether each query attends to each key."""
 
     @property
-    def groups(self) -> Sequence[Group]: ...
+    def query_positions(self) -> Tensor:
+        """`[batch, queries]` position ids."""
+
+    @property
+    def key_positions(self) -> Tensor:
+        """`[batch, keys]` position ids."""
+
+
+class AttentionLayout(Protocol):
+    """How a pass's tokens are dealt into dense batches for attention, and collected again."""
+
+    @property
+    def groups(self) -> Sequence[AttentionGroup]:
+        """The dense batches, each of which is one call of attention."""
+
     def gather(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor
-    ) -> Iterable[tuple[Tensor, ...]]: ...
-    def join(self, outputs: Sequence[Tensor]) -> Tensor: ...
+    ) -> Iterable[tuple[Tensor, ...]]:
+        """From `[tokens, heads, size]` each to every group's `[batch, heads, tokens, size]`."""
+
+    def join(self, outputs: Sequence[Tensor]) -> Tensor:
+        """From every group's `[batch, heads, queries, size]` to `[tokens, heads, size]`."""
 
 
 @dataclass
 class AttentionMetadata:
-    """How every layer of one attention site attends in one pass."""
+    """How every layer of one attention site attends in one pass.
 
-    arrangement: Arrangement
+    Attributes:
+        arrangement: The dense batches that attention runs in.
+        given: Keys and values that aren't computed: learned prefixes and cached ones. For each
+            prefix and layer, `[2, length, heads, size]`.
+        recorded: If a list, it receives each layer's keys and values, the prefixes' first.
+    """
+
+    arrangement: AttentionLayout
     given: Sequence[Sequence[Tensor]] = ()
-    """Keys and values that aren't computed: per block and layer, `[2, length, heads, size]`."""
-    record: list[tuple[Tensor, Tensor]] | None = None
-    """If a list, it receives each layer's keys and values, the given ones first."""
+    recorded: list[tuple[Tensor, Tensor]] | None = None
     _masks: dict[object, Tensor] = field(default_factory=dict)
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Put the prefixes before a layer's `[tokens, heads, size]` keys and values."""
         if self.given:
-            keys, values = zip(*(block[layer].to(key) for block in self.given), strict=True)
-            key, value = torch.cat([*keys, key]), torch.cat([*values, value.to(key)])
-        if self.record is not None:
-            self.record.append((key, value))
+            prefixes = [prefix[layer].to(key) for prefix in self.given]
+            prefix_keys, prefix_values = zip(*prefixes, strict=True)
+            value = torch.cat([*prefix_values, value.to(key)])
+            key = torch.cat([*prefix_keys, key])
+        if self.recorded is not None:
+            self.recorded.append((key, value))
         return key, value
 
-    def mask(self, index: int, like: Tensor, window: Any, bias: PositionRule | None) -> Tensor:
-        """A group's additive mask. Layers with the same window and bias share it."""
-        key = (index, like.dtype, like.device, window, bias)
-        if key not in self._masks:
+    def mask(
+        self, index: int, like: Tensor, window: SlidingWindow | None, bias: PositionBias | None
+    ) -> Tensor:
+        """Group `index`'s additive `[batch, heads or 1, queries, keys]` mask, in `like`'s dtype.
+
+        Layers with the same window and bias share it.
+        """
+        cache_key = (index, like.dtype, like.device, window, bias)
+        if cache_key not in self._masks:
             group = self.arrangement.groups[index]
+            query_positions = group.query_positions[:, :, None]  # [batch, queries, 1]
+            key_positions = group.key_positions[:, None, :]  # [batch, 1, keys]
             visible = group.visible
-            asking, seen = group.query_positions[:, :, None], group.key_positions[:, None, :]
             if window is not None:
-                visible = visible & window(0, 0, asking, seen)
-            scores = like.new_zeros(()) if bias is None else bias(asking, seen).to(like)
-            self._masks[key] = torch.where(visible[:, None].to(like.device), scores, -torch.inf)
-        return self._masks[key]
+                visible = visible & window(0, 0, query_positions, key_positions)
+            if bias is None:
+                scores = like.new_zeros(())
+            else:
+                scores = bias(query_positions, key_positions).to(like)
+            visible = visible[:, None].to(like.device)
+            self._masks[cache_key] = torch.where(visible, scores, -torch.inf)
+        return self._masks[cache_key]
 
     def attend(
         self,
-        module: Any,
+        module: nn.Module,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        window: Any,
+        window: SlidingWindow | None,
         scaling: float | None = None,
-        position_bias: PositionRule | None = None,
+        position_bias: PositionBias | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
-        **_: Any,
+        **unused: object,
     ) -> Tensor:
-        layer, outputs = module.softprompt_site[1], []
+        """One layer's attention, from and to `[tokens, heads, size]`.
+
+        The options have transformers' names: `s_aux` holds each head's attention sink.
+        """
+        _, layer = site_and_layer(module)
         key, value = self.keys_and_values(layer, key, value)
+        outputs = []
         for index, (q, k, v) in enumerate(self.arrangement.gather(layer, query, key, value)):
             if q.is_cpu and emulated(q.dtype) and not torch.is_autocast_enabled("cpu"):
                 q, k, v = q.float(), k.float(), v.float()
             mask = self.mask(index, q, window, position_bias)
             if softcap is None and s_aux is None:
-                out = _fused(q, k, v, mask, scaling)
+                output = _sdpa(q, k, v, mask, scaling)
             else:
-                out = _spelled_out(q, k, v, mask, scaling, softcap, s_aux)
-            outputs.append(out.to(value.dtype))
+                output = _eager(q, k, v, mask, scaling, softcap, s_aux)
+            outputs.append(output.to(value.dtype))
         return self.arrangement.join(outputs)
 
 
@@ -102,67 +146,110 @@ class ForwardContext:
     """The state of one forward pass.
 
     It travels as a keyword argument, so threads never share it and checkpointing replays it.
+
+    Attributes:
+        metadata: How each attention site attends.
+        output_index: `[outputs]` the tokens whose last hidden state is wanted, if not all.
+        checkpoint: Whether the backward pass recomputes each layer's activations.
     """
 
-    plans: dict[str, AttentionMetadata]
-    read: Tensor | None = None
-    """The tokens whose output is wanted, if not all."""
+    metadata: dict[str, AttentionMetadata]
+    output_index: Tensor | None = None
     checkpoint: bool = False
 
-    def attend(self, module: Any, *args: Any, **options: Any) -> Tensor:
-        return self.plans[module.softprompt_site[0]].attend(module, *args, **options)
+    def attend(self, module: nn.Module, *args: Any, **options: Any) -> Tensor:
+        site, _ = site_and_layer(module)
+        return self.metadata[site].attend(module, *args, **options)
 
 
-def end_to_end(outputs: Sequence[Tensor]) -> Tensor:
-    """From groups' `[n, heads, tokens, size]` to one `[tokens, heads, size]`."""
+def site_and_layer(module: nn.Module) -> tuple[str, int]:
+    """An attention module's site and its layer's number there, as `Stack` found them."""
+    return vars(module)["softprompt_site"]
+
+
+def concat_groups(outputs: Sequence[Tensor]) -> Tensor:
+    """From groups' `[batch, heads, tokens, size]` to one `[tokens, heads, size]`."""
     flat = [output.transpose(1, 2).flatten(0, 1) for output in outputs]
     return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    shape, groups = query.shape[:3], key.shape[1]
-    if shape[2] == mask.shape[1] == 1:
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """torch's fused attention, on `[batch, heads, tokens, size]`."""
+    batch, heads, num_queries, size = query.shape
+    key_heads = key.shape[1]
+    if num_queries == 1 and mask.shape[1] == 1:
         # In decoding, heads that share keys pass as one head's queries, and read those keys once.
-        query = query.reshape(shape[0], groups, -1, query.shape[3])
-    output = F.scaled_dot_product_attention(
-        query, key, value, mask, scale=scale, enable_gqa=query.shape[1] != groups
-    )
-    return output.reshape(*shape, -1)
+        query = query.reshape(batch, key_heads, -1, size)
+    elif not query.is_cpu:
+        # Given both a mask and `enable_gqa`, a GPU falls back to its slow, unfused kernel.
+        key = _repeat_heads(key, heads)
+        value = _repeat_heads(value, heads)
+    with without_cudnn_attention(query.device):
+        output = F.scaled_dot_product_attention(
+            query, key, value, mask, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+        )
+    return output.reshape(batch, heads, num_queries, -1)
 
 
-def _spelled_out(
+def _eager(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor,
-    scaling: float | None,
+    scale: float | None,
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
     """Attention with capped scores or sinks, which the fused kernel has no room for."""
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    scores = (query @ key.mT * (scaling or query.shape[-1] ** -0.5)).float()
+    _, heads, _, size = query.shape
+    key = _repeat_heads(key, heads)
+    value = _repeat_heads(value, heads)
+    scores = (query @ key.mT * (scale or size**-0.5)).float()  # [batch, heads, queries, keys]
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores + mask
-    total = scores.logsumexp(-1, keepdim=True)
+    normaliser = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
-        total = torch.logaddexp(total, sinks.float().view(-1, 1, 1))
-    return (scores - total).exp().to(value.dtype) @ value
+        normaliser = torch.logaddexp(normaliser, sinks.float().view(-1, 1, 1))
+    weights = (scores - normaliser).exp()
+    return weights.to(value.dtype) @ value
+
+
+def _repeat_heads(states: Tensor, heads: int) -> Tensor:
+    """From `[batch, key heads, keys, size]` to `[batch, heads, keys, size]`."""
+    repeats = heads // states.shape[1]
+    return states[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2)
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: SlidingWindow | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    output = kwargs.pop(NAME).attend(module, query, key, value, attention_mask, **kwargs)
+    """What transformers calls, with one packed row: `[1, heads, tokens, size]`."""
+    context = context_of(options)
+    del options[NAME]
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    output = context.attend(module, query, key, value, attention_mask, **options)
     return output.unsqueeze(0), None
 
 
-def _window(mask_function: Any, local_size: int | None = None, **_: Any) -> Any:
-    """Pass on a model's own rule for local attention, to be applied to real positions."""
+def context_of(keywords: dict[str, Any]) -> ForwardContext:
+    """The pass's state, among the keyword arguments that reached a module."""
+    if NAME not in keywords:
+        raise UnsupportedModel("its layers don't pass keyword arguments on to attention")
+    return keywords[NAME]
+
+
+def _sliding_window(
+    mask_function: SlidingWindow, local_size: int | None = None, **unused: object
+) -> SlidingWindow | None:
+    """In place of a mask, hand on a model's rule for local attention, to apply to position ids."""
     return None if local_size is None else mask_function
 
 
 AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _window)
+AttentionMaskInterface.register(NAME, _sliding_window)

@@ -11,7 +11,7 @@ from softprompt.engine.attention import AttentionMetadata, ForwardContext
 from softprompt.engine.kv_cache import KVCache, KVCaches
 from softprompt.engine.runner import ModelRunner
 from softprompt.engine.sampling import Decode, GenerationRequest, SequenceGroup, advance
-from softprompt.engine.scoring import batches
+from softprompt.engine.batching import batches
 from softprompt.errors import overflow
 from softprompt.tasks import TokenIds
 
@@ -118,15 +118,13 @@ def _start(runner: ModelRunner, joining: list[SequenceGroup]) -> Iterator[Decode
     for batch in batches(runner, rows):
         searches = [joining[index] for index in batch]
         goes_on = any(search.request.options.max_new_tokens > 1 for search in searches)
-        reading = runner.forward([rows[index] for index in batch], record=goes_on)
-        logits = runner.head(reading.states)
-        lasts = reading.encoded.order.start[reading.nodes[reading.answer_index]]
+        prefill = runner.prefill([rows[index] for index in batch], goes_on)
         for members in _alike(searches):
             beams, caches = searches[members[0]].request.options.num_beams, {}
-            for site, keys in reading.encoded.keys.items() if goes_on else ():
-                seen = [keys.spans.seen_by(last) for last in lasts[members]]
+            for site, keys in prefill.key_values.items():
+                seen = [prefill.key_index[site][index] for index in members]
                 caches[site] = KVCache(keys, seen, beams, grows=site == "decoder")
-            first = logits[reading.answer_index[members]][:, None].expand(-1, beams, -1)
+            first = prefill.logits[members][:, None].expand(-1, beams, -1)
             yield DecodeBatch([searches[index] for index in members], caches, first)
 
 

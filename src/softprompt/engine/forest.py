@@ -7,97 +7,132 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.int64]
-GROUND = 0
+ROOT = 0
+"""The node above every tree. It holds no token."""
 
 
 @dataclass(frozen=True)
-class Spans:
-    """Who sees each key: the tokens from `first` up to, but not including, `last`.
+class KeyRanges:
+    """An attention mask, as the range of the packed row's tokens that see each key.
 
-    In depth-first order a node's descendants are one run, so this one form describes causal,
-    bidirectional and cross-attention, and given keys as well as computed ones.
+    In depth-first order a node's descendants are one range, so this one form describes causal,
+    bidirectional and cross-attention, and a prefix's keys as well as computed ones.
+
+    Attributes:
+        first: `[keys]` the first token that sees each key.
+        last: `[keys]` the token after the last one that sees it.
+        positions: `[keys]` each key's position id.
     """
 
     first: Array
     last: Array
     positions: Array
 
-    def __add__(self, other: "Spans") -> "Spans":
-        return Spans(
+    def __add__(self, other: "KeyRanges") -> "KeyRanges":
+        return KeyRanges(
             np.concatenate([self.first, other.first]),
             np.concatenate([self.last, other.last]),
             np.concatenate([self.positions, other.positions]),
         )
 
-    def seen_by(self, token: int) -> Array:
-        return np.flatnonzero((self.first <= token) & (token < self.last))
+    def seen_by(self, token_index: int) -> Array:
+        """The indices of the keys that one token of the packed row attends to."""
+        return np.flatnonzero((self.first <= token_index) & (token_index < self.last))
+
+
+Spans = KeyRanges
 
 
 @dataclass(frozen=True)
-class Order:
-    """A forest laid end to end, depth first."""
+class PackedRow:
+    """A forest's tokens laid end to end, depth first, with no padding.
 
-    tokens: Array
-    spans: Spans
-    start: Array
-    """Per node: its place in the packed row or, for a branch, that of its first token."""
-    stop: Array
-    """Per node: the place after its last descendant."""
+    Attributes:
+        token_ids: `[tokens]`.
+        key_ranges: The self-attention mask, and each token's position id.
+        node_start: `[nodes]` each node's index in the row or, for a branch, its first token's.
+        node_stop: `[nodes]` the index after each node's last descendant.
+    """
+
+    token_ids: Array
+    key_ranges: KeyRanges
+    node_start: Array
+    node_stop: Array
 
 
 class Forest:
-    """A trie of tokens, with branches: nodes that hold no token but keep their subtrees apart."""
+    """A trie of tokens, with branches: nodes that hold no token but keep their subtrees apart.
+
+    Nodes are numbered as they are added, so a parent's number is lower than its children's.
+    """
 
     def __init__(self, causal: bool) -> None:
         self.causal = causal
         self._children: dict[tuple[int, Hashable], int] = {}
-        self._parents = [GROUND]
-        self._tokens: list[int | None] = [None]
-        self._depths = [0]
+        self._parents = [ROOT]
+        self._token_ids: list[int | None] = [None]
+        self._next_positions = [0]
 
-    def branch(self, parent: int, key: Hashable, skip: int = 0) -> int:
-        """The branch called `key`, whose tokens stand `skip` positions further on."""
+    def add_branch(self, parent: int, key: Hashable, skip: int = 0) -> int:
+        """The branch called `key` below `parent`, whose tokens stand `skip` positions later."""
         return self._child(parent, (key,), None, skip)
 
-    def grow(self, parent: int, tokens: Sequence[int]) -> list[int]:
-        """The nodes of `tokens` below `parent`, reusing those that already exist."""
+    def add_tokens(self, parent: int, token_ids: Sequence[int]) -> list[int]:
+        """The nodes of a chain of tokens below `parent`, reusing those that already exist."""
         if not self.causal:
             # Each token depends on all the others, so only whole rows can be shared.
-            parent = self.branch(parent, tuple(tokens))
+            parent = self.add_branch(parent, tuple(token_ids))
         nodes = []
-        for token in tokens:
-            parent = self._child(parent, token, token, 1)
+        for token_id in token_ids:
+            parent = self._child(parent, token_id, token_id, 1)
             nodes.append(parent)
         return nodes
 
-    def position(self, node: int) -> int:
-        """The position of the tokens just below a node."""
-        return self._depths[node]
+    def next_position(self, node: int) -> int:
+        """The position id of the tokens just below a node."""
+        return self._next_positions[node]
 
-    def _child(self, parent: int, key: Hashable, token: int | None, width: int) -> int:
-        node = self._children.setdefault((parent, key), len(self._parents))
-        if node == len(self._parents):
-            self._parents.append(parent)
-            self._tokens.append(token)
-            self._depths.append(self._depths[parent] + width)
-        return node
+    def pack(self) -> PackedRow:
+        """Lay the tokens out depth first."""
+        parents = self._parents
+        num_nodes = len(parents)
+        is_token = [token_id is not None for token_id in self._token_ids]
 
-    def order(self) -> Order:
-        parents, count = self._parents, len(self._parents)
-        own = [int(token is not None) for token in self._tokens]
-        sizes = own.copy()
-        for node in range(count - 1, 0, -1):
-            sizes[parents[node]] += sizes[node]
-        starts, free, firsts = [0] * count, [0] * count, [0] * count
-        for node in range(1, count):
+        subtree_sizes = [int(flag) for flag in is_token]
+        for node in range(num_nodes - 1, 0, -1):
+            subtree_sizes[parents[node]] += subtree_sizes[node]
+
+        starts = [0] * num_nodes
+        next_child_start = [0] * num_nodes
+        first_query = [0] * num_nodes
+        for node in range(1, num_nodes):
             parent = parents[node]
-            starts[node] = free[parent]
-            free[parent] += sizes[node]
-            free[node] = starts[node] + own[node]
-            firsts[node] = starts[node] if self.causal or not own[node] else firsts[parent]
-        start = np.array(starts)
-        stop = start + np.array(sizes)
-        nodes = np.flatnonzero(own)
-        nodes = nodes[np.argsort(start[nodes])]
-        spans = Spans(np.array(firsts)[nodes], stop[nodes], np.array(self._depths)[nodes] - 1)
-        return Order(np.array([token or 0 for token in self._tokens])[nodes], spans, start, stop)
+            starts[node] = next_child_start[parent]
+            next_child_start[parent] += subtree_sizes[node]
+            next_child_start[node] = starts[node] + is_token[node]
+            # A causal key is seen from its own token on, and a bidirectional one by its whole row.
+            if self.causal or not is_token[node]:
+                first_query[node] = starts[node]
+            else:
+                first_query[node] = first_query[parent]
+
+        node_start = np.array(starts)  # [nodes]
+        node_stop = node_start + np.array(subtree_sizes)  # [nodes]
+        token_nodes = np.flatnonzero(is_token)
+        token_nodes = token_nodes[np.argsort(node_start[token_nodes])]  # [tokens], in packed order
+        token_ids = np.array([token_id or 0 for token_id in self._token_ids])[token_nodes]
+        key_ranges = KeyRanges(
+            first=np.array(first_query)[token_nodes],
+            last=node_stop[token_nodes],
+            positions=np.array(self._next_positions)[token_nodes] - 1,
+        )
+        return PackedRow(token_ids, key_ranges, node_start, node_stop)
+
+    def _child(self, parent: int, key: Hashable, token_id: int | None, positions: int) -> int:
+        new_node = len(self._parents)
+        node = self._children.setdefault((parent, key), new_node)
+        if node == new_node:
+            self._parents.append(parent)
+            self._token_ids.append(token_id)
+            self._next_positions.append(self._next_positions[parent] + positions)
+        return node

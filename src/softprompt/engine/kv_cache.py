@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from softprompt.engine.attention import end_to_end
+from softprompt.engine.attention import concat_groups
 from softprompt.engine.forest import Array
-from softprompt.engine.packing import Keys
-from softprompt.engine.tiles import ragged
+from softprompt.engine.packing import KeyValues
+from softprompt.engine.tiles import padded_ranges
 from softprompt.engine.transfer import to_device
 
 
@@ -22,15 +22,15 @@ class KVCache:
     share their input, and reordering them moves a mask instead of the keys.
     """
 
-    def __init__(self, keys: Keys, seen: list[Array], beams: int, grows: bool) -> None:
+    def __init__(self, keys: KeyValues, seen: list[Array], beams: int, grows: bool) -> None:
         assert keys.layers is not None
         device = keys.layers[0][0].device
         lengths = np.array([len(row) for row in seen])
-        slots, real = ragged(np.cumsum(lengths) - lengths, lengths)
+        slots, real = padded_ranges(np.cumsum(lengths) - lengths, lengths)
         index = np.concatenate(seen)[slots]
         self.grows = grows
         self.visible = to_device(real, device)[:, None].repeat(1, beams, 1)
-        self.key_positions = to_device(keys.spans.positions[index], device)
+        self.key_positions = to_device(keys.positions[index], device)
         self.query_positions = self.key_positions[:, -1:].repeat(1, beams)
         self.tokens = slice(0)
         """Where these rows are in the pass."""
@@ -96,4 +96,4 @@ class KVCaches:
         return (cache.gather(layer, query, key, value) for cache in self.groups)
 
     def join(self, outputs: Sequence[Tensor]) -> Tensor:
-        return end_to_end(outputs)
+        return concat_groups(outputs)

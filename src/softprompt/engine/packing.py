@@ -1,7 +1,8 @@
-"""Gather rows and their prompts into one pass through a stack."""
+"""Gather rows and their prompts into one packed pass through a stack."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,143 +11,207 @@ from torch import Tensor
 from softprompt.encoders import Prompt
 from softprompt.engine.attention import AttentionMetadata, ForwardContext
 from softprompt.engine.cpu import folding
-from softprompt.engine.forest import GROUND, Array, Forest, Order, Spans
+from softprompt.engine.embedding import SoftTokens
+from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow
 from softprompt.engine.stack import Stack
 from softprompt.engine.tiles import tile
 from softprompt.engine.transfer import to_device
-from softprompt.errors import SoftpromptError
+from softprompt.tasks import TokenIds
+
+MAX_OUTPUT_SHARE = 0.8
+"""If more of the tokens' outputs than this are wanted, skipping the rest saves nothing."""
 
 
 @dataclass
-class Keys:
-    """All the keys of one site in a finished pass."""
+class KeyValues:
+    """The keys and values that one attention site saw in a pass, the prefixes' first.
 
-    spans: Spans
-    layers: list[tuple[Tensor, Tensor]] | None
+    Attributes:
+        ranges: Which tokens of the packed row saw each key.
+        layers: For each layer, its `[keys, heads, size]` keys and values.
+    """
 
-    def select(self, index: Array) -> Tensor:
-        """Recorded keys and values as `[layers, 2, keys, heads, size]`."""
-        assert self.layers is not None
+    ranges: KeyRanges
+    layers: list[tuple[Tensor, Tensor]]
+
+    @property
+    def positions(self) -> Array:
+        """`[keys]` position ids."""
+        return self.ranges.positions
+
+    def select(self, key_index: Array) -> Tensor:
+        """Some keys and their values, in a prefix's shape: `[layers, 2, keys, heads, size]`."""
         device = self.layers[0][0].device
-        at = to_device(index, device)
-        picked = [part[at.to(part.device)].to(device) for pair in self.layers for part in pair]
-        return torch.stack(picked).unflatten(0, (-1, 2))
+        index = to_device(key_index, device)
+        selected = []
+        for layer in self.layers:
+            # Under a `device_map`, layers are on different devices.
+            selected += [states[index.to(states.device)].to(device) for states in layer]
+        return torch.stack(selected).unflatten(0, (-1, 2))
+
+
+class EncoderOutput(NamedTuple):
+    """What a decoder's cross-attention reads."""
+
+    states: Tensor  # [encoder tokens, hidden]
+    decoder_nodes: Array  # [encoder tokens]: the decoder's node whose subtree sees each state
 
 
 @dataclass
-class Encoded:
-    """A finished pass."""
+class PackedOutput:
+    """A finished pass through one stack.
+
+    Attributes:
+        states: `[outputs, hidden]` last hidden states.
+        node_start: `[nodes]` each node's index in the packed row.
+        key_values: Each attention site's keys and values, if they were kept.
+    """
 
     states: Tensor
-    order: Order
-    keys: dict[str, Keys]
+    node_start: Array
+    key_values: dict[str, KeyValues]
 
 
-@dataclass
-class Packing:
-    stack: Stack
-    forest: Forest
-    shifts: bool
-    """Whether every prefix takes the first positions, or may stand before position 0."""
-    _given: dict[str, dict[int, Tensor]] = field(default_factory=dict)
-    _soft: dict[Prompt, int] = field(default_factory=dict)
-    _embeddings: list[Tensor] = field(default_factory=list)
-    _soft_count: int = 0
+class PackedBatch:
+    """A forest of tokens for one stack, with the prefixes and learned embeddings that it needs.
 
-    def root(self, prompt: Prompt) -> int:
+    Add each row with `add_prompt` and `add_tokens`, and then call `run`.
+
+    Args:
+        stack: The layers that will run.
+        shifts: Whether every learned prefix takes the first positions. If not, one stands before
+            position 0, unless its prompt asks otherwise.
+    """
+
+    def __init__(self, stack: Stack, shifts: bool) -> None:
+        self.stack = stack
+        self.forest = Forest(causal=stack.site == "decoder")
+        self._shifts = shifts
+        self._soft_tokens = SoftTokens()
+        # For each site and node, `[layers, 2, length, heads, size]`.
+        self._prefixes: dict[str, dict[int, Tensor]] = {}
+        self._token_types: dict[int, int] = {}
+
+    def add_prompt(self, prompt: Prompt) -> int:
         """The node below which rows see the prompt's prefixes, as if they were earlier tokens."""
-        sites = {
-            site: prompt.prefixes[site] for site in self.stack.sites if site in prompt.prefixes
+        prefixes = {
+            site: prefix for site, prefix in prompt.prefixes.items() if site in self.stack.sites
         }
-        return self.give(prompt, sites, self.shifts or prompt.shifts) if sites else GROUND
+        if not prefixes:
+            return ROOT
+        return self.add_prefix(prompt, prefixes, self._shifts or prompt.shifts)
 
-    def give(self, key: Hashable, sites: dict[str, Tensor], shifts: bool) -> int:
-        """A root whose keys and values are given instead of computed."""
-        own = sites.get(self.stack.site)
-        node = self.forest.branch(GROUND, key, own.shape[2] if shifts and own is not None else 0)
-        for site, block in sites.items():
-            self._given.setdefault(site, {})[node] = block
+    def add_prefix(self, key: Hashable, prefixes: Mapping[str, Tensor], shifts: bool) -> int:
+        """A root called `key`, whose keys and values at each site are given and not computed."""
+        skip = 0
+        if shifts and self.stack.site in prefixes:
+            skip = prefixes[self.stack.site].shape[2]
+        node = self.forest.add_branch(ROOT, key, skip)
+        for site, prefix in prefixes.items():
+            self._prefixes.setdefault(site, {})[node] = prefix
         return node
 
-    def grow(self, parent: int, prompt: Prompt, tokens: Sequence[int]) -> list[int]:
-        if prompt.embeddings is not None:
-            if prompt not in self._soft:
-                self._soft[prompt] = self._soft_count
-                self._soft_count += len(prompt.embeddings)
-                self._embeddings.append(prompt.embeddings)
-            offset = self._soft[prompt]
-            tokens = [token - offset if token < 0 else token for token in tokens]
-        return self.forest.grow(parent, tokens)
+    def add_tokens(
+        self, parent: int, prompt: Prompt, token_ids: TokenIds, token_type_ids: TokenIds = ()
+    ) -> list[int]:
+        """The nodes of a row's tokens below `parent`. Negative ids are `prompt`'s learned ones."""
+        if token_type_ids:
+            # The same tokens in other segments have other states.
+            parent = self.forest.add_branch(parent, token_type_ids)
+        nodes = self.forest.add_tokens(parent, self._soft_tokens.renumber(prompt, token_ids))
+        if token_type_ids:
+            self._token_types.update(zip(nodes, token_type_ids, strict=True))
+        return nodes
 
     def run(
         self,
-        read: Array | None = None,
-        memory: tuple[Tensor, Array] | None = None,
-        record: bool = False,
+        output_nodes: Array | None = None,
+        encoder: EncoderOutput | None = None,
+        keep_keys: bool = False,
         checkpoint: bool = False,
-    ) -> Encoded:
-        """Compute the states of the nodes in `read`, or of every token in packed order.
+    ) -> PackedOutput:
+        """Run the stack on the forest.
 
-        `memory` is an encoder's states, and for each of them the node whose subtree sees it.
+        Args:
+            output_nodes: `[outputs]` the nodes whose states are wanted. By default, every token's
+                in packed order.
+            encoder: What cross-attention reads, on an encoder-decoder's decoder.
+            keep_keys: Whether to return every layer's keys and values.
+            checkpoint: Whether the backward pass recomputes each layer's activations.
         """
-        order, device = self.forest.order(), self.stack.device
-        computed = {self.stack.site: order.spans}
-        if memory is not None:
-            owners = memory[1]
-            computed["cross"] = Spans(
-                order.start[owners], order.stop[owners], np.zeros_like(owners)
+        stack = self.stack
+        device = stack.device
+        row = self.forest.pack()
+        positions = row.key_ranges.positions  # [tokens]
+
+        key_ranges = {stack.site: row.key_ranges}
+        if encoder is not None:
+            nodes = encoder.decoder_nodes
+            key_ranges["cross"] = KeyRanges(
+                row.node_start[nodes], row.node_stop[nodes], np.zeros_like(nodes)
             )
-        plans: dict[str, AttentionMetadata] = {}
-        keys, positions = {}, order.spans.positions
-        attended = None if memory is None else memory[0]
-        for site, own in computed.items():
-            given = self._given.get(site, {})
-            spans = self._given_spans(given, order) + own
-            blocks = [block.unbind() for block in given.values()]
-            if site == "cross" and attended is not None and self._folds(attended, own, record):
-                rows = np.union1d(own.first, [len(positions)])
-                tiling = tile(spans, positions, device, rows)
-                plans[site] = folding.FoldedAttentionMetadata(
-                    arrangement=tiling, given=blocks, memory=attended
+
+        encoder_states = None if encoder is None else encoder.states
+        metadata: dict[str, AttentionMetadata] = {}
+        key_values: dict[str, KeyValues] = {}
+        for site, computed in key_ranges.items():
+            prefixes = self._prefixes.get(site, {})
+            ranges = self._prefix_ranges(prefixes, row) + computed
+            prefix_layers = [prefix.unbind() for prefix in prefixes.values()]
+            if keep_keys:
+                key_values[site] = KeyValues(ranges, [])
+                tiling = tile(ranges, positions, device)
+                metadata[site] = AttentionMetadata(tiling, prefix_layers, key_values[site].layers)
+            elif site == "cross" and encoder is not None and self._folds(encoder, computed):
+                one_tile_per_row = np.union1d(computed.first, [len(positions)])
+                tiling = tile(ranges, positions, device, one_tile_per_row)
+                metadata[site] = folding.FoldedAttentionMetadata(
+                    arrangement=tiling, given=prefix_layers, memory=encoder.states
                 )
-                attended = attended.new_zeros(1, attended.shape[1])
+                # The layers project one state of zeros, which yields their biases.
+                encoder_states = encoder.states.new_zeros(1, encoder.states.shape[1])
             else:
-                plans[site] = AttentionMetadata(
-                    tile(spans, positions, device), blocks, [] if record else None
-                )
-            keys[site] = Keys(spans, plans[site].record)
-        wanted = None if read is None else to_device(order.start[read], device)
-        few = wanted is not None and len(wanted) < 0.8 * len(order.tokens)
-        states = self.stack(
-            self._embed(order.tokens),
+                metadata[site] = AttentionMetadata(tile(ranges, positions, device), prefix_layers)
+
+        # Recomputing a layer would record its keys a second time.
+        context = ForwardContext(metadata, checkpoint=checkpoint and not keep_keys)
+        output_index = None
+        if output_nodes is not None:
+            output_index = to_device(row.node_start[output_nodes], device)  # [outputs]
+            if len(output_nodes) < MAX_OUTPUT_SHARE * len(positions):
+                context.output_index = output_index
+
+        states = stack(
+            self._soft_tokens.embed(stack.embedding, row.token_ids, device, frozen=True),
             to_device(positions, device),
-            ForwardContext(plans, wanted if few else None, checkpoint and not record),
-            attended,
-        ).to(device)
-        return Encoded(states if wanted is None else states.index_select(0, wanted), order, keys)
+            context,
+            encoder_states,
+            self._token_type_ids(row),
+        ).to(device)  # [tokens, hidden]
+        if output_index is not None:
+            states = states.index_select(0, output_index)
+        return PackedOutput(states, row.node_start, key_values)
 
-    def _folds(self, memory: Tensor, spans: Spans, record: bool) -> bool:
-        size, queries = self.stack.sites["cross"][2], spans.last.max()
-        return self.stack.folds and not record and folding.pays(memory, spans, queries, size)
+    def _folds(self, encoder: EncoderOutput, ranges: KeyRanges) -> bool:
+        """Whether cross-attention is cheaper with its projections applied to the queries."""
+        _, _, head_size = self.stack.sites["cross"]
+        num_queries = ranges.last.max()
+        return self.stack.folds and folding.pays(encoder.states, ranges, num_queries, head_size)
 
-    def _given_spans(self, given: dict[int, Tensor], order: Order) -> Spans:
-        lengths = np.array([block.shape[2] for block in given.values()], np.int64)
-        nodes = np.repeat(np.array(list(given), np.int64), lengths)
-        # Given keys stand just before their root's first token.
-        eos_ids = np.cumsum(lengths) - np.array([*map(self.forest.position, given)], np.int64)
-        positions = np.arange(len(nodes)) - np.repeat(eos_ids, lengths)
-        return Spans(order.start[nodes], order.stop[nodes], positions)
+    def _prefix_ranges(self, prefixes: dict[int, Tensor], row: PackedRow) -> KeyRanges:
+        """A prefix's keys are seen by its root's subtree, and stand just before its first token."""
+        roots = np.array(list(prefixes), np.int64)  # [prefixes]
+        lengths = np.array([prefix.shape[2] for prefix in prefixes.values()], np.int64)
+        next_positions = np.array([self.forest.next_position(root) for root in prefixes], np.int64)
+        key_roots = np.repeat(roots, lengths)  # [keys]
+        index_to_position = np.repeat(next_positions - np.cumsum(lengths), lengths)  # [keys]
+        positions = np.arange(len(key_roots)) + index_to_position
+        return KeyRanges(row.node_start[key_roots], row.node_stop[key_roots], positions)
 
-    def _embed(self, tokens: Array) -> Tensor:
-        if tokens.max() >= (size := len(self.stack.embedding.weight)):
-            raise SoftpromptError(
-                f"The tokenizer gave the id {tokens.max()}, but the model has {size} embeddings. "
-                "Use the model's own tokenizer."
-            )
-        embeddings = self.stack.embed(tokens.clip(min=0))
-        if not self._embeddings:
-            return embeddings
-        soft = np.flatnonzero(tokens < 0)
-        at, rows = to_device(np.stack([soft, -1 - tokens[soft]]), embeddings.device)
-        table = torch.cat([learned.to(embeddings) for learned in self._embeddings])
-        return embeddings.index_copy(0, at, table.index_select(0, rows))
+    def _token_type_ids(self, row: PackedRow) -> Tensor | None:
+        """`[tokens]` segments, or None if all are 0."""
+        if not self._token_types:
+            return None
+        token_type_ids = np.zeros_like(row.token_ids)
+        token_type_ids[row.node_start[list(self._token_types)]] = list(self._token_types.values())
+        return to_device(token_type_ids, self.stack.device)

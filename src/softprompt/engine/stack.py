@@ -1,169 +1,222 @@
-"""One stack of transformer layers, run on a packed row."""
+"""One stack of transformer layers, an encoder or a decoder, run on a packed row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from softprompt.engine import quirks
-from softprompt.engine.attention import NAME, ForwardContext
+from softprompt.engine.attention import NAME, ForwardContext, UnsupportedModel, context_of
 from softprompt.engine.cpu.linear import is_plain_linear
+from softprompt.engine.embedding import device_of
 from softprompt.engine.patching import clone, current_forward, override
 from softprompt.engine.transfer import to_device
 
-
-class UnsupportedModel(Exception):
-    """Why a backbone can't be run exactly."""
+__all__ = ["Stack", "UnsupportedModel"]
 
 
 class Stack:
-    """`site` names its self-attention. With `memory_width` it also attends to an encoder."""
+    """Calls a patched encoder or decoder of transformers on one row with no batch dimension.
+
+    Args:
+        patched_model: The stack, within a copy of the model that calls our attention function.
+        site: The name of its self-attention, `"encoder"` or `"decoder"`.
+        add_positions: Whether position embeddings are added here, if the stack has a table of
+            them. An encoder-decoder's stacks may take no position ids.
+        encoder_size: The hidden size of an encoder that this stack also attends to.
+
+    Attributes:
+        sites: `(layers, key heads, head size)` of each attention site.
+        width: The size of an input embedding.
+        hidden: The size of a last hidden state.
+        folds: Whether cross-attention's keys and values are plain projections of the encoder's
+            states, as `cpu/folding.py` needs.
+    """
 
     def __init__(
         self,
-        patched_model: Any,
+        patched_model: PreTrainedModel,
         site: str,
-        own_positions: bool = False,
-        memory_width: int | None = None,
+        add_positions: bool = False,
+        encoder_size: int | None = None,
     ) -> None:
         self.patched_model = patched_model
         self.site = site
-        self.embedding = patched_model.get_input_embeddings()
+        self.embedding: nn.Embedding = patched_model.get_input_embeddings()
         self.first_position = quirks.first_position(patched_model)
-        self._positions = quirks.detach_positions(patched_model) if own_positions else None
-        self.sites: dict[str, tuple[int, int, int]] = {}
-        """The layers, key heads and head size of each attention site."""
-        self._survey(memory_width)
+        self._position_table = quirks.detach_positions(patched_model) if add_positions else None
+
+        tracer, self.width, self.hidden = self._trace(encoder_size)
+        self.sites = tracer.sites()
+        is_offloaded = any(weight.is_meta for weight in patched_model.parameters())
+        self.folds = tracer.can_fold and not is_offloaded
+        self._patch_blocks(tracer)
 
     @property
     def device(self) -> torch.device:
-        # An offloaded weight is on no device until its layer runs.
-        hook = getattr(self.embedding, "_hf_hook", None)
-        return torch.device(getattr(hook, "execution_device", None) or self.embedding.weight.device)
+        return device_of(self.embedding)
 
-    def embed(self, ids: Sequence[int] | Any) -> Tensor:
-        return self.embedding(to_device(ids, self.device)).detach()
+    def embed(self, token_ids: ArrayLike) -> Tensor:
+        """From `[tokens]` ids to `[tokens, width]` input embeddings."""
+        return self.embedding(to_device(token_ids, self.device)).detach()
 
     def __call__(
-        self, embeddings: Tensor, positions: Tensor, state: Any, memory: Tensor | None = None
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        context: "ForwardContext | _Tracer",
+        encoder_states: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
     ) -> Tensor:
-        """From `[tokens, width]` to `[tokens, hidden]`."""
+        """From `[tokens, width]` embeddings at `[tokens]` positions to `[tokens, hidden]`."""
         positions = positions + self.first_position
-        inputs = embeddings[None]
-        if self._positions is not None:
-            inputs = inputs + self._positions(inputs, position_ids=positions)
-        extra = {} if memory is None else {"encoder_hidden_states": memory[None]}
-        return self.patched_model(
-            inputs_embeds=inputs,
+        embeddings = embeddings[None]
+        if self._position_table is not None:
+            embeddings = embeddings + self._position_table(embeddings, position_ids=positions)
+        keywords: dict[str, object] = {NAME: context}
+        if encoder_states is not None:
+            keywords["encoder_hidden_states"] = encoder_states[None]
+        if token_type_ids is not None:
+            keywords["token_type_ids"] = token_type_ids[None]
+        output = self.patched_model(
+            inputs_embeds=embeddings,
             position_ids=positions[None],
             # Given no mask, transformers would look for packed rows itself.
             attention_mask=torch.ones_like(positions, dtype=torch.bool)[None],
             use_cache=False,
-            **extra,
-            **{NAME: state},
-        ).last_hidden_state.squeeze(0)
+            **keywords,
+        )
+        return output.last_hidden_state.squeeze(0)
 
     @torch.no_grad()
-    def _survey(self, memory_width: int | None) -> None:
-        """Run once to learn the attention sites and their shapes; configs don't always tell."""
-        survey = _Survey(self.site)
+    def _trace(self, encoder_size: int | None) -> tuple["_Tracer", int, int]:
+        """Run two tokens to learn the attention sites and the sizes; configs don't always tell."""
+        embeddings = self.embed([0, 0])
+        # The encoder gets another length, by which cross-attention is recognised.
+        encoder_states = None if encoder_size is None else embeddings.new_zeros(3, encoder_size)
+        tracer = _Tracer(self.site, encoder_states)
         linears = [m for m in self.patched_model.modules() if isinstance(m, nn.Linear | Conv1D)]
-        hooks = [linear.register_forward_hook(survey.note_linear) for linear in linears]
+        hooks = [linear.register_forward_hook(tracer.record_linear) for linear in linears]
         try:
-            embeddings = self.embed([0, 0])
-            memory = None if memory_width is None else embeddings.new_zeros(3, memory_width)
-            survey.memory = memory
-            output = self(embeddings, torch.arange(2, device=self.device), survey, memory)
+            output = self(embeddings, torch.arange(2, device=self.device), tracer, encoder_states)
         finally:
             for hook in hooks:
                 hook.remove()
-        self.width, self.hidden = embeddings.shape[-1], output.shape[-1]
-        if not survey.modules:
+        return tracer, embeddings.shape[-1], output.shape[-1]
+
+    def _patch_blocks(self, tracer: "_Tracer") -> None:
+        blocks = [_block_of(self.patched_model, module) for module in tracer.attention_modules]
+        for block in blocks[:-1]:
+            override(block, _run_block, [])
+        final_linears = [
+            name
+            for name, module in blocks[-1].named_modules()
+            # A mixture's experts each see other tokens than the block does.
+            if module in tracer.linears_since_attention and "expert" not in name
+        ]
+        override(blocks[-1], _run_block, final_linears)
+
+
+class _Tracer:
+    """Stands in for a `ForwardContext`, and gives each attention module its site and layer."""
+
+    def __init__(self, site: str, encoder_states: Tensor | None) -> None:
+        self.attention_modules: list[nn.Module] = []
+        self.linears_since_attention: set[nn.Module] = set()
+        self.can_fold = True
+        self._site = site
+        self._encoder_states = encoder_states
+        # For each site and layer, `(heads, head size)` of the keys and of the values.
+        self._shapes: dict[str, list[tuple[torch.Size, torch.Size]]] = {}
+        # The layers that projected the encoder's states, by their output's address.
+        self._projections: dict[int, tuple[nn.Module, Tensor]] = {}
+
+    def record_linear(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        self.linears_since_attention.add(module)
+        if self._encoder_states is None:
+            return
+        reads_encoder = inputs[0].data_ptr() == self._encoder_states.data_ptr()
+        if reads_encoder and isinstance(module, nn.Linear) and is_plain_linear(module):
+            # The output is kept, so that no other tensor takes its address.
+            self._projections[output.data_ptr()] = (module, output)
+
+    def attend(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: object,
+        **options: object,
+    ) -> Tensor:
+        if module in self.attention_modules:
+            raise UnsupportedModel("it runs one attention layer several times")
+        self.attention_modules.append(module)
+        self.linears_since_attention.clear()
+
+        site = self._site if len(key) == len(query) else "cross"
+        shapes = self._shapes.setdefault(site, [])
+        vars(module)["softprompt_site"] = (site, len(shapes))
+        shapes.append((key.shape[1:], value.shape[1:]))
+        if site == "cross":
+            found = [self._projections.get(states.data_ptr()) for states in (key, value)]
+            vars(module)["softprompt_projections"] = tuple(entry[0] for entry in found if entry)
+            if not all(found) or query.shape[1:] != key.shape[1:] or options.get("softcap"):
+                self.can_fold = False
+        return query.new_zeros(*query.shape[:2], value.shape[2])
+
+    def sites(self) -> dict[str, tuple[int, int, int]]:
+        """`(layers, key heads, head size)` of each attention site that ran."""
+        if not self.attention_modules:
             raise UnsupportedModel(
                 "it doesn't compute attention through transformers' AttentionInterface"
             )
-        for site, shapes in survey.shapes.items():
-            if len(set(shapes)) > 1:
+        sites = {}
+        for site, layers in self._shapes.items():
+            shape = layers[0][0]
+            if any(layer != (shape, shape) for layer in layers):
                 raise UnsupportedModel("its keys and values don't have one shape in every layer")
-            self.sites[site] = (len(shapes) // 2, *shapes[0])
-        self.folds = survey.folds and not any(p.is_meta for p in self.patched_model.parameters())
-        """Whether cross-attention's keys and values are plain projections of the memory."""
-
-        blocks = [_block_of(self.patched_model, module) for module in survey.modules]
-        for block in blocks:
-            late = [
-                name
-                for name, module in block.named_modules()
-                # A mixture's experts each see other tokens than the block does.
-                if block is blocks[-1] and module in survey.late and "expert" not in name
-            ]
-            override(block, _run_block, late)
-
-
-class _Survey:
-    """Stands in for a `ForwardContext`, and gives each attention module its site and layer."""
-
-    def __init__(self, site: str) -> None:
-        self.site = site
-        self.modules: list[nn.Module] = []
-        self.shapes: dict[str, list[tuple[int, int]]] = {}
-        self.late: set[nn.Module] = set()
-        """The linear layers that ran after the last attention."""
-        self.memory: Tensor | None = None
-        self.folds = True
-        self._projections: dict[int, tuple[nn.Module, Tensor]] = {}
-
-    def note_linear(self, module: Any, inputs: Any, output: Tensor) -> None:
-        self.late.add(module)
-        plain = isinstance(module, nn.Linear) and is_plain_linear(module)
-        if plain and self.memory is not None and inputs[0].data_ptr() == self.memory.data_ptr():
-            self._projections[output.data_ptr()] = module, output  # Held, so its address is too.
-
-    def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
-    ) -> Tensor:
-        if module in self.modules:
-            raise UnsupportedModel("it runs one attention layer several times")
-        site = self.site if len(key) == len(query) else "cross"
-        shapes = self.shapes.setdefault(site, [])
-        module.softprompt_site = (site, len(shapes) // 2)
-        shapes += [(key.shape[1], key.shape[2]), (value.shape[1], value.shape[2])]
-        if site == "cross":
-            found = [self._projections.get(x.data_ptr()) for x in (key, value)]
-            module.softprompt_projections = tuple(entry[0] for entry in found if entry)
-            simple = all(found) and query.shape[1:] == key.shape[1:] and not options.get("softcap")
-            self.folds &= simple
-        self.modules.append(module)
-        self.late.clear()
-        return query.new_zeros(*query.shape[:2], value.shape[2])
+            heads, head_size = shape
+            sites[site] = (len(layers), heads, head_size)
+        return sites
 
 
 def _block_of(stack: nn.Module, attention: nn.Module) -> nn.Module:
-    lists = (module for module in stack.modules() if isinstance(module, nn.ModuleList))
-    return next(block for layers in lists for block in layers if attention in block.modules())
+    """The transformer block that holds an attention module."""
+    for layers in stack.modules():
+        if isinstance(layers, nn.ModuleList):
+            for block in layers:
+                if attention in block.modules():
+                    return block
+    raise UnsupportedModel("its attention modules aren't in a list of layers")
 
 
-def _run_block(block: nn.Module, late: list[str], *args: Any, **kwargs: Any) -> Any:
-    state: ForwardContext = kwargs[NAME]
-    if late and state.read is not None:
-        # After the last attention, tokens no longer affect each other.
+def _run_block(block: nn.Module, final_linears: list[str], *args: Any, **kwargs: Any) -> Any:
+    """A block's forward pass. `final_linears` name its layers after the stack's last attention."""
+    context = context_of(kwargs)
+    if final_linears and context.output_index is not None:
+        # Tokens no longer affect each other, so those whose output isn't wanted are skipped.
         block = clone(block)
-        for name in late:
+        for name in final_linears:
             linear = block.get_submodule(name)
-            override(linear, _only_read, current_forward(linear), state.read)
+            override(linear, _linear_on_outputs, current_forward(linear), context.output_index)
     forward = partial(type(block).forward, block, **kwargs)
-    if state.checkpoint and torch.is_grad_enabled():
+    if context.checkpoint and torch.is_grad_enabled():
         return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False)
     return forward(*args)
 
 
-def _only_read(
-    linear: nn.Module, forward: Callable[[Tensor], Tensor], read: Tensor, x: Tensor
+def _linear_on_outputs(
+    linear: nn.Module, forward: Callable[[Tensor], Tensor], output_index: Tensor, states: Tensor
 ) -> Tensor:
-    read = read.to(x.device)
-    output = forward(x.index_select(-2, read))
-    return output.new_zeros(*x.shape[:-1], output.shape[-1]).index_copy_(-2, read, output)
+    """Apply a layer to the chosen tokens of `[..., tokens, features]`, and give the rest zeros."""
+    output_index = output_index.to(states.device)
+    output = forward(states.index_select(-2, output_index))
+    zeros = output.new_zeros(*states.shape[:-1], output.shape[-1])
+    return zeros.index_copy_(-2, output_index, output)

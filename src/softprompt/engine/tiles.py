@@ -1,7 +1,7 @@
 """Cut a forest's attention into small dense tiles, so that its cost is linear in the rows.
 
-A tile is a run of neighbouring queries with every key that any of them sees. Short rows share a
-tile, and so share one copy of their common root. Tiles of like shape run as one batch.
+A tile is a range of neighbouring queries with every key that any of them sees. Short rows share a
+tile, and so share one copy of their common prefix. Tiles of like shape run as one batch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,40 +9,57 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from softprompt.engine.attention import end_to_end
-from softprompt.engine.forest import Array, Spans
+from softprompt.engine.attention import concat_groups
+from softprompt.engine.forest import Array, KeyRanges
 from softprompt.engine.transfer import to_device
 
-FEWEST_QUERIES = 24
-MOST_QUERIES = 1024
+MIN_QUERIES = 24
+MAX_QUERIES = 1024
 CALL_COST = {"cpu": 4096, "cuda": 2**18}
 """What one more call of attention costs, in pairs of a query and a key."""
+MAX_PADDING = 1.3
+"""How many pairs a group of tiles may compute for each pair that its tiles need."""
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TileGroup:
+    """Tiles that are padded to one shape, and make one call of attention."""
+
     visible: Tensor  # [tiles, queries, keys]
-    query_positions: Tensor
-    key_positions: Tensor
+    query_positions: Tensor  # [tiles, queries]
+    key_positions: Tensor  # [tiles, keys]
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """Each index covers all the groups, so that a layer takes one gather and one scatter."""
+    """The `AttentionLayout` of a packed row.
 
-    groups: list[Tiles]
-    queries: Tensor | None
-    keys: Tensor | None
-    positions_in_output: Tensor | None
-    """Where each token is among the groups' outputs. An index is None if it would move nothing."""
+    Each index covers all the groups, so that a layer takes one gather for each of its tensors.
+    An index is None if it would move nothing.
+
+    Attributes:
+        query_index: `[padded queries]` the token behind each query of each tile.
+        key_index: `[padded keys]` the key behind each key of each tile.
+        output_index: `[tokens]` where each token is among the padded queries.
+    """
+
+    groups: list[TileGroup]
+    query_index: Tensor | None
+    key_index: Tensor | None
+    output_index: Tensor | None
 
     def of_queries(self, states: Tensor) -> list[Tensor]:
-        return _spread(states, self.queries, [g.query_positions.shape for g in self.groups])
+        """From `[tokens, heads, size]` to each group's `[tiles, heads, queries, size]`."""
+        shapes = [group.query_positions.shape for group in self.groups]
+        return _split_into_groups(_select(states, self.query_index), shapes)
 
     def of_keys(self, states: Tensor) -> list[Tensor]:
-        return _spread(states, self.keys, [g.key_positions.shape for g in self.groups])
+        """From `[keys, heads, size]` to each group's `[tiles, heads, keys, size]`."""
+        shapes = [group.key_positions.shape for group in self.groups]
+        return _split_into_groups(_select(states, self.key_index), shapes)
 
     def gather(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor
@@ -50,93 +67,145 @@ class Tiling:
         return zip(self.of_queries(query), self.of_keys(key), self.of_keys(value), strict=True)
 
     def join(self, outputs: Sequence[Tensor]) -> Tensor:
-        return _select(end_to_end(outputs), self.positions_in_output)
+        return _select(concat_groups(outputs), self.output_index)
+
+
+def tile(
+    key_ranges: KeyRanges, positions: Array, device: torch.device, boundaries: Array | None = None
+) -> Tiling:
+    """Plan the attention of a packed row.
+
+    Args:
+        key_ranges: Which tokens see each key.
+        positions: `[tokens]` the position id of each query.
+        device: Where the masks and indices go.
+        boundaries: `[tiles + 1]` the first query of each tile, and then the number of queries.
+            By default they are chosen so that few keys are needed in two tiles.
+    """
+    num_tokens = len(positions)
+    if boundaries is None:
+        boundaries = _choose_boundaries(key_ranges, num_tokens)
+    tile_keys, key_starts = _keys_of_tiles(key_ranges, boundaries)
+    num_queries = np.diff(boundaries)  # [tiles]
+    num_keys = np.diff(key_starts)  # [tiles]
+    call_cost = CALL_COST.get(device.type, CALL_COST["cuda"])
+
+    groups = []
+    query_indices = []
+    key_indices = []
+    output_index = np.empty(num_tokens, np.int64)
+    num_outputs = 0
+    for tiles in _group_by_shape(num_queries, num_keys, call_cost):
+        queries, is_query = padded_ranges(boundaries[tiles], num_queries[tiles])  # [tiles, queries]
+        slots, is_key = padded_ranges(key_starts[tiles], num_keys[tiles])  # [tiles, keys]
+        keys = tile_keys[slots]  # [tiles, keys]
+        groups.append(_tile_group(key_ranges, positions, queries, keys, is_key, device))
+        query_indices.append(queries.ravel())
+        key_indices.append(keys.ravel())
+        output_index[queries[is_query]] = num_outputs + np.flatnonzero(is_query)
+        num_outputs += queries.size
+
+    def unless_identity(index: Array, size: int) -> Tensor | None:
+        return None if np.array_equal(index, np.arange(size)) else to_device(index, device)
+
+    return Tiling(
+        groups,
+        unless_identity(np.concatenate(query_indices), num_tokens),
+        unless_identity(np.concatenate(key_indices), len(key_ranges.first)),
+        unless_identity(output_index, num_outputs),
+    )
+
+
+def padded_ranges(starts: Array, lengths: Array) -> tuple[Array, NDArray[np.bool_]]:
+    """`[ranges, longest]` indices, padded by repeating each range's last, and which are real."""
+    steps = np.arange(lengths.max())
+    indices = starts[:, None] + np.minimum(steps, lengths[:, None] - 1)
+    return indices, steps < lengths[:, None]
+
+
+def _tile_group(
+    key_ranges: KeyRanges,
+    positions: Array,
+    queries: Array,
+    keys: Array,
+    is_key: NDArray[np.bool_],
+    device: torch.device,
+) -> TileGroup:
+    """Build a group's mask on the device, from two small copies."""
+    query_index, query_positions = to_device(np.stack([queries, positions[queries]]), device)
+    stops = np.where(is_key, key_ranges.last[keys], 0)  # No query sees a padded key.
+    key_table = np.stack([key_ranges.first[keys], stops, key_ranges.positions[keys]])
+    first, stop, key_positions = to_device(key_table, device)  # Each [tiles, keys].
+    query_index = query_index[:, :, None]  # [tiles, queries, 1]
+    visible = (first[:, None] <= query_index) & (query_index < stop[:, None])
+    return TileGroup(visible, query_positions, key_positions)
+
+
+def _choose_boundaries(key_ranges: KeyRanges, num_tokens: int) -> Array:
+    """Cut where the fewest keys are needed on both sides, which is between rows if it can be."""
+    # Each is [tokens + 1], and counts keys.
+    starting = np.bincount(key_ranges.first, minlength=num_tokens + 1)
+    ending = np.bincount(key_ranges.last, minlength=num_tokens + 1)
+    visible = np.cumsum(starting - ending)
+    straddling = visible - starting
+
+    boundaries = [0]
+    while boundaries[-1] < num_tokens:
+        start = boundaries[-1]
+        # Every tile copies its keys, so many keys call for many queries.
+        max_size = min(max(2 * MIN_QUERIES, visible[start]), MAX_QUERIES)
+        earliest = start + max(MIN_QUERIES, max_size // 4)
+        latest = start + max_size
+        if latest >= num_tokens:
+            boundaries.append(num_tokens)
+        else:
+            boundaries.append(earliest + int(straddling[earliest : latest + 1].argmin()))
+    return np.array(boundaries)
+
+
+def _keys_of_tiles(key_ranges: KeyRanges, boundaries: Array) -> tuple[Array, Array]:
+    """Every tile's keys end to end, and `[tiles + 1]` where each tile's begin."""
+    first_tile = np.searchsorted(boundaries, key_ranges.first, "right") - 1  # [keys]
+    num_tiles = np.searchsorted(boundaries, key_ranges.last, "left") - first_tile  # [keys]
+
+    # One entry for each pair of a key and a tile that needs it, ordered by key.
+    pair_keys = np.repeat(np.arange(len(num_tiles)), num_tiles)  # [pairs]
+    first_pair = np.cumsum(num_tiles) - num_tiles  # [keys]
+    pair_tiles = np.arange(len(pair_keys)) + np.repeat(first_tile - first_pair, num_tiles)
+
+    keys_per_tile = np.bincount(pair_tiles, minlength=len(boundaries) - 1)  # [tiles]
+    key_starts = np.concatenate([[0], np.cumsum(keys_per_tile)])
+    return pair_keys[np.argsort(pair_tiles, kind="stable")], key_starts
+
+
+def _group_by_shape(num_queries: Array, num_keys: Array, call_cost: int) -> Iterator[list[int]]:
+    """Group tiles, widest first, until padding would waste more than another call costs."""
+    group: list[int] = []
+    max_queries = 0
+    needed_pairs = 0
+    for index in np.argsort(-num_keys, kind="stable").tolist():
+        pairs = num_queries[index] * num_keys[index]
+        max_queries = max(max_queries, num_queries[index])
+        needed_pairs += pairs
+        if group:
+            padded_pairs = (len(group) + 1) * max_queries * num_keys[group[0]]
+            if padded_pairs > MAX_PADDING * needed_pairs + call_cost:
+                yield group
+                group = []
+                max_queries = num_queries[index]
+                needed_pairs = pairs
+        group.append(index)
+    yield group
 
 
 def _select(states: Tensor, index: Tensor | None) -> Tensor:
     return states if index is None else states.index_select(0, index.to(states.device))
 
 
-def _spread(states: Tensor, index: Tensor | None, shapes: list[torch.Size]) -> list[Tensor]:
-    states = _select(states, index)
-    parts = states.split([shape.numel() for shape in shapes]) if shapes[1:] else [states]
-    return [p.unflatten(0, shape).transpose(1, 2) for p, shape in zip(parts, shapes, strict=True)]
-
-
-def tile(spans: Spans, positions: Array, device: torch.device, cuts: Array | None = None) -> Tiling:
-    """`cuts` are the queries at which tiles begin, and then the number of queries."""
-    cuts = _cuts(spans, len(positions)) if cuts is None else cuts
-    keys, key_starts = _keys_of_tiles(spans, cuts)
-    heights, widths = np.diff(cuts), np.diff(key_starts)
-    groups, all_queries, all_keys = [], [], []
-    positions_in_output, filled = np.empty(len(positions), np.int64), 0
-    for members in _alike(heights, widths, CALL_COST.get(device.type, CALL_COST["cuda"])):
-        queries, real_queries = ragged(cuts[members], heights[members])
-        slots, real_keys = ragged(key_starts[members], widths[members])
-        seen = keys[slots]
-        positions_in_output[queries[real_queries]] = filled + np.flatnonzero(real_queries)
-        filled += queries.size
-        all_queries.append(queries.ravel())
-        all_keys.append(seen.ravel())
-        asking, asking_at = to_device(np.stack([queries, positions[queries]]), device)
-        first, last, seen_at = to_device(
-            np.stack([spans.first[seen], spans.last[seen] * real_keys, spans.positions[seen]]),
-            device,
-        )
-        visible = (first[:, None] <= asking[..., None]) & (asking[..., None] < last[:, None])
-        groups.append(Tiles(visible, asking_at, seen_at))
-
-    def index(array: Array, among: int) -> Tensor | None:
-        return None if np.array_equal(array, np.arange(among)) else to_device(array, device)
-
-    return Tiling(
-        groups,
-        index(np.concatenate(all_queries), len(positions)),
-        index(np.concatenate(all_keys), len(spans.first)),
-        index(positions_in_output, filled),
-    )
-
-
-def ragged(starts: Array, lengths: Array) -> tuple[Array, np.ndarray]:
-    """Runs of indices, padded by repeating their last, and which of them are real."""
-    steps = np.arange(lengths.max())
-    return starts[:, None] + np.minimum(steps, lengths[:, None] - 1), steps < lengths[:, None]
-
-
-def _cuts(spans: Spans, count: int) -> Array:
-    """Cut where the fewest keys are needed on both sides, which is between rows if it can be."""
-    opened = np.bincount(spans.first, minlength=count + 1)
-    seen = np.cumsum(opened - np.bincount(spans.last, minlength=count + 1))
-    straddling = seen - opened
-    cuts = [0]
-    while (start := cuts[-1]) < count:
-        # Every tile copies its keys, so many keys call for many queries.
-        most = min(max(2 * FEWEST_QUERIES, seen[start]), MOST_QUERIES)
-        low = min(start + max(FEWEST_QUERIES, most // 4), count)
-        high = min(start + most, count)
-        cuts.append(count if high == count else low + int(straddling[low : high + 1].argmin()))
-    return np.array(cuts)
-
-
-def _keys_of_tiles(spans: Spans, cuts: Array) -> tuple[Array, Array]:
-    """Every tile's keys end to end, and where each tile's begin."""
-    first = np.searchsorted(cuts, spans.first, "right") - 1
-    counts = np.searchsorted(cuts, spans.last, "left") - first
-    keys = np.repeat(np.arange(len(counts)), counts)
-    tiles = np.arange(len(keys)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
-    sizes = np.bincount(tiles, minlength=len(cuts) - 1)
-    return keys[np.argsort(tiles, kind="stable")], np.concatenate([[0], np.cumsum(sizes)])
-
-
-def _alike(heights: Array, widths: Array, call_cost: int) -> Iterator[list[int]]:
-    """Group tiles, widest first, until padding would waste more than another call costs."""
-    members: list[int] = []
-    height = needed = 0
-    for index in np.argsort(-widths, kind="stable").tolist():
-        height = max(height, heights[index])
-        needed += heights[index] * widths[index]
-        if members and (len(members) + 1) * height * widths[members[0]] > 1.3 * needed + call_cost:
-            yield members
-            members, height, needed = [], heights[index], heights[index] * widths[index]
-        members.append(index)
-    yield members
+def _split_into_groups(states: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
+    """From `[padded tokens, heads, size]` to each group's `[tiles, heads, tokens, size]`."""
+    # The backward pass of a split copies, even if there is only one part.
+    parts = states.split([shape.numel() for shape in shapes]) if len(shapes) > 1 else [states]
+    return [
+        part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)
+    ]

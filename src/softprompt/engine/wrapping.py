@@ -11,12 +11,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from softprompt.engine.pretrained import AutoClass, quiet_transformers
 from softprompt.engine.probe import probe
-from softprompt.engine.runner import (
+from softprompt.engine.packed_runner import (
     DecoderRunner,
     EncoderDecoderRunner,
     MaskedLMRunner,
-    ModelRunner,
 )
+from softprompt.engine.runner import ModelRunner
 from softprompt.engine.stack import UnsupportedModel
 from softprompt.errors import SoftpromptError, first_line, format_list
 from softprompt.tasks.example import Kind

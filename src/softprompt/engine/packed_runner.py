@@ -1,0 +1,340 @@
+"""Run a batch as one packed row per stack, with no padding and with shared tokens computed once."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from softprompt.encoders import Prompt
+from softprompt.engine import attention, quirks
+from softprompt.engine.attention import AttentionLayout, AttentionMetadata, ForwardContext
+from softprompt.engine.cpu import kernels
+from softprompt.engine.forest import Array, Forest
+from softprompt.engine.head import Head
+from softprompt.engine.packing import EncoderOutput, KeyValues, PackedBatch, PackedOutput
+from softprompt.engine.patching import with_attention
+from softprompt.engine.placement import place
+from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner
+from softprompt.engine.stack import Stack
+from softprompt.tasks import Example, TokenIds
+from softprompt.tasks.example import Kind
+
+CACHE_BYTES = 4 * 2**30
+"""The room for decoding's keys and values, where the free memory can't be asked for."""
+
+
+@dataclass
+class Prefill:
+    """What decoding needs after the rows' inputs have been read.
+
+    Attributes:
+        logits: `[rows, vocabulary]` for each row's first new token.
+        key_values: The keys and values of the whole pass, at each of the decoder's sites.
+        key_index: For each site and row, which of those keys the row's last token saw.
+    """
+
+    logits: Tensor
+    key_values: dict[str, KeyValues]
+    key_index: dict[str, list[Array]]
+
+
+@dataclass
+class _PackedStates(HiddenStates):
+    token_index: Array  # [outputs]: each state's token in the packed row
+    key_values: dict[str, KeyValues]
+
+
+class PackedRunner(ModelRunner):
+    """Runs a patched copy of the model, which shares its weights and calls our attention.
+
+    There is a subclass for each kind of backbone, which turns rows into forests.
+
+    Attributes:
+        stacks: The first reads the input, and the last gives the answer.
+    """
+
+    KIND: ClassVar[Kind]
+    PREFIX_SHIFTS: ClassVar[bool] = False
+    """Whether a prefix moves the real tokens' positions. Encoders learn better if it doesn't."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model, self.KIND)
+        quirks.keep_gradients_true(model)
+        patched_model = with_attention(model, attention.NAME)
+        kernels.speed_up(patched_model)
+        quirks.adapt(patched_model)
+        self.stacks = self._build_stacks(patched_model)
+        self.embedding = self.stacks[0].embedding
+        self.head = Head(patched_model, [stack.patched_model for stack in self.stacks])
+        self.sites = {}
+        for stack in self.stacks:
+            self.sites |= stack.sites
+        self.checkpointing = False
+        self._checkpointable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
+
+    @property
+    def width(self) -> int:
+        return self.stacks[0].width
+
+    def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
+        # The user may also turn checkpointing on in transformers' way.
+        enabled = any(module.gradient_checkpointing for module in self._checkpointable)
+        return self._forward(rows, False, checkpoint or enabled or self.checkpointing)
+
+    def prefill(self, rows: Sequence[ModelInput], keep_keys: bool = True) -> Prefill:
+        """Read the inputs of rows to generate for. If one token is enough, keep no keys."""
+        hidden = self._forward(rows, keep_keys, checkpoint=False)
+        logits = self.head(hidden.states)[hidden.answer_index]
+        if not keep_keys:
+            return Prefill(logits, {}, {})
+        last_tokens = hidden.token_index[hidden.answer_index]  # [rows]
+        key_index = {}
+        for site, key_values in hidden.key_values.items():
+            key_index[site] = [key_values.ranges.seen_by(token) for token in last_tokens]
+        return Prefill(logits, hidden.key_values, key_index)
+
+    def decode(
+        self, token_ids: Sequence[int], positions: Tensor, layouts: Mapping[str, AttentionLayout]
+    ) -> Tensor:
+        """From each sequence's newest token and its position to `[tokens, vocabulary]` logits.
+
+        `layouts` holds the KV cache of each of the decoder's attention sites.
+        """
+        decoder = self.stacks[-1]
+        embeddings = decoder.embed(token_ids)
+        encoder_states = None
+        if "cross" in decoder.sites:
+            # The encoder's keys are cached, but the layers still want something to project.
+            encoder_states = embeddings.new_zeros(1, self.stacks[0].hidden)
+        context = ForwardContext({site: AttentionMetadata(layouts[site]) for site in decoder.sites})
+        return self.head(decoder(embeddings, positions.to(decoder.device), context, encoder_states))
+
+    def num_tokens(self, example: Example) -> int:
+        # An answer's last token is predicted, but never read.
+        answer_tokens = sum(map(len, example.answers)) - len(example.answers)
+        input_tokens = len(example.tokens) + len(example.decoder_start_ids)
+        return input_tokens + answer_tokens - len(self.shared_tokens(example))
+
+    def num_keys(self, row: ModelInput) -> int:
+        """How many keys each layer of the decoder holds for a row after `prefill`."""
+        prompt, example = row
+        count = len(example.tokens) + len(example.decoder_start_ids)
+        for site in self.stacks[-1].sites:
+            if site in prompt.prefixes:
+                count += prompt.prefixes[site].shape[2]
+        return count
+
+    def max_cache_tokens(self) -> int:
+        """How many tokens' keys and values decoding may hold at once."""
+        # A cache is copied to grow, and a pass needs room too.
+        room = _free_cuda_bytes(self.device) // 3 if self.device.type == "cuda" else CACHE_BYTES
+        decoder = self.stacks[-1]
+        values_per_token = 2 * math.prod(decoder.sites[decoder.site])
+        return max(room // (values_per_token * decoder.embedding.weight.element_size()), 1)
+
+    def offset(self, prompt: Prompt) -> int:
+        prefix = prompt.prefixes.get("decoder")
+        if prefix is None or not (self.PREFIX_SHIFTS or prompt.shifts):
+            return 0
+        return prefix.shape[2]
+
+    @torch.no_grad()
+    def activations(self, embeddings: Tensor, head: TokenIds, tail: TokenIds) -> dict[str, Tensor]:
+        length = len(embeddings)
+        prompt = Prompt(embeddings)
+        soft_ids = range(-1, -1 - length, -1)
+        prefixes: dict[str, Tensor] = {}
+        encoder_states: Tensor | None = None
+        for stack in self.stacks:
+            batch = self._new_batch(stack)
+            if batch.forest.causal:
+                # A causal stack keeps its first token, on which its attention has learned to rest.
+                token_ids = (*(self.spec.decoder_start_ids or head), *soft_ids)[:length]
+            else:
+                token_ids = (*head, *soft_ids, *tail)
+            nodes = batch.add_tokens(batch.add_prompt(prompt), prompt, token_ids)
+            encoder = None
+            if encoder_states is not None:
+                encoder = EncoderOutput(encoder_states, np.full(len(encoder_states), nodes[0]))
+            output = batch.run(encoder=encoder, keep_keys=True)
+            encoder_states = output.states
+            for site, key_values in output.key_values.items():
+                start = 0 if site == "decoder" else len(head)
+                prefixes[site] = key_values.select(start + np.arange(length)).float().cpu()
+        return prefixes
+
+    @abstractmethod
+    def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]: ...
+
+    @abstractmethod
+    def _forward(
+        self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
+    ) -> _PackedStates: ...
+
+    def _new_batch(self, stack: Stack) -> PackedBatch:
+        return PackedBatch(stack, self.PREFIX_SHIFTS)
+
+
+class DecoderRunner(PackedRunner):
+    """GPT and its kind. Without gradients, each task's shared tokens are kept between passes."""
+
+    KIND = "decoder"
+    PREFIX_SHIFTS = True
+
+    def shared_tokens(self, example: Example) -> TokenIds:
+        return example.tokens[: example.shared_prefix_length]
+
+    def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
+        return [Stack(patched_model.base_model, "decoder")]
+
+    def _forward(
+        self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
+    ) -> _PackedStates:
+        batch = self._new_batch(self.stacks[0])
+        shared = [(prompt, self.shared_tokens(example)) for prompt, example in rows]
+        use_cache = not torch.is_grad_enabled() and any(token_ids for _, token_ids in shared)
+        version = self.cache_version() if use_cache else None
+
+        shared_nodes: dict[tuple[Prompt, TokenIds], int] = {}
+        to_cache: dict[Prompt, TokenIds] = {}
+        for key in dict.fromkeys(shared):
+            prompt, shared_ids = key
+            cached = self.prefix_cache.get(prompt, shared_ids, version) if use_cache else None
+            if cached is not None:
+                shared_nodes[key] = batch.add_prefix(key, {"decoder": cached}, shifts=True)
+            elif shared_ids:
+                root = batch.add_prompt(prompt)
+                shared_nodes[key] = batch.add_tokens(root, prompt, shared_ids)[-1]
+                if use_cache:
+                    to_cache[prompt] = shared_ids
+            else:
+                shared_nodes[key] = batch.add_prompt(prompt)
+
+        answer_nodes = []
+        for (_, example), (prompt, shared_ids) in zip(rows, shared, strict=True):
+            [placement] = place(self.kind, example)
+            parent = shared_nodes[prompt, shared_ids]
+            nodes = batch.add_tokens(parent, prompt, placement.decoder_ids[len(shared_ids) :])
+            answer_nodes += _add_answers(batch.forest, nodes[-1], example.answers)
+        hidden, output = _run(batch, answer_nodes, None, keep_keys or bool(to_cache), checkpoint)
+
+        for prompt, shared_ids in to_cache.items():
+            key_values = output.key_values["decoder"]
+            last_token = output.node_start[shared_nodes[prompt, shared_ids]]
+            prefix = key_values.select(key_values.ranges.seen_by(last_token))
+            self.prefix_cache.put(prompt, shared_ids, version, prefix)
+        return hidden
+
+
+class EncoderDecoderRunner(PackedRunner):
+    """T5, BART and their kind: one forest for the encoder, and one for the decoder."""
+
+    KIND = "encoder-decoder"
+
+    def activations(self, embeddings: Tensor, head: TokenIds, tail: TokenIds) -> dict[str, Tensor]:
+        prefixes = super().activations(embeddings, head, tail)
+        # Words would put the decoder in mid-sentence. Copies of its start token change nothing,
+        # and a trace of the words keeps the copies from all learning the same.
+        start_token = prefixes["decoder"][:, :, :1]
+        prefixes["decoder"] = prefixes["decoder"].lerp(start_token, 0.9)
+        return prefixes
+
+    def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
+        encoder = Stack(patched_model.get_encoder(), "encoder", add_positions=True)
+        decoder = Stack(
+            patched_model.get_decoder(), "decoder", add_positions=True, encoder_size=encoder.hidden
+        )
+        return [encoder, decoder]
+
+    def _forward(
+        self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
+    ) -> _PackedStates:
+        encoder = self._new_batch(self.stacks[0])
+        decoder = self._new_batch(self.stacks[1])
+        encoder_nodes: list[int] = []
+        decoder_nodes: list[int] = []  # For each of `encoder_nodes`, the branch that attends to it.
+        answer_nodes = []
+        for prompt, example in rows:
+            [placement] = place(self.kind, example)
+            decoder_root = decoder.add_prompt(prompt)
+            # Only one subtree of the decoder can see an encoder's state, so rows under different
+            # roots of the decoder must not share their encoding.
+            encoder_root = encoder.forest.add_branch(encoder.add_prompt(prompt), decoder_root)
+            nodes = encoder.add_tokens(encoder_root, prompt, placement.encoder_ids)
+            branch = decoder.forest.add_branch(decoder_root, nodes[0])
+            encoder_nodes += nodes
+            decoder_nodes += [branch] * len(nodes)
+            last_node = decoder.forest.add_tokens(branch, placement.decoder_ids)[-1]
+            answer_nodes += _add_answers(decoder.forest, last_node, example.answers)
+
+        encoded = encoder.run(checkpoint=checkpoint)
+        seen_from = np.empty(len(encoded.states), np.int64)  # [encoder tokens], in packed order
+        seen_from[encoded.node_start[encoder_nodes]] = decoder_nodes
+        encoder_output = EncoderOutput(encoded.states, seen_from)
+        hidden, _ = _run(decoder, answer_nodes, encoder_output, keep_keys, checkpoint)
+        return hidden
+
+
+class MaskedLMRunner(PackedRunner):
+    """BERT and its kind, whose answers are read at masks."""
+
+    KIND = "masked"
+
+    def num_tokens(self, example: Example) -> int:
+        return sum(len(placement.encoder_ids) for placement in place(self.kind, example))
+
+    def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
+        return [Stack(patched_model.base_model, "encoder")]
+
+    def _forward(
+        self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
+    ) -> _PackedStates:
+        batch = self._new_batch(self.stacks[0])
+        answer_nodes: list[int] = []
+        for prompt, example in rows:
+            root = batch.add_prompt(prompt)
+            nodes_from_mask: dict[int, list[int]] = {}  # By the answer's index.
+            for placement in place(self.kind, example):
+                nodes = batch.add_tokens(
+                    root, prompt, placement.encoder_ids, placement.token_type_ids
+                )
+                nodes_from_mask |= dict.fromkeys(placement.answers, nodes[placement.mask_index :])
+            for index, answer in enumerate(example.answers):
+                answer_nodes += nodes_from_mask[index][: len(answer)]
+        hidden, _ = _run(batch, answer_nodes, None, keep_keys, checkpoint)
+        return hidden
+
+
+def _add_answers(forest: Forest, last_node: int, answers: Sequence[TokenIds]) -> list[int]:
+    """Continue a row with each answer, and return the node that predicts each of their tokens."""
+    nodes = []
+    for answer in answers:
+        nodes.append(last_node)
+        nodes += forest.add_tokens(last_node, answer[:-1])
+    return nodes
+
+
+def _run(
+    batch: PackedBatch,
+    answer_nodes: list[int],
+    encoder: EncoderOutput | None,
+    keep_keys: bool,
+    checkpoint: bool,
+) -> tuple[_PackedStates, PackedOutput]:
+    """Run the last stack, and read each distinct node of `answer_nodes` once."""
+    output_nodes, answer_index = np.unique(answer_nodes, return_inverse=True)
+    output = batch.run(output_nodes, encoder, keep_keys, checkpoint)
+    token_index = output.node_start[output_nodes]
+    return _PackedStates(output.states, answer_index, token_index, output.key_values), output
+
+
+def _free_cuda_bytes(device: torch.device) -> int:
+    """What no process holds, and what torch has reserved but isn't using."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
