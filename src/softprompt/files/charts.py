@@ -1,35 +1,44 @@
-"""Charts, which need the `plot` extra."""
+"""Make and save charts. They need matplotlib, which is optional."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from softprompt.errors import SoftpromptError
+from softprompt.errors import SoftpromptError, missing_packages
 from softprompt.files.atomic import atomic_write
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMATS = (".png", ".svg", ".pdf")
 
 
-def figure(width: float, height: float) -> Any:
+def figure(width: float, height: float) -> "Figure":
+    """An empty figure of this size in inches. It needs no display."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise SoftpromptError("Plotting needs matplotlib: pip install '.[plot]'.") from error
+        raise missing_packages("Plotting", "matplotlib") from error
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def label(text: str, most: int = 40) -> str:
-    """A user's text on one line. matplotlib would read what lies between dollars as a formula."""
-    text = " ".join(text.replace("\n", r"\n").split())
-    return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
+def label(text: str, max_length: int = 40) -> str:
+    """A user's text as one short line that matplotlib draws as it is."""
+    line = " ".join(text.replace("\n", r"\n").split())
+    if len(line) > max_length:
+        line = line[: max_length - 1] + "…"
+    return line.replace("$", r"\$")  # What lies between dollars would be read as a formula.
 
 
 def check_path(path: Path) -> None:
+    """Fail now unless the path's suffix names a format that `save` writes."""
     if path.suffix.lower() not in FORMATS:
         raise SoftpromptError(f"Expected a chart's name to end in {', '.join(FORMATS)}: {path}.")
 
 
-def save(chart: Any, path: str | os.PathLike[str]) -> None:
-    check_path(path := Path(path))
+def save(chart: "Figure", path: str | os.PathLike[str]) -> None:
+    """Write a chart in the format that its suffix names, whole or not at all."""
+    path = Path(path)
+    check_path(path)
     with atomic_write(path) as file:
         chart.savefig(file, format=path.suffix[1:].lower())
