@@ -6,6 +6,8 @@ import tiny
 import torch
 
 import softprompt as sp
+from softprompt import engine
+from softprompt.engine.stack import Stack
 
 INLINE = "{soft:2} review: {text} {soft} it {soft:1} was"
 
@@ -45,6 +47,30 @@ def rows_for(family):
         {"text": t, "label": g, "target": a}
         for t, g, a in zip(tiny.TEXTS, labels, targets, strict=True)
     ]
+
+
+def inputs_for(model, rows, names):
+    """The engine's form of labelled rows, each of the task that is named beside it."""
+    prompts = {name: model.bound_task(name).prompt() for name in names}
+    pairs = zip(names, model.collate(rows, names).examples, strict=True)
+    return [engine.ModelInput(prompts[name], example) for name, example in pairs]
+
+
+def mean_loss(runner, rows, **options):
+    return engine.losses(rows, engine.scores(runner, rows, **options)).mean()
+
+
+def record_pass_sizes(monkeypatch):
+    """A list that receives the number of tokens that each packed pass really computes."""
+    sizes = []
+    run = Stack.__call__
+
+    def counted(self, embeddings, *arguments):
+        sizes.append(len(embeddings))
+        return run(self, embeddings, *arguments)
+
+    monkeypatch.setattr(Stack, "__call__", counted)
+    return sizes
 
 
 def close(actual, expected):

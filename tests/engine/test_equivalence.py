@@ -7,11 +7,13 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from mixed import METHODS, assert_same_gradients, close, loaded, rows_for
+from mixed import METHODS, assert_same_gradients, close, inputs_for, loaded, mean_loss, rows_for
 from plain import Plain
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import softprompt as sp
 from softprompt import engine
+from softprompt.engine import scoring
 from softprompt.tasks import Example
 
 
@@ -26,12 +28,12 @@ def test_loss_gradient_and_logits(family, method):
         if method != "hard":
             assert_same_gradients(loss, expected, list(model.encoder(name).parameters()))
         with torch.no_grad():
-            reading = model.runner.forward(
+            hidden = model.runner.forward(
                 [engine.ModelInput(plain.prompt, e) for e in batch.examples]
             )
             pairs = [(e, answer) for e in batch.examples for answer in e.answers]
             close(
-                model.runner.head(reading.states)[reading.answer_index],
+                model.runner.head(hidden.states)[hidden.answer_index],
                 torch.cat(plain.logits(pairs)),
             )
 
@@ -117,45 +119,84 @@ def test_label_vectors_start_as_the_words_and_are_scored_like_them(family):
     assert delta.grad.abs().sum(1).min() > 0
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "t5", "bart", "roberta"])
-def test_a_step_reads_nothing_back_from_the_device(family):
-    model, called = loaded(family), set()
+@pytest.mark.parametrize("family", ["bert", "albert"])
+def test_a_second_sentence_has_token_type_1(family):
+    model = loaded(family)
+    first = Example(tuple(range(10, 18)), answers=((20,), (21, 22)), labels=(0, 1), gold=1)
+    examples = [
+        replace(first, mask_index=2),
+        replace(first, mask_index=2, second_segment_start=4),
+        replace(first, mask_index=6, second_segment_start=4),
+    ]
+    padded = engine.PaddedRunner(model.backbone, "masked")
+    for runner, name in [(model.runner, "mood/prefix"), (padded, "mood/hard")]:
+        plain = Plain(model, name)
+        rows = [engine.ModelInput(plain.prompt, example) for example in examples]
+        expected = torch.stack([plain.loss([example]) for example in examples])
+        assert abs(expected[0] - expected[1]) > 1e-3
+        close(engine.losses(rows, engine.scores(runner, rows)), expected)
 
-    class Watch(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            called.add(function.__name__)
-            return function(*args, **kwargs or {})
 
+def one_row_of_each_task(family):
+    model = loaded(family)
     names = list(model.tasks)
-    batch = model.collate([rows_for(family)[n % 5] for n in range(len(names))], names)
+    return inputs_for(model, [rows_for(family)[n % 5] for n in range(len(names))], names)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "t5", "bart", "roberta"])
+def test_a_step_reads_nothing_back_from_the_device(family, monkeypatch):
+    runner, rows = loaded(family).runner, one_row_of_each_task(family)
+    called = set()
+
+    class Watch(TorchDispatchMode):
+        """Sees the operators of the backward pass too."""
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            called.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    # On a CPU, these reach no operator.
+    for method in ("tolist", "numpy", "cpu"):
+        monkeypatch.setattr(torch.Tensor, method, lambda *_: pytest.fail("read back"))
     with Watch():
-        model(batch)
-    assert "scaled_dot_product_attention" in called
-    assert not called & {
-        "item",
-        "tolist",
-        "numpy",
-        "cpu",
-        "nonzero",
-        "equal",
-        "__bool__",
-        "__int__",
-    }
+        torch.autograd.grad(mean_loss(runner, rows), list(loaded(family).prompts.parameters()))
+    assert "_scaled_dot_product_flash_attention_for_cpu_backward" in called
+    assert not called & {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}
+
+
+def loss_and_saved_tensors(runner, rows, **options):
+    """The loss, and what is kept for its backward pass."""
+    saved = []
+
+    def keep(tensor):
+        saved.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        return mean_loss(runner, rows, **options), saved
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "t5", "bart", "albert"])
-def test_gradient_checkpointing_recomputes_the_same_gradient(family, monkeypatch):
+def test_gradient_checkpointing_recomputes_the_same_gradient(family):
     model = loaded(family)
-    names = list(model.tasks)
-    batch = model.collate([rows_for(family)[n % 5] for n in range(len(names))], names)
-
-    def run():
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            return model(batch).loss, len(saved)
-
-    expected, stored = run()
-    monkeypatch.setattr(model.runner, "checkpointing", True)
-    loss, kept = run()
-    assert kept < stored
+    expected, all_saved = loss_and_saved_tensors(model.runner, one_row_of_each_task(family))
+    loss, saved = loss_and_saved_tensors(
+        model.runner, one_row_of_each_task(family), checkpoint=True
+    )
+    assert len(saved) < len(all_saved)
     assert_same_gradients(loss, expected, list(model.prompts.parameters()))
+
+
+def test_a_step_keeps_a_bounded_number_of_log_probabilities(monkeypatch):
+    model = loaded("gpt2")
+    vocabulary = model.backbone.config.vocab_size
+    monkeypatch.setattr(engine.ModelRunner, "max_batch_tokens", 32)  # Chunks of 4 states.
+    monkeypatch.setattr(scoring, "MAX_KEPT_LOGITS", 8 * vocabulary)
+    data = [{"text": text, "target": tiny.TEXTS[3]} for text in tiny.TEXTS]
+    rows = inputs_for(model, data, ["echo/prompt"] * 5)
+
+    loss, saved = loss_and_saved_tensors(model.runner, rows)
+    assert sum(len(t) for t in saved if t.requires_grad and t.shape[1:] == (vocabulary,)) == 8
+    expected = Plain(model, "echo/prompt").loss([row.example for row in rows])
+    close(loss, expected)
+    assert_same_gradients(loss, expected, list(model.encoder("echo/prompt").parameters()))

@@ -5,33 +5,28 @@ import math
 import pytest
 import tiny
 import torch
+from mixed import record_pass_sizes
 
 import softprompt as sp
 from softprompt.engine import tiles
 from softprompt.engine.forest import ROOT, Forest
-from softprompt.engine.stack import Stack
 
 
 @pytest.fixture
-def packed(monkeypatch):
-    """The number of tokens in each pass."""
-    counts, run = [], Stack.__call__
-    monkeypatch.setattr(
-        Stack, "__call__", lambda self, x, *a: counts.append(len(x)) or run(self, x, *a)
-    )
-    return counts
+def pass_sizes(monkeypatch):
+    return record_pass_sizes(monkeypatch)
 
 
-def test_shared_tokens_are_computed_once_and_a_loaded_prompt_only_once(tmp_path, packed):
+def test_shared_tokens_are_computed_once_and_a_loaded_prompt_only_once(tmp_path, pass_sizes):
     model = tiny.model("gpt2")
     model.add_task("t", sp.Task("{text}", ["good", "bad"]), sp.PromptTuning(30))
     model.save_task("t", tmp_path / "t.safetensors")
     model.load_task(tmp_path / "t.safetensors", "loaded")
-    packed.clear()
+    pass_sizes.clear()
     answers = [
         model.predict_proba([" the cat", " the dog sat"], n) for n in ("t", "t", "loaded", "loaded")
     ]
-    assert packed == [34, 34, 34, 4]
+    assert pass_sizes == [34, 34, 34, 4]
     assert answers[3] == [pytest.approx(row, abs=1e-5) for row in answers[0]]
 
 

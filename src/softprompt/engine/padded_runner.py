@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.forest import Array
 from softprompt.engine.head import Head
+from softprompt.engine.patching import with_attention
 from softprompt.engine.placement import place
 from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner, input_stack
 from softprompt.engine.transfer import to_device
@@ -42,6 +43,12 @@ class PaddedRunner(ModelRunner):
 
     def __init__(self, model: PreTrainedModel, kind: Kind) -> None:
         super().__init__(model, kind)
+        config = model.config.get_text_config()
+        if (
+            getattr(config, "attn_logit_softcapping", None)
+            and config._attn_implementation == "sdpa"
+        ):
+            model = with_attention(model, "eager")  # SDPA leaves out Gemma's cap on scores.
         self._stacks = [input_stack(model, kind)]
         if kind == "encoder-decoder":
             self._stacks.append(model.get_decoder())
