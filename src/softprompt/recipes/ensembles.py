@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from softprompt.errors import SoftpromptError, short_repr
-from softprompt.files.prompt_file import MOST_MEMBERS, PromptFile
+from softprompt.files.prompt_file import MAX_MEMBERS, PromptFile
 from softprompt.model import PromptModel
 from softprompt.recipes.model_tasks import PromptSource, read_prompt
 
@@ -25,27 +25,27 @@ def ensemble(
             length and backbone.
         replace: Allow `name` to be that of an existing task.
     """
-    if isinstance(members, str | os.PathLike) or not 2 <= len(members) <= MOST_MEMBERS:
+    if isinstance(members, str | os.PathLike) or not 2 <= len(members) <= MAX_MEMBERS:
         raise SoftpromptError(
-            f"Expected a list of 2 to {MOST_MEMBERS} prompts, but found {short_repr(members)}."
+            f"Expected a list of 2 to {MAX_MEMBERS} prompts, but found {short_repr(members)}."
         )
     files = [read_prompt(model, member) for member in members]
     first = files[0]
     for member, file in zip(members, files, strict=True):
-        if not file.tensors or file.others:
-            kind = "an ensemble" if file.others else "a hard prompt"
+        if not file.tensors or file.is_ensemble:
+            kind = "an ensemble" if file.is_ensemble else "a hard prompt"
             raise SoftpromptError(f"{member} can't vote: it is {kind}. Give learned prompts.")
         if _layout(file) != _layout(first) or not file.backbone.matches(first.backbone):
             raise SoftpromptError(
                 f"{member} differs from {members[0]} in its task, method, length or backbone. "
                 "Train an ensemble's prompts alike, with different seeds."
             )
-    other_tensors = [file.tensors for file in files[1:]]
+    combined = first.with_members([file.tensors for file in files])
     # The first member's training record and scores are not the ensemble's.
-    combined = dataclasses.replace(first, name=name, others=other_tensors, run={}, scores={})
+    combined = dataclasses.replace(combined, name=name, run={}, scores={})
     model.load_task(combined, name, replace=replace)
 
 
 def _layout(file: PromptFile) -> object:
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
-    return file.task, file.before_bos, file.position_offset, shapes
+    return file.task, file.placement, shapes

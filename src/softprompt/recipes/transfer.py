@@ -31,8 +31,8 @@ def start_from(model: PromptModel, source: PromptSource) -> PromptEncoder:
         A trainable encoder, for `model.add_task`.
     """
     file = read_prompt(model, source)
-    if not file.tensors or file.others:
-        kind = "an ensemble" if file.others else "a hard prompt"
+    if not file.tensors or file.is_ensemble:
+        kind = "an ensemble" if file.is_ensemble else "a hard prompt"
         raise SoftpromptError(f"Can't start from {source}: it is {kind}. Give one learned prompt.")
     # Loading it checks that it was made for this backbone.
     name = model.load_task(file, unused_name())
