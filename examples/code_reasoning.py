@@ -18,8 +18,8 @@ WRITING = {"max_new_tokens": 1024, "stop_strings": ["```", "\n\n"]}
 
 def by_story(model, train, test, steps):
     model.add_task("story", sp.Task(TEMPLATE, generation=WRITING), sp.PrefixTuning())
-    lessons = [{**row, "target": STYLES["abstract"](row) + "\n```"} for row in train]
-    sp.Trainer(model, "story", steps, batch_size=2).fit(lessons)
+    examples = [{**row, "target": STYLES["abstract"](row) + "\n```"} for row in train]
+    sp.Trainer(model, "story", steps, batch_size=2).fit(examples)
     return model.predict(test, "story")
 
 
@@ -27,8 +27,8 @@ def by_sentence(model, train, test, steps):
     """A small model loses its place in a long story. Here it has no place to keep."""
     task = sp.Task("Sentence: {text}\nCode:", generation={"max_new_tokens": 16})
     model.add_task("sentence", task, sp.PrefixTuning())
-    lessons = [{"text": text, "target": call} for row in train for text, call in calls(row)]
-    sp.Trainer(model, "sentence", steps, batch_size=8).fit(lessons)
+    examples = [{"text": text, "target": call} for row in train for text, call in calls(row)]
+    sp.Trainer(model, "sentence", steps, batch_size=8).fit(examples)
     stories = [[*sentences(row), row["question"]] for row in test]
     texts = sorted({text for story in stories for text in story})
     written = dict(zip(texts, model.predict(texts, "sentence"), strict=True))

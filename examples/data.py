@@ -7,11 +7,11 @@ import random
 from pathlib import Path
 
 
-def read(folder, name, split, most=None):
-    """A split's rows or, with `most`, a fixed random sample of them."""
+def read(folder, name, split, max_rows=None):
+    """A split's rows or, with `max_rows`, a fixed random sample of them."""
     with (Path(folder) / name / f"{split}.jsonl").open(encoding="utf-8") as file:
         rows = [json.loads(line) for line in file]
-    return rows if most is None else random.Random(0).sample(rows, min(most, len(rows)))
+    return rows if max_rows is None else random.Random(0).sample(rows, min(max_rows, len(rows)))
 
 
 def command(main):

@@ -44,26 +44,26 @@ def main(folder, backbone="openai-community/gpt2", rows=200, steps=100, held_out
     model = sp.PromptModel.from_pretrained(backbone)
     sources = [Source(name, *rest, read(folder, name, "train")) for name, rest in SETS.items()]
     seen, [unseen] = hold_out(sources, held_out)
-    lessons, task = mixture(seen, 8 * steps), with_options(unseen.tasks[0])
+    examples, task = mixture(seen, 8 * steps), with_options(unseen.tasks[0])
     test = read(folder, unseen.name, "validation", rows)
 
-    def report(title, own, encoder=None):
-        own.add_task(title, task, encoder)
-        print(f"{title:18}{own.evaluate(test, title)['accuracy']:.1%}", flush=True)
+    def report(title, owner, encoder=None):
+        owner.add_task(title, task, encoder)
+        print(f"{title:18}{owner.evaluate(test, title)['accuracy']:.1%}", flush=True)
 
     report("before", model)
     model.add_task("shared", INSTRUCTED, sp.PrefixTuning())
-    sp.Trainer(model, "shared", steps, 8).fit(lessons)
+    sp.Trainer(model, "shared", steps, 8).fit(examples)
     report("one shared prefix", model, start_from(model, "shared"))
 
     model.add_task("instructed", INSTRUCTED)
-    tuned = sp.recipes.tune_backbone(model, "instructed", lessons, steps=steps, batch_size=8)
+    tuned = sp.recipes.tune_backbone(model, "instructed", examples, steps=steps, batch_size=8)
     report("tuned backbone", tuned)
 
     # Only now does the held-out task get examples of its own.
-    tuned.add_task("own", task, sp.PrefixTuning())
-    sp.Trainer(tuned, "own", max(steps // 5, 1), 8).fit(unseen.data[:160])
-    print(f"{'and its own prefix':18}{tuned.evaluate(test, 'own')['accuracy']:7.1%}")
+    tuned.add_task("held-out", task, sp.PrefixTuning())
+    sp.Trainer(tuned, "held-out", max(steps // 5, 1), 8).fit(unseen.data[:160])
+    print(f"{'and its own prefix':18}{tuned.evaluate(test, 'held-out')['accuracy']:7.1%}")
 
 
 if __name__ == "__main__":

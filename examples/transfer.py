@@ -27,7 +27,7 @@ def main(folder, backbone="distilbert/distilgpt2", rows=600, steps=60):
         data = {name: read(folder, name, "train") for name in LIBRARY}
         sp.Trainer(model, list(LIBRARY), steps, output=library).fit(data)
         ranked = sp.recipes.most_similar(model, NEW, few, library)
-        print(*(f"{path.stem} {likeness:.2f}" for path, likeness in ranked), sep=", ")
+        print(*(f"{path.stem} {score:.2f}" for path, score in ranked), sep=", ")
         model.add_task("transferred", NEW, sp.recipes.start_from(model, ranked[0][0]))
     model.add_task("from scratch", NEW, sp.PrefixTuning())
     for name in ("from scratch", "transferred"):

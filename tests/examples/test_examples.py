@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -11,9 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stories import interpreter, styles
 
+import softprompt as sp
+
 ROOT = Path(__file__).parents[2]
-EXAMPLES = sorted({*ROOT.glob("examples/*.py"), *ROOT.glob("benchmarks/paper_*.py")})
+EXAMPLES = sorted({*ROOT.glob("examples/*.py"), *ROOT.glob("benchmarks/papers/*.py")})
 EXAMPLES.remove(ROOT / "examples/data.py")
+EXAMPLES.remove(ROOT / "benchmarks/papers/shared.py")
 STORY = {
     "story": "Ann went back to the hall. Ann picked up the key there. Bo moved to the yard. "
     "Ann travelled to the shed. Ann put down the key. Ann journeyed to the yard.",
@@ -48,22 +52,87 @@ DATA = {
 DATA["uci_sentiment"] = DATA["lmbff_sst2/16-13"] = DATA["sst2"]
 
 
-@pytest.mark.filterwarnings("ignore::softprompt.SoftpromptWarning")
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
-def test_an_example(example, tmp_path, monkeypatch, capsys, stand_ins):
+SCORE = r"-?\d+(\.\d+)?(e-\d+)?"  # Not nan.
+PERCENT = r" +\d+\.\d%\n"
+SPLITS = rf"{SCORE}\nmean {SCORE}, standard deviation 0\.0\n"
+TRIALS = r"(.*\{mask\}.*'accuracy': .*\n)"
+# script: (all that it prints, how many prompts it trains)
+EXPECTED = {
+    "chain_of_thought": (rf"((direct|zero-shot|few-shot), [12] of each:{PERCENT}){{4}}", 0),
+    "code_reasoning": (rf"([a-z-]+{PERCENT}){{6}}", 2),
+    "distillation": (rf"agreement{PERCENT}always its commonest answer{PERCENT}", 1),
+    "few_shot": (rf"([a-z -]+{PERCENT}){{7}}", 1),
+    "hard_and_learned": (rf"(\w+ +\w+ +hard {SCORE}, learned {SCORE}\n){{6}}", 6),
+    "instruction_tuning": (rf"([a-z ]+{PERCENT}){{4}}", 2),
+    "mixed_batch": (r"\['(billing|shipping|account|software)', .*\]\n", 2),
+    "own_method": (rf"\{{'accuracy': {SCORE}, .*\}}\n", 1),
+    "prompt_search": (rf"{TRIALS}{{6}}plain{PERCENT}best{PERCENT}", 6),
+    "style_transfer": (r"(?s:the film .*\n  best:  .+\n  worst: .+\n){2}", 0),
+    "transfer": (rf"(\w+ {SCORE}(, |\n)){{3}}from scratch{PERCENT}transferred{PERCENT}", 5),
+    "e2e": (rf"BLEU {SCORE} after 32\.00 epochs, \d+ s\n", 1),
+    "ensemble": (rf"mean {SCORE}, best {SCORE}, ensemble {SCORE}\n", 5),
+    "lama": (rf"(.*\n){{2}}\| place \| 1 \| 100\.0( \| {SCORE}){{2}} \|\n\| mean .*\n", 1),
+    "lmbff_frozen": (SPLITS, 1),
+    "lmbff_search": (rf"({TRIALS}{{4}}{SPLITS}){{2}}", 8),
+    "lmbff_tuned": (SPLITS, 0),
+    "scale": (rf"(\S+ prompt tuning {SCORE} full tuning {SCORE}\n){{2}}", 2),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::softprompt.SoftpromptWarning")
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys, stand_ins):
+    """Runs a script's `main` at a small size, and returns what it printed."""
     for name, rows in DATA.items():
         (tmp_path / name).mkdir(parents=True)
         for split in ("train", "validation", "test", "relations"):
             (tmp_path / name / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(example.parent)
-    names = runpy.run_path(str(example))
-    names.get("WRITING", {})["max_new_tokens"] = 8
     small = {"folder": tmp_path, "steps": 2, "rows": 2, "samples": 2, "shots": 2, "splits": 1}
-    names["main"](
-        **{k: v for k, v in small.items() if k in inspect.signature(names["main"]).parameters}
-    )
-    assert capsys.readouterr().out.strip()
+
+    def run(path, **options):
+        monkeypatch.syspath_prepend(path.parent)
+        script = runpy.run_path(str(path))
+        if "WRITING" in script:
+            script["WRITING"]["max_new_tokens"] = 8
+        parameters = inspect.signature(script["main"]).parameters
+        script["main"](**{name: small[name] for name in small if name in parameters}, **options)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_trains_its_prompts_and_reports_their_scores(example, run_example, monkeypatch):
+    trained = []
+    fit = sp.Trainer.fit
+
+    def recording_fit(trainer, *data):
+        history = fit(trainer, *data)
+        trained.extend({step["task"] for step in history.steps})
+        return history
+
+    monkeypatch.setattr(sp.Trainer, "fit", recording_fit)
+    output = run_example(example)
+    pattern, prompts = EXPECTED[example.stem]
+    assert re.fullmatch(pattern, output), output
+    assert len(trained) == prompts
+
+
+@pytest.mark.parametrize(("answer", "score"), [("3", "100.0%"), ("4", "0.0%")])
+def test_chains_of_thought_are_marked_by_their_answers(answer, score, run_example, monkeypatch):
+    chain = f"1 and 2. The answer is {answer}."
+    monkeypatch.setattr(sp.PromptModel, "generate", lambda _, rows, *a, **k: [chain] * len(rows))
+    lines = run_example(ROOT / "examples/chain_of_thought.py").splitlines()
+    assert [line.split()[-1] for line in lines] == [score] * 4
+
+
+def test_programs_are_marked_by_what_they_print(run_example, monkeypatch):
+    program = styles.STYLES["abstract"](STORY)
+    monkeypatch.setattr(sp.PromptModel, "predict", lambda _, rows, task: [program] * len(rows))
+    output = run_example(ROOT / "examples/code_reasoning.py", ways="abstract")
+    assert output.split() == ["abstract", "50.0%"]  # One of the two rows has another answer.
 
 
 @pytest.mark.parametrize("style", styles.STYLES)
