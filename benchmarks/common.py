@@ -10,10 +10,8 @@ import torch
 import transformers
 
 import softprompt as sp
-from softprompt.recipes.few_shot_splits import SEEDS
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))  # They read the same data.
-from data import command as command
 from data import read
 
 transformers.logging.set_verbosity_error()
@@ -53,6 +51,14 @@ SHAPES = {
         {**_T5, "d_model": 2048, "d_ff": 5120, "num_layers": 24, "num_heads": 32},
     ),
 }
+# What `NAME-toy` changes in `NAME-shape`, to rehearse a GPU's cells on a CPU.
+_TOY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 2000}
+TOY_SIZES = {
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 2000},
+    "llama": _TOY,
+    "roberta": _TOY,
+    "t5": {"d_model": 64, "d_ff": 96, "d_kv": 8, "num_layers": 2, "vocab_size": 2000},
+}
 TEMPLATES = {
     "sst2": "{text} It was",
     "trec": "Question: {text}\nType:",
@@ -63,23 +69,6 @@ TEMPLATES = {
 # LM-BFF's label words, where they differ from the labels' names, and RTE's.
 WORDS = {"negative": "terrible", "positive": "great", "abbreviation": "expression"}
 WORDS |= {"entailment": "true", "not_entailment": "false"}
-
-REVIEW = sp.Task("{text} It was {mask}.", {"negative": "terrible", "positive": "great"})
-
-
-def few_shot_protocol(folder, learn, rows, splits):
-    """Score the model that `learn(train, validation)` gives on each of LM-BFF's SST-2 splits."""
-    test = read(folder, "sst2", "validation", rows)
-
-    def score(train, validation):
-        accuracy = 100 * learn(train, validation).evaluate(test)["accuracy"]
-        print(f"{accuracy:.1f}", flush=True)
-        return accuracy
-
-    folders = [f"lmbff_sst2/16-{seed}" for seed in SEEDS[:splits]]
-    given = ([read(folder, name, part) for part in ("train", "validation")] for name in folders)
-    mean, deviation, _ = sp.recipes.across(given, score)
-    print(f"mean {mean:.1f}, standard deviation {deviation:.1f}")
 
 
 def task_for(name, rows):
@@ -95,7 +84,9 @@ def load(name, folder, dtype="float32", device="cpu"):
         model = sp.PromptModel.from_pretrained(BACKBONES[name], dtype, device)
         model.tokenizer.pad_token = model.tokenizer.pad_token or model.tokenizer.eos_token
         return model.backbone, model.tokenizer
-    kind, shape = SHAPES[name]
+    kind, shape = SHAPES[name.replace("-toy", "-shape")]
+    if name.endswith("-toy"):
+        shape = shape | TOY_SIZES[kind]
     config = transformers.AutoConfig.for_model(kind, eos_token_id=0, pad_token_id=1, **shape)
     auto = "AutoModelFor" + {"t5": "Seq2SeqLM", "roberta": "MaskedLM"}.get(kind, "CausalLM")
     with torch.device(device):

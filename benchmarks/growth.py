@@ -120,18 +120,18 @@ def main(data):
     model = sp.PromptModel.from_pretrained(save_tiny_model(data, Path()))
     task = task_for("sst2", rows)
     print("| Work | Usual size | Seconds | At ten times the size |\n|---|--:|--:|--:|")
-    for name, (usual, words) in COMMANDS.items():
+    for name, (size, words) in COMMANDS.items():
         times = []
-        for count in (32, usual, 10 * usual):  # The first warms up.
-            spec = pandas.DataFrame(rows[:count])
-            spec.to_csv("rows.csv", index=False)
+        for count in (32, size, 10 * size):  # The first warms up.
+            frame = pandas.DataFrame(rows[:count])
+            frame.to_csv("rows.csv", index=False)
             if "xlsx" in words:
-                spec.to_excel("rows.xlsx", index=False)
+                frame.to_excel("rows.xlsx", index=False)
             times.append(seconds(partial(run, words)))
-        line(name, f"{usual:,} rows", times)
-    for name, (usual, work) in of_rows(model, task).items():
-        times = [seconds(partial(work, rows[:n])) for n in (min(usual - 1, 64), usual, 10 * usual)]
-        line(name, f"{usual:,} rows", times)
+        line(name, f"{size:,} rows", times)
+    for name, (size, work) in of_rows(model, task).items():
+        times = [seconds(partial(work, rows[:n])) for n in (min(size - 1, 64), size, 10 * size)]
+        line(name, f"{size:,} rows", times)
     few, many = (
         {name: seconds(work) for name, work in of_prompts(model, task, count).items()}
         for count in (5, 50)

@@ -88,8 +88,10 @@ def speed(data, **_):
     ours(test[-1:])  # This computes the demonstrations, once for every later call.
     for start in (0, 16, 32):
         batch = sorted(test[start : start + 16], key=lambda row: len(row["text"]))
-        theirs, own = (gauges.seconds(partial(f, batch), backbone.device) for f in (plain, ours))
-        gains.append(theirs / own)
+        plain_seconds, our_seconds = (
+            gauges.seconds(partial(f, batch), backbone.device) for f in (plain, ours)
+        )
+        gains.append(plain_seconds / our_seconds)
         errors += [abs(a - b) for a, b in zip(*probs.values(), strict=True)]
     spread = f"{min(gains):.1f} to {max(gains):.1f}"
     print(f"16-shot: {statistics.median(gains):.1f} times as fast ({spread}),")

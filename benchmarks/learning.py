@@ -103,7 +103,7 @@ def theirs(cell, parts, task, splits, seed, setting):
     rows = random.Random(seed).sample(splits["train"], 16 * cell.steps)
     began = clock()
     for start in range(0, len(rows), 16):
-        peer.backward(rows[start : start + 16])
+        peer.backward(*peer.encode(rows[start : start + 16]))
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         schedule.step()
@@ -127,11 +127,11 @@ def run(cell, folder, seed, setting):
 
 def results_of(cell, path):
     """A cell's runs; for PEFT, those of the setting that was best on validation with seed 0."""
-    own = [r for r in map(json.loads, path.read_text().splitlines()) if r["cell"] == str(cell)]
+    runs = [r for r in map(json.loads, path.read_text().splitlines()) if r["cell"] == str(cell)]
     best = max(
-        (r for r in own if not r["seed"]), key=lambda r: r.get("validation", 0), default=None
+        (r for r in runs if not r["seed"]), key=lambda r: r.get("validation", 0), default=None
     )
-    return own, best and best["setting"]
+    return runs, best and best["setting"]
 
 
 def report(path):
@@ -139,11 +139,11 @@ def report(path):
     curves = {}
     for cell in CELLS:
         results, setting = results_of(cell, path)
-        if own := [result for result in results if result["setting"] == setting]:
+        if runs := [result for result in results if result["setting"] == setting]:
             steps, seconds, score = (
-                statistics.fmean(r[k] for r in own) for k in ("steps", "seconds", "score")
+                statistics.fmean(r[k] for r in runs) for k in ("steps", "seconds", "score")
             )
-            each = ", ".join(f"{result['score']:.1f}" for result in own)
+            each = ", ".join(f"{result['score']:.1f}" for result in runs)
             name = f"{cell} ({setting})" if setting else cell
             print(f"| {name} | {steps:.0f} | {seconds:.0f} | {score:.1f} | {each} |")
             if cell.data == "trec":

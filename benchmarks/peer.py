@@ -40,16 +40,19 @@ class Peer:
         self.model = peft.get_peft_model(backbone, self.config).eval()  # No dropout, as in ours.
         self.words = [self._ids(words[0]) for words in task.verbalizer.values()]
 
-    def backward(self, rows):
+    def encode(self, rows):
+        """Return the token ids of training rows' inputs, and of their answers."""
         if self.task.labels:
             golds = [self.task.labels.index(row["label"]) for row in rows]
             answers = [[gold] if self.kind == "SEQ_CLS" else self.words[gold] for gold in golds]
         else:
             answers = [[*self._ids(row["target"]), self.tokenizer.eos_token_id] for row in rows]
-        inputs = self._inputs(rows)
-        for own in self._groups(inputs, answers):
-            loss = self._loss([inputs[n] for n in own], [answers[n] for n in own])
-            (loss * len(own) / len(rows)).backward()
+        return self._inputs(rows), answers
+
+    def backward(self, inputs, answers):
+        for group in self._groups(inputs, answers):
+            loss = self._loss([inputs[n] for n in group], [answers[n] for n in group])
+            (loss * len(group) / len(inputs)).backward()
 
     @torch.no_grad()
     def classify(self, rows):
@@ -57,9 +60,9 @@ class Peer:
         inputs, answers = self._inputs(rows), {}
         if len({word[0] for word in self.words}) < len(self.words):
             return [self.task.labels[self._score_labels(ids).argmax()] for ids in inputs]
-        for own in self._groups(inputs):
-            chosen = self._first_token_scores([inputs[n] for n in own]).argmax(1).tolist()
-            answers.update(zip(own, chosen, strict=True))
+        for group in self._groups(inputs):
+            chosen = self._first_token_scores([inputs[n] for n in group]).argmax(1).tolist()
+            answers.update(zip(group, chosen, strict=True))
         return [self.task.labels[answers[n]] for n in range(len(rows))]
 
     def generate(self, rows, **options):
@@ -82,10 +85,10 @@ class Peer:
 
     def _score_labels(self, ids):
         scores, inputs = torch.zeros(len(self.words)), [ids] * len(self.words)
-        for own in self._groups(inputs, self.words):
-            words = [self.words[n] for n in own]
-            losses = self._token_losses(inputs[: len(own)], words).split([*map(len, words)])
-            scores[own] = -torch.stack([loss.sum() for loss in losses]).cpu()
+        for group in self._groups(inputs, self.words):
+            words = [self.words[n] for n in group]
+            losses = self._token_losses(inputs[: len(group)], words).split([*map(len, words)])
+            scores[group] = -torch.stack([loss.sum() for loss in losses]).cpu()
         return scores
 
     def _token_losses(self, inputs, answers):
@@ -114,9 +117,11 @@ class Peer:
     @contextmanager
     def _head_deferred(self):
         """With `best`, the model gives its states as logits. Yields what is left to apply."""
-        self.head.forward, head = (lambda x: x), self.head.forward
         if not self.best:
-            self.head.forward, head = head, self.head.forward
+            yield torch.nn.Identity()
+            return
+        head = self.head.forward
+        self.head.forward = lambda states: states
         yield head
         del self.head.forward
 
@@ -126,8 +131,8 @@ class Peer:
         if answers and self.kind == "CAUSAL_LM":
             lengths = [length + len(ids) for length, ids in zip(lengths, answers, strict=True)]
         order = sorted(range(len(inputs)), key=lengths.__getitem__)
-        most = 8 if self.best and self.device.type == "cpu" else 1
-        sizes = (math.ceil(len(order) / count) for count in range(1, most + 1))
+        max_groups = 8 if self.best and self.device.type == "cpu" else 1
+        sizes = (math.ceil(len(order) / count) for count in range(1, max_groups + 1))
         splits = ([order[n : n + size] for n in range(0, len(order), size)] for size in sizes)
         return min(splits, key=lambda s: sum(len(g) * lengths[g[-1]] + CALL_TOKENS for g in s))
 

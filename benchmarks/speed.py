@@ -1,4 +1,7 @@
-"""Time softprompt and PEFT in turn, on the same rows and weights, with tokenising included."""
+"""Time softprompt and PEFT in turn, on the same rows and weights.
+
+Each contender is a function from a list of batches to the mean seconds that it took for one.
+"""
 
 import argparse
 import copy
@@ -7,20 +10,22 @@ import json
 import random
 import statistics
 import time
+import traceback
+from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 from unittest.mock import patch
 
 import gauges
 import peft
 import torch
 from common import load, read, task_for
-from matplotlib.figure import Figure
+from grids import GRIDS, OTHER_SHAPES
 from peer import Peer
 
 import softprompt as sp
-from softprompt.engine.cpu import linear as products
 
 METHODS = {
     "prompt": (sp.PromptTuning, peft.PromptTuningConfig),
@@ -33,200 +38,151 @@ METHODS = {
 FIXED = {"min_new_tokens": 20, "max_new_tokens": 20}
 
 
-class Cell(NamedTuple):
-    work: str
-    backbone: str
-    data: str = "sst2"
-    method: str = "prompt"
-    length: int = 20
-    rows: int = 16
-    tasks: int = 1
-    beams: int = 1
-    dtype: str = "float32"
-
-    def __str__(self):
-        """Only what differs from the defaults."""
-        units = {"length": " tokens", "rows": " rows", "tasks": " tasks", "beams": " beams"}
-        own = {k: v for k, v in self._asdict().items() if v != self._field_defaults.get(k)}
-        text = ", ".join(f"{value}{units.get(name, '')}" for name, value in own.items())
-        return text.replace(" 1 rows", " 1 row")
+def our_training(model, batches):
+    """Steps of `sp.Trainer` with its defaults, by the clock of its history."""
+    rows = list(chain.from_iterable(batches))
+    trainer = sp.Trainer(model, "task0", len(batches), len(batches[0]), progress=False)
+    return trainer.fit(rows).steps[-1]["seconds"] / len(batches)
 
 
-train, classify = partial(Cell, "train"), partial(Cell, "classify")
-generate = partial(Cell, "generate", data="e2e")
-T5, ROBERTA = "flan-t5-small", "roberta-base"
-HEADLINE = [
-    train("gpt2"),
-    train("gpt2", length=100),
-    train("gpt2", "e2e"),
-    train("gpt2", method="prefix"),
-    classify("gpt2", rows=128, tasks=16),
-    classify("gpt2", rows=128, tasks=16, length=100),
-    classify("gpt2", "banking77", rows=1),
-    generate("gpt2", rows=64, tasks=16),
-    generate("gpt2"),
-    generate("gpt2", beams=4),
-    train("smollm2"),
-    train("smollm2", method="prefix"),
-    train(T5),
-    train(T5, method="prefix"),
-    train(T5, method="decoder prefix"),
-    classify(T5, rows=128, tasks=16),
-    train(ROBERTA),
-    train(ROBERTA, method="prefix"),
-    classify(ROBERTA, rows=128, tasks=16),
-    train("gpt2", dtype="bfloat16"),
-    train(T5, dtype="bfloat16"),
-]
-AROUND = [
-    train("gpt2", method="p-tuning", length=10, rows=4),
-    train("gpt2", rows=1),
-    train("gpt2", method="prefix", rows=1),
-    train("gpt2", "rte", rows=4),
-    classify("gpt2", rows=1),
-    generate("gpt2", rows=1),
-    train(T5, rows=1),
-    train(T5, method="prefix", rows=1),
-    train(T5, method="decoder prefix", rows=1),
-    train(T5, method="p-tuning", length=10, rows=64),
-    train(T5, "rte", length=100, rows=4),
-    classify(T5, rows=1),
-    generate(T5, rows=1),
-    generate(T5, method="prefix"),
-    train(ROBERTA, "rte", method="prefix", length=10, rows=4),
-    classify(ROBERTA, rows=1),
-    train(T5, rows=1, dtype="bfloat16"),
-    train("flan-t5-base", rows=8),
-    train("bart-base", rows=8),
-    train("bart-base", "e2e", method="prefix", length=10, rows=4),
-    train("bart-base", "e2e", method="decoder prefix", length=10, rows=4),
-]
-QUICK = [
-    train("gpt2"),
-    generate("gpt2"),
-    train(T5),
-    classify(T5, rows=128, tasks=16),
-    train(ROBERTA),
-]
-_EVERY = (
-    train,
-    partial(train, method="prefix"),
-    partial(classify, rows=128, tasks=16),
-    partial(generate, rows=64, tasks=16),
-    generate,
-)
-GPU = [
-    cell(f"{shape}-shape", dtype="bfloat16")
-    for shapes, cells in (
-        (("gpt2", "llama-1b", "llama-8b"), (*_EVERY, partial(train, length=100))),
-        (("t5-small", "t5-xl"), _EVERY),
-        (("roberta-large",), _EVERY[:3]),
-        (
-            ("gpt2",),
-            (partial(train, rows=256), partial(classify, rows=1), partial(generate, rows=1)),
-        ),
-    )
-    for shape in shapes
-    for cell in cells
-]
-GRIDS = {"full": HEADLINE + AROUND, "quick": QUICK, "gpu": GPU}
+def peft_training(peer, optimizer, batches):
+    """Forward, backward and a step of AdamW. As in ours, the rows are tokenised beforehand."""
+
+    def step(encoded):
+        peer.backward(*encoded)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return mean_seconds(step, [peer.encode(rows) for rows in batches], peer.device)
 
 
-def training(cell, model, peer):
-    """Forward, backward and a step of AdamW."""
+def our_inference(model, options, batches):
+    """Rows take the tasks in turn."""
+    names = list(model.tasks)
 
-    def stepper(module, backward):
-        optimizer = torch.optim.AdamW([p for p in module.parameters() if p.requires_grad])
-
-        def step(rows):
-            backward(rows)
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return step
-
-    ours = stepper(model, lambda rows: model(model.collate(rows)).loss.backward())
-    return ours, stepper(peer.model, peer.backward)
-
-
-def inference(cell, model, peer):
-    """Rows take the tasks in turn. PEFT can't mix prompts, so it runs one batch per task."""
-    names, options = list(model.requires_grad_(False).tasks), {**FIXED, "num_beams": cell.beams}
-    for name in names:
-        peer.model.add_adapter(name, copy.copy(peer.config))
-    peer.model.to(peer.device)
-
-    def ours(rows):
+    def predict(rows):
         model.predict(rows, [names[index % len(names)] for index in range(len(rows))], **options)
 
-    def theirs(rows):
+    return mean_seconds(predict, batches, model.backbone.device)
+
+
+def peft_inference(peer, names, options, batches):
+    """PEFT can't mix prompts, so it runs one batch for each task."""
+
+    def predict(rows):
         for index, name in enumerate(names[: len(rows)]):
             peer.model.set_adapter(name)
-            own = rows[index :: len(names)]
-            peer.classify(own) if peer.task.labels else peer.generate(own, **options)
+            task_rows = rows[index :: len(names)]
+            if peer.task.labels:
+                peer.classify(task_rows)
+            else:
+                peer.generate(task_rows, **options)
 
-    return ours, theirs
+    return mean_seconds(predict, batches, peer.device)
 
 
-def contenders(cell, task, arguments):
-    parts = load(cell.backbone, arguments.data, cell.dtype, arguments.device)
-    encoder, config = METHODS[cell.method]
-    model = sp.PromptModel(*parts)
+def mean_seconds(work, batches, device):
+    def run_all():
+        for batch in batches:
+            work(batch)
+
+    return gauges.seconds(run_all, device) / len(batches)
+
+
+def cpu_kernels():
+    """The only use of softprompt's internals, so that `--ours-only` can time any version."""
+    from softprompt.engine.cpu import linear
+
+    return linear
+
+
+@contextmanager
+def stock_matrix_routine():
+    with patch.object(cpu_kernels(), "choose", lambda *_: torch.nn.functional.linear):
+        yield
+
+
+def build_contenders(cell, task, arguments):
+    """Return our model, and each contender by its name."""
+    backbone, tokenizer = load(cell.backbone, arguments.data, cell.dtype, arguments.device)
+    method, peft_config = METHODS[cell.method]
+    model = sp.PromptModel(backbone, tokenizer)
     for seed in range(cell.tasks):
-        model.add_task(
-            f"task{seed}", task, encoder(cell.length, init=sp.init.vocabulary, seed=seed)
-        )
-    peer = Peer(*parts, task, partial(config, num_virtual_tokens=cell.length))
-    ours, theirs = (training if cell.work == "train" else inference)(cell, model, peer)
-    eager = peer.model.forward
-    compiled = torch.compile(eager, dynamic=True) if arguments.compile else eager
+        model.add_task(f"task{seed}", task, method(cell.length, init=sp.init.vocabulary, seed=seed))
+    options = {**FIXED, "num_beams": cell.beams}
+    if cell.work == "train":
+        ours = partial(our_training, model)
+    else:
+        model.requires_grad_(False)
+        ours = partial(our_inference, model, options)
+    if arguments.ours_only:
+        return model, {"ours": ours}
 
-    def their_best(rows):
-        with patch.object(peer, "best", True), patch.object(peer.model, "forward", compiled):
-            theirs(rows)
+    peer = Peer(backbone, tokenizer, task, partial(peft_config, num_virtual_tokens=cell.length))
+    if cell.work == "train":
+        parameters = [p for p in peer.model.parameters() if p.requires_grad]
+        theirs = partial(peft_training, peer, torch.optim.AdamW(parameters))
+    else:
+        for name in model.tasks:
+            peer.model.add_adapter(name, copy.copy(peer.config))
+        peer.model.to(peer.device)
+        theirs = partial(peft_inference, peer, list(model.tasks), options)
+    best_forward = peer.model.forward
+    if arguments.compile:
+        best_forward = torch.compile(best_forward, dynamic=True)
 
-    def stock(rows):
-        with patch.object(products, "choose", lambda *_: torch.nn.functional.linear):
-            ours(rows)
+    def their_best(batches):
+        with patch.object(peer, "best", True), patch.object(peer.model, "forward", best_forward):
+            return theirs(batches)
 
-    sides = {"ours": ours, "stock": stock, "peft": theirs, "best": their_best}
-    if cell.work == "generate":
-        del sides["best"]  # It would be the same.
-    return sides
+    contenders = {"ours": ours, "stock": stock_matrix_routine()(ours), "peft": theirs}
+    if cell.work != "generate":  # There it would be the same.
+        contenders["best"] = their_best
+    return model, contenders
 
 
-def measure(cell, arguments, rate):
-    rows, device = read(arguments.data, cell.data, "train"), torch.device(arguments.device)
-    sides, draw = contenders(cell, task_for(cell.data, rows), arguments), random.Random(0)
-    if device.type == "cpu" and products.emulated(getattr(torch, cell.dtype)) and cell.rows > 1:
-        return None  # PEFT would take many minutes a step, which would prove nothing.
-    result = {"cell": str(cell), "headline": cell not in AROUND}
-    # Warming up also fills softprompt's cache of each task's opening.
-    warm = draw.sample(rows, cell.tasks)
-    for name, side in list(sides.items()) * (3 if arguments.compile else 1):
-        side(warm if name == "ours" else warm[:1])
-    # On a GPU each side prepares something for each new shape, so each first meets some batches.
-    for side in sides.values() if device.type == "cuda" else ():
+def measure(cell, arguments, peak_rate):
+    """Return each contender's times and, for a training cell, its memory."""
+    device = torch.device(arguments.device)
+    rows = read(arguments.data, cell.data, "train")
+    model, contenders = build_contenders(cell, task_for(cell.data, rows), arguments)
+    rng = random.Random(0)
+    # A GPU's step is so short that starting a run would be much of a single one.
+    batches_per_round = 8 if cell.work == "train" and device.type != "cpu" else 1
+
+    def draw_batches():
+        return [rng.sample(rows, cell.rows) for _ in range(batches_per_round)]
+
+    # Warming up also fills softprompt's cache of each task's leading tokens.
+    warm_up_rows = rng.sample(rows, cell.tasks)
+    for name, contender in contenders.items():
+        for _ in range(3 if arguments.compile else 1):
+            contender([warm_up_rows if name == "ours" else warm_up_rows[:1]])
+        # On a GPU each side prepares something for each new shape, so it first meets some.
         until = time.perf_counter() + arguments.seconds / 4
-        while time.perf_counter() < until:
-            side(draw.sample(rows, cell.rows))
-    times, began = {name: [] for name in sides}, time.perf_counter()
-    while len(times["ours"]) < 2 or time.perf_counter() - began < arguments.seconds:
-        batch = draw.sample(rows, cell.rows)
-        for name, side in sides.items():
-            times[name].append(gauges.seconds(partial(side, batch), device))
+        while device.type != "cpu" and time.perf_counter() < until:
+            contender(draw_batches())
+
+    times = {name: [] for name in contenders}
+    until = time.perf_counter() + arguments.seconds
+    while len(times["ours"]) < arguments.rounds or time.perf_counter() < until:
+        batches = draw_batches()
+        for name, contender in contenders.items():
+            times[name].append(contender(batches))
+    result = {"cell": str(cell), "headline": cell not in OTHER_SHAPES, **times}
+    if arguments.ours_only:
+        return result
+
+    # Where grouping rows only slows PEFT down, its best is not to.
+    result["best"] = min(times["peft"], times.get("best", times["peft"]), key=statistics.median)
     if cell.work == "train":
         for name in ("ours", "peft", "best"):
-            result[f"{name}_bytes"] = gauges.peak_bytes(partial(sides[name], batch), device)
-        needed = gauges.operations(partial(sides["stock"], batch))
-        result["share"] = needed / times["ours"][-1] / rate
-    return with_best(result | times)
-
-
-def with_best(result):
-    """Where grouping rows only slows PEFT down, its best is not to."""
-    ways = [result[name] for name in ("peft", "best") if name in result]
-    return result | {"best": min(ways, key=statistics.median)}
+            one_step = partial(contenders[name], batches[:1])
+            result[f"{name}_bytes"] = gauges.peak_bytes(one_step, device)
+        with stock_matrix_routine():
+            flops = gauges.operations(lambda: model(model.collate(batches[0])).loss.backward())
+        result["share"] = flops / times["ours"][-1] / peak_rate
+    return result
 
 
 def ratios(result, slower, faster="ours"):
@@ -256,62 +212,116 @@ def line(result):
 
 
 def draw_chart(results, path):
+    from matplotlib.figure import Figure  # `make gpu` does without it.
+
     figure = Figure(figsize=(8, 1.3 + 0.27 * len(results)), layout="constrained")
-    axes, places = figure.subplots(), torch.arange(len(results))
+    axes, positions = figure.subplots(), torch.arange(len(results))
     for shift, side, label, colour in (
         (-0.2, "peft", "PEFT as its docs use it", "#1f5fa8"),
         (0.2, "best", "PEFT at its best", "#a9c6e8"),
     ):
         gains = [gain(result, side) for result in results]
-        bars = axes.barh(places + shift, gains, 0.4, color=colour, label=f"against {label}")
+        bars = axes.barh(positions + shift, gains, 0.4, color=colour, label=f"against {label}")
         axes.bar_label(bars, fmt="%.1f", padding=2, size=7)
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_yticks(places, [result["cell"] for result in results], size=8)
+    axes.set_yticks(positions, [result["cell"] for result in results], size=8)
     axes.set(xlabel="times as fast", ylim=(len(results) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside upper right", ncols=2)
     figure.savefig(path)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="a folder of data sets")
-    parser.add_argument("--grid", choices=GRIDS, default="full", help="default: full")
-    parser.add_argument(
-        "--cells", nargs="+", default=["*"], help="patterns, such as 'train, gpt2*'"
-    )
-    parser.add_argument("--seconds", type=float, default=4, help="per cell, in two rounds or more")
-    parser.add_argument("--device", default="cpu", help="cpu or cuda")
-    parser.add_argument("--compile", action="store_true", help="compile PEFT at its best")
-    parser.add_argument(
-        "--output", type=Path, default=Path("build/speed.json"), help="the chart goes beside it"
-    )
-    arguments = parser.parse_args()
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    device, grid = torch.device(arguments.device), GRIDS[arguments.grid]
+def compare_with_peft(cells, arguments):
+    """Print a line as each cell ends, and return how many failed."""
+    device = torch.device(arguments.device)
+    peak_rate = gauges.best_rate(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    print(f"Large matrix products run at {peak_rate / 1e9:,.0f} GFLOP/s here.\n\n{HEADER}")
+    results = []
+    failures = 0
+    for cell in cells:
+        emulated = device.type == "cpu" and cpu_kernels().emulated(getattr(torch, cell.dtype))
+        if emulated and cell.rows > 1:  # PEFT would take minutes a step, which proves nothing.
+            print(f"| {cell} | not run: no bf16 here |", flush=True)
+            continue
+        try:
+            results.append(measure(cell, arguments, peak_rate))
+        except Exception as error:  # Such as running out of memory. Other cells may still work.
+            traceback.print_exc()
+            print(f"| {cell} | failed: {type(error).__name__} |", flush=True)
+            failures += 1
+        else:
+            arguments.output.write_text(json.dumps(results))
+            print(line(results[-1]), flush=True)
+
+    headline = [result for result in results if result["headline"]]
+    if headline:
+        mean = statistics.geometric_mean(gain(result, "peft") for result in headline)
+        over_best = statistics.geometric_mean(gain(result, "best") for result in headline)
+        print(
+            f"\nGeometric mean of the headline gains: {mean:.1f}; over its best, {over_best:.1f}."
+        )
+    if headline and find_spec("matplotlib"):
+        chart = arguments.output.with_suffix(".png")
+        draw_chart(headline, chart)
+        print(f"The chart of those is {chart}.")
+    return failures
+
+
+def compare_with_baseline(cells, arguments):
+    """Time softprompt alone, beside an earlier run's results if there are any."""
+    baseline = {}
+    if arguments.baseline:
+        baseline = {result["cell"]: result for result in json.loads(arguments.baseline.read_text())}
+    print(f"softprompt is from {Path(sp.__file__).parent}.\n")
+    print("| Work | Ours, ms | Baseline, ms | Times as fast |\n|---|--:|--:|--:|")
+    results = []
+    for cell in cells:
+        result = measure(cell, arguments, peak_rate=None)
+        results.append(result)
+        arguments.output.write_text(json.dumps(results))
+        # Every run draws the same rows in the same order, so rounds are compared pair by pair.
+        before = baseline.get(str(cell), result)["ours"]
+        pairs = list(zip(before, result["ours"], strict=False))
+        old_ms, new_ms = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
+        speed_up = statistics.median(old / new for old, new in pairs)
+        comparison = f"{old_ms:,.0f} | {speed_up:.2f}" if str(cell) in baseline else " | "
+        print(f"| {cell} | {new_ms:,.0f} | {comparison} |", flush=True)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--data", required=True, help="a folder of data sets")
+    add("--grid", choices=GRIDS, default="full", help="default: full")
+    add("--cells", nargs="+", default=["*"], help="patterns, such as 'train, gpt2*'")
+    add("--seconds", type=float, default=4, help="the least time for a cell (default: 4)")
+    add("--rounds", type=int, default=2, help="the fewest rounds for a cell (default: 2)")
+    add("--device", default="cpu", help="cpu or cuda")
+    add("--compile", action="store_true", help="compile PEFT at its best")
+    add("--ours-only", action="store_true", help="leave PEFT out, to compare two versions")
+    add("--baseline", type=Path, help="with --ours-only, the --output of an earlier run")
+    add("--output", type=Path, default=Path("build/speed.json"), help="the chart goes beside it")
+    arguments = parser.parse_args(argv)
+
+    grid = GRIDS[arguments.grid]
     cells = [c for c in grid if any(fnmatch.fnmatch(str(c), p) for p in arguments.cells)]
     if not cells:
         parser.error("no cell matches. They are:\n" + "\n".join(map(str, grid)))
-    if not getattr(torch, device.type).is_available():
-        parser.error(f"there is no {device.type} device here")
+    if arguments.baseline and not arguments.ours_only:
+        parser.error("--baseline goes with --ours-only")
+    device_type = torch.device(arguments.device).type
+    if not getattr(torch, device_type).is_available():
+        parser.error(f"there is no {device_type} device here")
     for cell in cells:
-        if not (path := Path(arguments.data, cell.data, "train.jsonl")).is_file():
+        path = Path(arguments.data, cell.data, "train.jsonl")
+        if not path.is_file():
             parser.error(f"there is no {path}. docs/benchmarks.md describes the data.")
-    rate = gauges.best_rate(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
-    print(f"Large matrix products run at {rate / 1e9:,.0f} GFLOP/s here.\n\n{HEADER}")
-    results = []
-    for cell in cells:
-        if result := measure(cell, arguments, rate):
-            results.append(result)
-            arguments.output.write_text(json.dumps(results))
-        print(line(result) if result else f"| {cell} | not run: no bf16 here |", flush=True)
-    if headline := [result for result in results if result["headline"]]:
-        means = [statistics.geometric_mean(gain(r, s) for r in headline) for s in ("peft", "best")]
-        print(
-            "\nGeometric mean of the headline gains: {:.1f}; over its best, {:.1f}.".format(*means)
-        )
-        draw_chart(headline, arguments.output.with_suffix(".png"))
-        print(f"The chart of those is {arguments.output.with_suffix('.png')}.")
+
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    if arguments.ours_only:
+        compare_with_baseline(cells, arguments)
+    elif failures := compare_with_peft(cells, arguments):
+        raise SystemExit(f"{failures} of {len(cells)} cells failed.")
 
 
 if __name__ == "__main__":
