@@ -42,6 +42,7 @@ def register():
     kernels = torch.library.Library("aten", "IMPL")
     kernels.impl("_copy_from", _copy_from, "PrivateUse1")
     kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+    kernels.impl("histc", _histc, "PrivateUse1")
     for view in VIEWS:  # These only change a tensor's sizes and strides.
         kernels.impl(view, partial(view.redispatch, CPU_KERNEL), "PrivateUse1")
     _libraries.extend([fallback, kernels])
@@ -131,6 +132,11 @@ def _lstm_cell(input_gates, hidden_gates, cell, input_bias, hidden_bias):
     input_gate, forget_gate, update, output_gate = gates.chunk(4, dim=1)
     cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * update.tanh()
     return output_gate.sigmoid() * cell.tanh(), cell, gates
+
+
+def _histc(values, *args):
+    """CUDA's kernel takes integers, which a mixture of experts relies on. The CPU's does not."""
+    return _run_on_cpu(aten.histc.default, values.float(), *args).to(values.dtype)
 
 
 class _GeneratorFactory(type):

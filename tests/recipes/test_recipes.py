@@ -3,12 +3,13 @@ import math
 import re
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tiny
 
 import softprompt as sp
-from softprompt import engine, recipes
+from softprompt import recipes
 
 TASK = sp.Task("text: {text}\nit was", {"up": "good", "down": "bad"})
 
@@ -65,17 +66,16 @@ def test_a_misused_recipe_says_what_it_expected(call, message):
 
 
 def test_a_comparison_reads_a_row_once_for_a_prompt_and_its_calibrated_form(monkeypatch):
-    model, rows, read = tiny.model("gpt2"), tiny.moods(), []
+    model, rows = tiny.model("gpt2"), tiny.moods()
     plain = recipes.variants(TASK, rows, shots=2, sets=3)
     groups = {"plain": plain, "calibrated": [task.replace(calibrate=True) for task in plain]}
     apart = {title: recipes.compare(model, rows, {0: tasks})[0] for title, tasks in groups.items()}
-    scores = engine.scores
-    monkeypatch.setattr(
-        engine, "scores", lambda runner, inputs: read.extend(inputs) or scores(runner, inputs)
-    )
+    forward = Mock(wraps=model.runner.forward)
+    monkeypatch.setattr(model.runner, "forward", forward)
     assert recipes.compare(model, rows, groups) == apart
     assert apart["plain"] != apart["calibrated"]
-    assert len(read) <= 3 * (len(rows) + 3)
+    rows_read = sum(len(call.args[0]) for call in forward.call_args_list)
+    assert 3 <= rows_read <= 3 * (len(rows) + 3)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Prompts made from other prompts: transfer, ensembles and distillation."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -32,12 +33,12 @@ def test_an_ensemble_votes_in_one_pass_and_is_saved_as_one_task(family, tmp_path
     model.save_task("all", tmp_path / "all.safetensors")
     model.load_task(tmp_path / "all.safetensors", replace=True)
 
-    passes, read = [], model.runner.forward
-    monkeypatch.setattr(model.runner, "forward", lambda rows: passes.append(1) or read(rows))
+    forward = Mock(wraps=model.runner.forward)
+    monkeypatch.setattr(model.runner, "forward", forward)
     for answer, row_votes in zip(model.answer(TEXTS, "all"), votes, strict=True):
         assert row_votes.count(answer["prediction"]) == max(Counter(row_votes).values())
         assert sum(answer["probabilities"].values()) == pytest.approx(1)
-    assert passes == [1]
+    assert forward.call_count == 1
 
 
 def test_an_ensemble_of_regressions_gives_their_mean():
