@@ -1,1 +1,6 @@
 """Kernels that are faster than torch's defaults on a CPU."""
+
+from typing import Any, TypeAlias
+
+AutogradContext: TypeAlias = Any
+"""The `ctx` of a `torch.autograd.Function`, whose own type declares none of its attributes."""

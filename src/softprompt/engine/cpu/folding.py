@@ -1,61 +1,97 @@
 """Cross-attention for short answers, without projecting the encoder's states at every layer.
 
 `q · (W m)` is `(Wᵀ q) · m`, and the values' projection can likewise follow their weighted sum.
-With one query per row, that moves two products from every input token to a single token.
+With one query per row, that moves two products from every input token to a single token. The
+same idea is known as weight absorption in multi-head latent attention.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from softprompt.engine.attention import AttentionMetadata
-from softprompt.engine.forest import Spans
+from softprompt.engine.attention import (
+    AttentionMetadata,
+    PositionBias,
+    SlidingWindow,
+    site_and_layer,
+)
+from softprompt.engine.forest import KeyRanges
 from softprompt.engine.tiles import Tiling
 
 CALLS_IN_TOKENS = 48
 """What the extra calls cost, as a number of tokens to project."""
 
 
-def pays(memory: Tensor, spans: Spans, queries: int, head_size: int) -> bool:
+def pays(encoder_states: Tensor, ranges: KeyRanges, num_queries: int, head_size: int) -> bool:
     """Folding takes less arithmetic but more calls, so it is for a CPU, in full precision."""
-    folded = CALLS_IN_TOKENS + queries + 2 * (spans.last - spans.first).sum() / head_size
-    plain = memory.is_cpu and memory.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain and folded < 0.7 * len(memory)
+    if not encoder_states.is_cpu or encoder_states.dtype != torch.float32:
+        return False
+    if torch.is_autocast_enabled("cpu"):
+        return False
+    query_key_pairs = (ranges.last - ranges.first).sum()
+    folded_cost = CALLS_IN_TOKENS + num_queries + 2 * query_key_pairs / head_size
+    return folded_cost < 0.7 * len(encoder_states)
 
 
 @dataclass(kw_only=True)
 class FoldedAttentionMetadata(AttentionMetadata):
-    """The layers are given one state of zeros to project, which yields only their biases."""
+    """Cross-attention that reads the encoder's states themselves.
+
+    The layers are given one state of zeros to project, so the keys and values that they pass in
+    are only the projections' biases.
+
+    Attributes:
+        memory: `[input tokens, hidden]` the encoder's last hidden states.
+    """
 
     arrangement: Tiling
     memory: Tensor
 
     def __post_init__(self) -> None:
-        # Given keys have no state behind them.
-        given = sum(block[0].shape[1] for block in self.given)
-        padded = F.pad(self.memory, (0, 0, given, 0))
-        self._memories = [states[:, 0] for states in self.arrangement.of_keys(padded[:, None])]
+        # A prefix's keys have no encoder state behind them, so zeros stand in.
+        prefix_length = sum(prefix[0].shape[1] for prefix in self.given)
+        states = F.pad(self.memory, (0, 0, prefix_length, 0))  # [keys, hidden]
+        groups = self.arrangement.of_keys(states[:, None])
+        self._group_states = [group[:, 0] for group in groups]  # each [tiles, keys, hidden]
 
     def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: SlidingWindow | None,
+        scaling: float | None = None,
+        position_bias: PositionBias | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        **unused: object,
     ) -> Tensor:
-        heads, size = query.shape[1:]
-        to_keys, to_values = (m.weight.view(heads, size, -1) for m in module.softprompt_projections)
-        biases = (bias.expand(len(self.memory), -1, -1) for bias in (key, value))
-        key, value = self.keys_and_values(module.softprompt_site[1], *biases)
-        query = query * (options.get("scaling") or size**-0.5)
-        wide = torch.einsum("qhs,hsw->qhw", query, to_keys)
-        tiling, outputs = self.arrangement, []
-        parts = zip(tiling.gather(0, query, key, value), tiling.of_queries(wide), strict=True)
-        for index, ((q, k, v), w) in enumerate(parts):
-            memory = self._memories[index]
-            scores = (w.flatten(1, 2) @ memory.mT).unflatten(1, w.shape[1:3]) + q @ k.mT
-            shares = (scores + self.mask(index, q, None, None)).softmax(-1)
-            outputs.append(
-                torch.cat([shares @ v, (shares.flatten(1, 2) @ memory).view(w.shape)], 3)
-            )
-        direct, mixed = tiling.join(outputs).tensor_split([size], -1)
-        return direct + torch.einsum("qhw,hsw->qhs", mixed, to_values)
+        _, layer = site_and_layer(module)
+        _, heads, size = query.shape
+        key_projection, value_projection = vars(module)["softprompt_projections"]
+        key_weight = key_projection.weight.view(heads, size, -1)  # [heads, size, hidden]
+        value_weight = value_projection.weight.view(heads, size, -1)
+
+        key_bias = key.expand(len(self.memory), -1, -1)  # [input tokens, heads, size]
+        value_bias = value.expand(len(self.memory), -1, -1)
+        key, value = self.keys_and_values(layer, key_bias, value_bias)
+        query = query * (scaling or size**-0.5)
+        folded_query = torch.einsum("qhs,hsw->qhw", query, key_weight)  # [queries, heads, hidden]
+
+        outputs = []
+        folded_queries = self.arrangement.of_queries(folded_query)
+        for index, (q, k, v) in enumerate(self.arrangement.gather(layer, query, key, value)):
+            states = self._group_states[index]  # [tiles, keys, hidden]
+            folded = folded_queries[index]  # [tiles, heads, queries, hidden]
+            state_scores = folded.flatten(1, 2) @ states.mT  # [tiles, heads * queries, keys]
+            scores = state_scores.unflatten(1, folded.shape[1:3]) + q @ k.mT
+            weights = (scores + self.mask(index, q, None, None)).softmax(-1)
+            mean_state = (weights.flatten(1, 2) @ states).view(folded.shape)
+            outputs.append(torch.cat([weights @ v, mean_state], 3))
+
+        joined = self.arrangement.join(outputs)  # [queries, heads, size + hidden]
+        mean_value, mean_state = joined.tensor_split([size], -1)
+        return mean_value + torch.einsum("qhw,hsw->qhs", mean_state, value_weight)

@@ -1,71 +1,87 @@
-"""Faster forms of the same arithmetic, for weights that never need a gradient."""
+"""Faster forms of a model's own arithmetic, for weights that never need a gradient."""
 
 import inspect
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from softprompt.engine.cpu import linear as products
+from softprompt.engine.cpu import AutogradContext, prepacking
+from softprompt.engine.cpu.linear import is_plain_linear, linear
 from softprompt.engine.patching import override
+
+# GPT-2's GELU, which is defined with tanh, equals `x * sigmoid(GELU_LINEAR x + GELU_CUBIC x^3)`.
+GELU_LINEAR = torch.tensor(2 * math.sqrt(2 / math.pi), device="cpu")
+GELU_CUBIC = 0.044715 * 2 * math.sqrt(2 / math.pi)
 
 
 def speed_up(patched_model: nn.Module) -> None:
+    """Make a patched model's linear layers, GELUs and RMS norms call our kernels."""
+    linear_layers = [module for module in patched_model.modules() if is_plain_linear(module)]
+    weight_bytes = sum(layer.get_parameter("weight").nbytes for layer in linear_layers)
+    prepacks = weight_bytes <= prepacking.MAX_PREPACKED_BYTES
+    for layer in linear_layers:
+        override(layer, linear, prepacking.PrepackedWeight() if prepacks else None)
     for module in patched_model.modules():
-        if products.is_plain_linear(module):
-            override(module, products.linear)
-        elif type(module) in (NewGELUActivation, FastGELUActivation):
+        if type(module) in (NewGELUActivation, FastGELUActivation):
             override(module, _gelu)
         elif _is_plain_rms_norm(module):
-            override(module, _rms_norm)
+            override(module, _rms_norm, vars(module)["variance_epsilon"])
 
 
 def _gelu(module: nn.Module, x: Tensor) -> Tensor:
     if x.is_cpu and x.dtype == torch.float32:
         return _SigmoidGELU.apply(x)
+    if x.is_cpu and x.dtype == torch.bfloat16:
+        return _SigmoidGELU.apply(x.float()).bfloat16()
     return F.gelu(x, approximate="tanh")
 
 
 class _SigmoidGELU(torch.autograd.Function):
-    """GPT-2's GELU as `x * sigmoid(a x + b x^3)`. That is equal, and a CPU's tanh is slow."""
-
-    A = torch.tensor(2 * math.sqrt(2 / math.pi), device="cpu")
-    B = 0.044715 * 2 * math.sqrt(2 / math.pi)
+    """GPT-2's GELU through a sigmoid, since a CPU's tanh is slow."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        a, b = _SigmoidGELU.A, _SigmoidGELU.B
-        gate = torch.addcmul(a, x, x, value=b).mul_(x).sigmoid_()
+    def forward(ctx: AutogradContext, x: Tensor) -> Tensor:
+        gate = torch.addcmul(GELU_LINEAR, x, x, value=GELU_CUBIC)
+        gate.mul_(x)
+        gate.sigmoid_()
         if not ctx.needs_input_grad[0]:
             return gate.mul_(x)
-        y = x * gate
-        slope = torch.addcmul(a, x, x, value=3 * b).mul_(y).lerp_(x.new_ones(()), gate)
-        ctx.save_for_backward(slope)
-        return y
+        output = x * gate
+        # The derivative is `gate + (1 - gate) * output * (GELU_LINEAR + 3 GELU_CUBIC x^2)`.
+        derivative = torch.addcmul(GELU_LINEAR, x, x, value=3 * GELU_CUBIC)
+        derivative.mul_(output)
+        derivative.lerp_(x.new_ones(()), gate)
+        ctx.save_for_backward(derivative)
+        return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient * ctx.saved_tensors[0]
+    def backward(ctx: AutogradContext, grad_output: Tensor) -> Tensor:
+        [derivative] = ctx.saved_tensors
+        return grad_output * derivative
 
 
 @torch.no_grad()
-def _is_plain_rms_norm(module: Any) -> bool:
+def _is_plain_rms_norm(module: nn.Module) -> bool:
     """Every family has a class of its own, and some do more than it seems, so try it."""
     weight = module._parameters.get("weight")
-    if not hasattr(module, "variance_epsilon") or weight is None or weight.is_meta:
+    epsilon = vars(module).get("variance_epsilon")
+    if epsilon is None or weight is None or weight.is_meta or weight.ndim != 1:
         return False
-    if weight.ndim != 1 or len(inspect.signature(type(module).forward).parameters) != 2:
+    arguments = inspect.signature(type(module).forward).parameters
+    if len(arguments) != 2:  # A gated norm takes more than `self` and its input.
         return False
-    x = torch.linspace(-1, 3, len(weight)).to(weight)[None]
-    ours = F.rms_norm(x, weight.shape, weight, module.variance_epsilon)
-    return torch.allclose(ours, module(x).to(ours), 8 * torch.finfo(x.dtype).eps, 1e-6)
+    x = torch.linspace(-1, 3, len(weight)).to(weight)[None]  # [1, hidden]
+    expected = F.rms_norm(x, weight.shape, weight, epsilon)
+    found = module(x).to(expected)
+    return torch.allclose(expected, found, rtol=8 * torch.finfo(x.dtype).eps, atol=1e-6)
 
 
-def _rms_norm(module: Any, x: Tensor) -> Tensor:
-    weight, epsilon = module.weight, module.variance_epsilon
+def _rms_norm(module: nn.Module, epsilon: float, x: Tensor) -> Tensor:
+    weight = module._parameters["weight"]
+    assert weight is not None
     if x.dtype != weight.dtype or torch.is_autocast_enabled(x.device.type):
         return type(module).forward(module, x)
     if x.is_cpu and x.dtype == torch.float32 and x.requires_grad:
@@ -77,16 +93,20 @@ class _RMSNorm(torch.autograd.Function):
     """On a CPU, torch's own is a chain of operations, each with a tensor to fill."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = norm.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(x, scale)
+    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # [..., 1]
+        mean_square = norm.square_().div_(x.shape[-1])
+        inverse_rms = mean_square.add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, inverse_rms)
         ctx.weight = weight
-        return (x * scale).mul_(weight)
+        return (x * inverse_rms).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        x, scale = ctx.saved_tensors
-        gradient = gradient * ctx.weight
-        along = (gradient * x).mean(-1, keepdim=True).mul_(scale.square())
-        return gradient.addcmul_(x, along, value=-1).mul_(scale), None, None
+    def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        x, inverse_rms = ctx.saved_tensors
+        grad = grad_output * ctx.weight
+        # The norm undoes any change along `x`, so that part of the gradient is taken out.
+        along_x = (grad * x).mean(-1, keepdim=True)  # [..., 1]
+        along_x.mul_(inverse_rms.square())
+        grad.addcmul_(x, along_x, value=-1)
+        return grad.mul_(inverse_rms), None, None

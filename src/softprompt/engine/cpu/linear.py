@@ -1,113 +1,176 @@
-"""A frozen linear layer's product, by whichever of torch's routines this processor runs best.
+"""Run a frozen linear layer by whichever of torch's matrix routines this processor runs best.
 
 The choice goes by the processor and not by a timing, so that a run repeats bit for bit.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-SMALLEST_WEIGHT = 2**18
-"""Below this, the cost of another routine's call outweighs its gain."""
-FEW_ROWS = 192
-WIDENED_AT_ONCE = 2**22
+from softprompt.engine.cpu import AutogradContext
+from softprompt.engine.cpu.prepacking import PrepackedWeight
+
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""A routine with the arguments of `F.linear`: input, `[outputs, inputs]` weight, and bias."""
+
+MIN_WEIGHT_ELEMENTS = 2**17
+"""Below this, the cost of calling another routine outweighs its gain."""
+MAX_SLICED_ROWS = 192
+UPCAST_CHUNK_ELEMENTS = 2**22
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Quantised layers are left to their own libraries."""
+    """Whether a module is a linear layer with ordinary weights, and not a quantised one."""
     return type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
 
 
-def linear(module: Any, x: Tensor) -> Tensor:
-    weight, bias = module.weight.T if isinstance(module, Conv1D) else module.weight, module.bias
+def linear_weight(module: nn.Linear | Conv1D) -> Tensor:
+    """A layer's weight as `[outputs, inputs]`. GPT-2's `Conv1D` stores it the other way round."""
+    return module.weight.T if isinstance(module, Conv1D) else module.weight
+
+
+def linear(module: nn.Linear | Conv1D, prepacked: PrepackedWeight | None, x: Tensor) -> Tensor:
+    """Stands in for a layer's `forward`. `prepacked` may keep a reordered copy of its weight."""
+    weight = linear_weight(module)
+    bias = module.bias
     if x.is_cpu and torch.is_autocast_enabled("cpu"):
         dtype = torch.get_autocast_dtype("cpu")
+        if bias is not None:
+            bias = bias.to(dtype)
         with torch.autocast("cpu", enabled=False):
-            return _linear(x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype))
-    return _linear(x, weight, bias)
+            return _frozen_linear(x.to(dtype), weight.to(dtype), bias, None)
+    return _frozen_linear(x, weight, bias, prepacked)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = choose(x, weight)
-    if product is F.linear or not x.requires_grad:
-        return product(x, weight, bias)
-    return _Frozen.apply(x, weight, bias, product)
+def _frozen_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: PrepackedWeight | None
+) -> Tensor:
+    matmul = choose_matmul(x, weight)
+    if matmul is F.linear:
+        return F.linear(x, weight, bias)
+    forward_weight = weight
+    if matmul is onednn_matmul and prepacked is not None:
+        forward_weight = prepacked.get(weight)
+    if not x.requires_grad:
+        return matmul(x, forward_weight, bias)
+    return _FrozenLinear.apply(x, forward_weight, bias, matmul, weight)
 
 
-class _Frozen(torch.autograd.Function):
+class _FrozenLinear(torch.autograd.Function):
     """With no gradient for the weight, the backward pass is one more product of the same kind."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, run: Product) -> Tensor:
+    def forward(
+        ctx: AutogradContext,
+        x: Tensor,
+        forward_weight: Tensor,
+        bias: Tensor | None,
+        matmul: Matmul,
+        weight: Tensor,
+    ) -> Tensor:
         ctx.weight = weight
-        return run(x, weight, bias)
+        return matmul(x, forward_weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight = ctx.weight.T
-        return choose(gradient, weight)(gradient, weight, None), None, None, None
+    def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        transposed = ctx.weight.T
+        matmul = choose_matmul(grad_output, transposed)
+        return matmul(grad_output, transposed, None), None, None, None, None
 
 
-def choose(x: Tensor, weight: Tensor) -> Product:
-    if not x.is_cpu or x.dtype != weight.dtype or weight.numel() < SMALLEST_WEIGHT:
+def choose_matmul(x: Tensor, weight: Tensor) -> Matmul:
+    """The fastest routine for this input and `[outputs, inputs]` weight."""
+    if not x.is_cpu or x.dtype != weight.dtype or weight.numel() < MIN_WEIGHT_ELEMENTS:
         return F.linear
     rows = x.numel() // x.shape[-1]
-    if emulated(x.dtype):
-        return F.linear if rows <= 2 and weight.is_contiguous() else widened
-    if x.dtype != torch.float32 or not rows or (vectors := _amd_vectors()) is None:
+    if rows == 0:
         return F.linear
+    if emulated(x.dtype):
+        # Torch has a fast path of its own for a matrix times a vector.
+        if rows <= 2 and weight.is_contiguous():
+            return F.linear
+        return upcast_matmul
+    if x.dtype == torch.bfloat16:
+        return onednn_matmul
+    if x.dtype != torch.float32:
+        return F.linear
+
     # On AMD's processors MKL doesn't use AVX-512, and shares few rows out badly among threads.
-    if vectors == "AVX512":
-        return onednn
-    return sliced if rows <= FEW_ROWS and torch.get_num_threads() > 1 else F.linear
+    instruction_set = _amd_instruction_set()
+    if instruction_set == "AVX512":
+        return onednn_matmul
+    if instruction_set is not None and rows <= MAX_SLICED_ROWS and torch.get_num_threads() > 1:
+        return sliced_matmul
+    return F.linear
 
 
 @cache
 def emulated(dtype: torch.dtype) -> bool:
     """Whether this is a half precision for which the CPU has no instructions."""
-    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
-    return name is not None and not (
-        torch.backends.mkldnn.is_available()
-        and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
-    )
+    if dtype not in (torch.bfloat16, torch.float16):
+        return False
+    if not torch.backends.mkldnn.is_available():
+        return True
+    if dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
 @cache
-def _amd_vectors() -> str | None:
-    amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return torch.backends.cpu.get_cpu_capability() if amd and both else None
+def _amd_instruction_set() -> str | None:
+    """Such as "AVX2", or None unless this is an AMD processor and torch has MKL and oneDNN."""
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    if is_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+        return torch.backends.cpu.get_cpu_capability()
+    return None
 
 
-def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiply with oneDNN. The weight may be a prepacked one."""
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
-def sliced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def sliced_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Give each thread whole slices of the weight, as one batched product."""
-    count, rows = max(8, torch.get_num_threads()), x.reshape(-1, x.shape[-1])
+    num_slices = max(8, torch.get_num_threads())
     outputs, inputs = weight.shape
-    if len(rows) <= 8 and not weight.is_contiguous() and inputs % count == 0:
+    rows = x.reshape(-1, inputs)  # [rows, inputs]
+    if len(rows) <= 8 and not weight.is_contiguous() and inputs % num_slices == 0:
         # With so few rows memory sets the pace, so slice the way that the weight is stored.
-        slices = rows.unflatten(1, (count, -1)).transpose(0, 1)
-        result = torch.bmm(slices, weight.T.unflatten(0, (count, -1))).sum(0)
+        row_slices = rows.unflatten(1, (num_slices, -1)).transpose(0, 1)  # [slices, rows, slice]
+        weight_slices = weight.T.unflatten(0, (num_slices, -1))  # [slices, slice, outputs]
+        result = torch.bmm(row_slices, weight_slices).sum(0)
     else:
-        even = outputs - outputs % count
-        slices = weight[:even].unflatten(0, (count, even // count)).mT
-        parts = torch.bmm(rows.expand(count, -1, -1), slices).unbind()
-        result = torch.cat([*parts, rows @ weight[even:].T] if even < outputs else parts, 1)
-    return (result if bias is None else result.add_(bias)).reshape(*x.shape[:-1], outputs)
+        slice_size = outputs // num_slices
+        sliced_outputs = slice_size * num_slices
+        weight_slices = weight[:sliced_outputs].unflatten(0, (num_slices, slice_size))
+        repeated_rows = rows.expand(num_slices, -1, -1)  # [slices, rows, inputs]
+        parts = list(torch.bmm(repeated_rows, weight_slices.mT))  # each [rows, slice]
+        if sliced_outputs < outputs:
+            parts.append(rows @ weight[sliced_outputs:].T)
+        result = torch.cat(parts, 1)
+    if bias is not None:
+        result += bias
+    return result.reshape(*x.shape[:-1], outputs)
 
 
-def widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Half-precision products add up in fp32 anyway, and torch's emulation of them is very slow."""
-    wide, step = x.float(), max(WIDENED_AT_ONCE // weight.shape[1], 1)
-    parts = (part.float() for part in weight.split(step))
-    result = torch.cat([choose(wide, part)(wide, part, None) for part in parts], -1)
-    return (result if bias is None else result.add_(bias)).to(x.dtype)
+def upcast_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiply half-precision tensors in fp32, and round once.
+
+    Their products add up in fp32 anyway, and torch's emulation of them is very slow.
+    """
+    x_fp32 = x.float()
+    chunk_rows = max(UPCAST_CHUNK_ELEMENTS // weight.shape[1], 1)
+    parts = []
+    for chunk in weight.split(chunk_rows):
+        chunk_fp32 = chunk.float()
+        matmul = choose_matmul(x_fp32, chunk_fp32)
+        parts.append(matmul(x_fp32, chunk_fp32, None))
+    result = torch.cat(parts, -1)
+    if bias is not None:
+        result += bias
+    return result.to(x.dtype)

@@ -1,0 +1,54 @@
+"""Keep frozen weights in oneDNN's own layout, which it would otherwise rebuild at every call."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_PREPACKED_BYTES = 2**30
+"""A prepacked weight is a second copy, so a backbone with more in its linear layers has none."""
+TYPICAL_ROWS = 64
+"""oneDNN chooses the layout for this many rows. It is correct for any number."""
+NUM_SAMPLES = 16
+
+
+class _Entry(NamedTuple):
+    packed: Tensor
+    version: tuple[int, int]
+    """The weight's address and its count of changes in place."""
+    sample_view: Tensor
+    """A few of the weight's values, as a view that follows it."""
+    sample_copy: Tensor
+    """The same values when the weight was packed."""
+
+
+class PrepackedWeight:
+    """One layer's packed weight, made on first use and again if the weight changes."""
+
+    def __init__(self) -> None:
+        self._entry: _Entry | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        # oneDNN's tensors can't be copied or pickled, so a model's copy packs its own.
+        return PrepackedWeight, ()
+
+    def get(self, weight: Tensor) -> Tensor:
+        """The packed form of an `[outputs, inputs]` weight as it is now."""
+        version = (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
+        entry = self._entry
+        # A change through `.data`, as when a LoRA is merged, isn't counted, but shows in values.
+        if (
+            entry is None
+            or entry.version != version
+            or not entry.sample_view.equal(entry.sample_copy)
+        ):
+            entry = self._entry = _pack(weight.detach(), version)
+        return entry.packed
+
+
+@torch.inference_mode(False)
+def _pack(weight: Tensor, version: tuple[int, int]) -> _Entry:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+    row_step = max(weight.shape[0] // NUM_SAMPLES, 1)
+    sample = weight[::row_step].diagonal()  # [samples]
+    return _Entry(packed, version, sample, sample.clone())
