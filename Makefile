@@ -5,7 +5,7 @@ READY := .venv/installed
 OLDEST := .venv/oldest
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-oldest lint docs benchmark
+.PHONY: install demo test test-oldest lint docs benchmark gpu
 
 install: $(READY)
 
@@ -40,3 +40,7 @@ docs: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py --data $(DATA) --grid $(GRID)
+
+# The GPU's tests and main benchmark cells. This installs nothing, and writes build/gpu/report.md.
+gpu:
+	$(PYTHON) benchmarks/gpu.py

@@ -111,10 +111,15 @@ def test_a_page(page, reader, monkeypatch):
     text = page.read_text()
     decoder = "openai-community/gpt2"
     given_prompts(decoder if decoder in text else "google/flan-t5-small")
-    engine = SimpleNamespace(generate=lambda requests: [r["prompt_embeds"] for r in requests])
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=lambda *_, **__: engine))
+    engine = SimpleNamespace(
+        generate=lambda requests, params=None: [r["prompt_embeds"] for r in requests]
+    )
+    monkeypatch.setitem(
+        sys.modules, "vllm", SimpleNamespace(LLM=lambda *_, **__: engine, SamplingParams=dict)
+    )
     for language, code in BLOCK.findall(text):
-        {"python": reader.python, "sh": reader.sh}[language](code)
+        if language != "text":  # That is output, which a tiny model would not repeat.
+            {"python": reader.python, "sh": reader.sh}[language](code)
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         target = page.parent / (path or page.name)
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
