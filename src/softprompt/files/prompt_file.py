@@ -26,7 +26,6 @@ FORMAT_VERSION = 2
 # The last MiB is for everything but the task.
 MAX_HEADER_BYTES = MAX_SAVED_BYTES + 2**20
 MAX_MEMBERS = 64
-MOST_MEMBERS = MAX_MEMBERS
 PLACEMENT_FLAGS = ("before_bos",)
 """The boolean fields of `Prompt` that a file keeps. A new one needs only its name here."""
 DAMAGE_ERRORS = (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError)
@@ -91,18 +90,15 @@ class PromptFile:
     """The settings of the run that trained these tensors."""
     scores: Mapping[str, float] = field(default_factory=dict)
     """That run's metrics on its validation data."""
-    others: Sequence[Tensors] = ()
+    other_members: Sequence[Tensors] = ()
     """The tensors of an ensemble's further members."""
     path: Path | None = None
     """Where it was read from."""
 
-    before_bos = property(lambda self: "before_bos" in self.placement.flags)
-    position_offset = property(lambda self: self.placement.position_offset)
-
     @property
     def members(self) -> list[Tensors]:
         """The tensors of each prompt that votes. Unless this is an ensemble, there is one."""
-        return [self.tensors, *self.others]
+        return [self.tensors, *self.other_members]
 
     @property
     def is_ensemble(self) -> bool:
@@ -127,7 +123,7 @@ class PromptFile:
 
     def with_members(self, members: Sequence[Tensors]) -> Self:
         """A copy with other tensors: one prompt's, or several for an ensemble."""
-        return replace(self, tensors=members[0], others=members[1:])
+        return replace(self, tensors=members[0], other_members=members[1:])
 
     def check_finite(self) -> None:
         """Refuse a prompt that holds NaN or infinity."""
