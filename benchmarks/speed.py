@@ -98,7 +98,7 @@ def cpu_kernels():
 
 @contextmanager
 def stock_matrix_routine():
-    with patch.object(cpu_kernels(), "choose", lambda *_: torch.nn.functional.linear):
+    with patch.object(cpu_kernels(), "choose_matmul", lambda *_: torch.nn.functional.linear):
         yield
 
 
