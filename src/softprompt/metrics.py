@@ -1,135 +1,213 @@
-"""Metrics that work offline. Each library is imported when needed, as they are slow to load."""
+"""Metrics that work offline. Each library is imported when needed, as they are slow to load.
+
+Each kind of answer in `tasks/answers/` lists the functions that suit it.
+"""
 
 import statistics
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import regex
 
 from softprompt.errors import SoftpromptError, short_repr
-from softprompt.tasks import Task
-from softprompt.tasks.answers import Choices, Labels, Scale, Text
 
-Metric = Any
+if TYPE_CHECKING:
+    from softprompt.tasks import Task
+
+Label = str | int | float
+MetricFunction = Callable[[Any, Any], object]
+"""Maps a list of predictions and a list of references to a number, or to a dict of them."""
+
+
+@runtime_checkable
+class EvaluateMetric(Protocol):
+    """A metric from `evaluate.load`."""
+
+    def compute(self, *, predictions: Any, references: Any) -> object: ...
+
+
+Metric = str | MetricFunction | EvaluateMetric
 """A name, a function of `(predictions, references)`, or a metric from `evaluate.load`."""
 
+# These scripts put no spaces between words, so each character counts as one.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_UNSPACED_CHARACTER = regex.compile(rf"[{_UNSPACED}\u3000-\u303f\uff00-\uffef]")
+_WORD = regex.compile(rf"(?V1)[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{Nd}}]--[{_UNSPACED}]]+")
 
-def accuracy(predictions: Sequence[Any], references: Sequence[Any]) -> float:
-    return statistics.fmean(p == r for p, r in zip(predictions, references, strict=True))
+
+def accuracy(predictions: Sequence[Label], references: Sequence[Label]) -> float:
+    """The share of predictions that equal their reference."""
+    pairs = zip(predictions, references, strict=True)
+    return statistics.fmean(prediction == reference for prediction, reference in pairs)
 
 
-def f1(predictions: Sequence[Any], references: Sequence[Any]) -> float:
+def f1(predictions: Sequence[Label], references: Sequence[Label]) -> float:
+    """The mean of the labels' F1 scores (macro F1)."""
     from sklearn.metrics import f1_score
 
-    return f1_score(list(map(str, references)), list(map(str, predictions)), average="macro")
+    return f1_score(_as_strings(references), _as_strings(predictions), average="macro")
 
 
-def matthews(predictions: Sequence[Any], references: Sequence[Any]) -> float:
+def matthews(predictions: Sequence[Label], references: Sequence[Label]) -> float:
+    """The Matthews correlation coefficient, from -1 to 1."""
     from sklearn.metrics import matthews_corrcoef
 
     if len({*predictions, *references}) == 1:
         return 0.0
-    return matthews_corrcoef(list(map(str, references)), list(map(str, predictions)))
+    return matthews_corrcoef(_as_strings(references), _as_strings(predictions))
 
 
-def pearson(predictions: Sequence[Any], references: Sequence[Any]) -> float:
+def pearson(predictions: Sequence[Label], references: Sequence[Label]) -> float:
+    """Pearson's correlation, or 0 if either side is constant."""
     try:
-        return statistics.correlation(list(map(float, predictions)), list(map(float, references)))
+        return statistics.correlation(_as_numbers(predictions), _as_numbers(references))
     except statistics.StatisticsError:
-        return 0.0  # One side is constant.
-    except ValueError as error:
-        raise SoftpromptError(f"pearson needs labels that are numbers: {error}.") from None
+        return 0.0
 
 
-def spearman(predictions: Sequence[Any], references: Sequence[Any]) -> float:
+def spearman(predictions: Sequence[Label], references: Sequence[Label]) -> float:
+    """Spearman's rank correlation, or 0 if either side is constant."""
     from scipy.stats import rankdata
 
-    pearson(predictions, references)  # It refuses labels that aren't numbers.
-    return pearson(*(rankdata(list(map(float, side))) for side in (predictions, references)))
+    return pearson(rankdata(_as_numbers(predictions)), rankdata(_as_numbers(references)))
 
 
 def exact_match(predictions: Sequence[str], references: Sequence[list[str]]) -> float:
-    return statistics.fmean(p in r for p, r in zip(predictions, references, strict=True))
+    """The share of predictions that equal one of their row's references."""
+    pairs = zip(predictions, references, strict=True)
+    return statistics.fmean(prediction in texts for prediction, texts in pairs)
 
 
 def bleu(predictions: Sequence[str], references: Sequence[list[str]]) -> float:
+    """sacreBLEU's corpus score in lower case, from 0 to 100. Each row has a list of references."""
     from sacrebleu import BLEU
 
-    streams = list(zip_longest(*references))
-    return BLEU(lowercase=True, force=True).corpus_score(predictions, streams).score
+    hypotheses = [_space_characters(text) for text in predictions]
+    spaced = [[_space_characters(text) for text in texts] for texts in references]
+    # Without `effective_order`, a corpus in which no answer has four words scores 0.
+    scorer = BLEU(lowercase=True, force=True, effective_order=True)
+    return scorer.corpus_score(hypotheses, list(zip_longest(*spaced))).score
 
 
 def rouge(predictions: Sequence[str], references: Sequence[list[str]]) -> dict[str, float]:
+    """ROUGE-1, ROUGE-2 and ROUGE-L, from 0 to 100: the mean F1 with each row's best reference."""
     from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
 
-    kinds = ["rouge1", "rouge2", "rougeL"]
-    scorer = RougeScorer(kinds, tokenizer=DefaultTokenizer())
-    rows = [scorer.score_multi(r, p) for p, r in zip(predictions, references, strict=True)]
-    return {kind: 100 * statistics.fmean(row[kind].fmeasure for row in rows) for kind in kinds}
+    variants = ["rouge1", "rouge2", "rougeL"]
+    tokenizer = _WordTokenizer()
+    scorer = RougeScorer(variants, tokenizer=tokenizer)
+    rows = []
+    for prediction, texts in zip(predictions, references, strict=True):
+        words = tokenizer.tokenize(prediction)
+        if any(words == tokenizer.tokenize(text) for text in texts):
+            # One word has no bigram, so the scorer would give a perfect answer 0.
+            rows.append(dict.fromkeys(variants, 1.0))
+        else:
+            scores = scorer.score_multi(texts, prediction)
+            rows.append({variant: scores[variant].fmeasure for variant in variants})
+    return {variant: 100 * statistics.fmean(row[variant] for row in rows) for variant in variants}
 
 
-# For each kind of answer: the usual metrics, and those that can be asked for as well.
-_METRICS: dict[type, tuple[list[Callable[..., Any]], list[Callable[..., Any]]]] = {
-    Labels: ([accuracy, f1, matthews], [pearson, spearman]),
-    Choices: ([accuracy], []),
-    Scale: ([pearson, spearman], []),
-    Text: ([exact_match, bleu, rouge], []),
-}
-
-
-def choose(task: Task, metrics: Metric | Sequence[Metric] | None) -> list[Callable[..., Any]]:
-    """The functions that the user asked for, or the usual ones for the task."""
-    usual, others = _METRICS[type(task.answers)]
+def choose(task: "Task", metrics: Metric | Sequence[Metric] | None) -> list[MetricFunction]:
+    """The functions for the metrics that the user asked for or, with None, the task's defaults."""
+    answers = task.answers
     if metrics is None:
-        return list(usual)
-    named = {metric.__name__: metric for metric in usual + others}
-    chosen = []
-    for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
-        if hasattr(metric, "compute"):
-            metric = _from_evaluate(metric, task)
-        function = named.get(metric) if isinstance(metric, str) else metric
-        if not callable(function):
+        return list(answers.default_metrics)
+    by_name = {f.__name__: f for f in (*answers.default_metrics, *answers.other_metrics)}
+    requested = metrics if isinstance(metrics, list | tuple) else [metrics]
+    functions = []
+    for metric in requested:
+        if isinstance(metric, EvaluateMetric):
+            functions.append(_from_evaluate(metric, task))
+        elif callable(metric):
+            functions.append(metric)
+        elif isinstance(metric, str) and metric in by_name:
+            functions.append(by_name[metric])
+        else:
             raise SoftpromptError(
-                f"Expected a function or, for this task, one of the metrics {', '.join(named)}, "
+                f"Expected a function or, for this task, one of the metrics {', '.join(by_name)}, "
                 f"but found {short_repr(metric)}."
             )
-        chosen.append(function)
-    return chosen
+    return functions
 
 
 def measure(
-    metrics: Sequence[Callable[..., Any]],
-    predictions: Sequence[Any],
-    references: Sequence[Any],
+    metrics: Sequence[MetricFunction],
+    predictions: Sequence[object],
+    references: Sequence[object],
     taken: Sequence[str] = (),
 ) -> dict[str, float]:
-    """A figure whose name is in use, or `taken`, gains an underscore."""
+    """Every number that the metrics give, by name.
+
+    A nested result is flattened, so `{"cat": {"f1": 1}}` gives `cat_f1`. A name that is already in
+    use, or among `taken`, gains an underscore.
+    """
     results: dict[str, float] = {}
     for metric in metrics:
         result = metric(predictions, references)
         if not isinstance(result, Mapping):
             result = {getattr(metric, "__name__", "metric"): result}
-        numbers = {name: float(v) for name, v in result.items() if hasattr(v, "__float__")}
+        numbers = _flatten(result, path=())
         if not numbers:
             raise SoftpromptError(
                 f"Expected a number from a metric, but found {short_repr(result)}."
             )
-        for name, number in numbers.items():
+        # Training keeps its best step by the first result, which should be an overall score.
+        numbers.sort(key=lambda entry: len(entry[0]))
+        for path, number in numbers:
+            name = "_".join(path)
             while name in results or name in taken:
                 name += "_"
             results[name] = number
     return results
 
 
-def _from_evaluate(metric: Any, task: Task) -> Callable[..., Any]:
-    numbers = {label: index for index, label in enumerate(task.labels)}
+def _flatten(value: object, path: tuple[str, ...]) -> list[tuple[tuple[str, ...], float]]:
+    """Each number in a metric's result, with the keys and indices that lead to it."""
+    if hasattr(value, "tolist"):  # An array or a tensor.
+        value = value.tolist()
+    if hasattr(value, "_asdict"):  # A named tuple.
+        value = value._asdict()
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        numbers = []
+        for key, inner in value.items():
+            numbers += _flatten(inner, (*path, str(key)))
+        return numbers
+    return [(path, float(value))] if hasattr(value, "__float__") else []
 
-    def compute(predictions: Sequence[Any], references: Sequence[Any]) -> Any:
-        # Its metrics take classes as numbers, and a lone reference as a string.
-        if isinstance(task.answers, Labels):
-            predictions, references = ([numbers[x] for x in xs] for xs in (predictions, references))
-        elif not task.scored and all(len(texts) == 1 for texts in references):
-            references = [texts[0] for texts in references]
+
+def _from_evaluate(metric: EvaluateMetric, task: "Task") -> MetricFunction:
+    def compute(predictions: Sequence[object], references: Sequence[object]) -> object:
+        predictions, references = task.answers.to_evaluate_format(predictions, references)
         return metric.compute(predictions=predictions, references=references)
 
     return compute
+
+
+class _WordTokenizer:
+    """Splits English as rouge-score's default does, but keeps the letters of every script."""
+
+    def tokenize(self, text: str) -> list[str]:
+        text = unicodedata.normalize("NFC", text).lower()
+        words = _WORD.findall(text)
+        return words if words else text.split()  # An answer may be all symbols.
+
+
+def _space_characters(text: str) -> str:
+    """Do what sacreBLEU's `zh` and `char` tokenizers do, but leave other scripts as they are."""
+    return _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFC", text))
+
+
+def _as_strings(labels: Sequence[Label]) -> list[str]:
+    return [str(label) for label in labels]
+
+
+def _as_numbers(labels: Sequence[Label]) -> list[float]:
+    try:
+        return [float(label) for label in labels]
+    except ValueError as error:
+        raise SoftpromptError(f"A correlation needs labels that are numbers: {error}.") from None

@@ -7,6 +7,7 @@ from plain import Plain
 from safetensors import safe_open
 
 import softprompt as sp
+from softprompt.engine.embedder import embed
 
 SHOTS = [{"text": "a fine film", "label": "up", "private": "x7"}, {"text": "dull", "label": "DOWN"}]
 FEW = sp.Task(
@@ -79,20 +80,41 @@ def test_demonstrations_that_do_not_fit_go_whole_before_the_row_is_cut():
         assert "dull" not in model.tokenizer.decode(ids(model, "a cat " * 50))
 
 
-def test_the_nearest_demonstration_comes_last_and_a_lesson_never_sees_itself(folders):
+def nearest_model(folders, **options):
     model = tiny.model("gpt2")
     pool = [{"text": text, "label": "up"} for text in tiny.TEXTS]
-    model.add_task(
-        "near",
-        sp.Task(
-            "{text}:", ["up", "down"], demonstrations=pool, nearest=2, embedder=str(folders["bert"])
-        ),
-    )
+    task = sp.Task("{text}:", ["up", "down"], demonstrations=pool, embedder=str(folders["bert"]))
+    model.add_task("near", task.replace(**options))
+    return model, pool
+
+
+def test_the_nearest_demonstration_comes_last(folders):
+    model, _ = nearest_model(folders, nearest=2)
+    vectors = embed(str(folders["bert"]), ["a dull cat", *tiny.TEXTS])
+    *_, second, nearest = (tiny.TEXTS[index] for index in (vectors[1:] @ vectors[0]).argsort())
+    shown = model.tokenizer.decode(ids(model, "a dull cat"))
+    assert shown == f"{second}: up\n\n{nearest}: up\n\na dull cat:"
+
+
+@pytest.mark.parametrize("options", [{"nearest": 99}, {"draws": 1}])
+def test_a_row_is_never_shown_a_demonstration_with_its_text(folders, options):
+    model, pool = nearest_model(folders, **options)
     for row in pool:
-        blocks = model.tokenizer.decode(ids(model, row)).split("\n\n")
-        assert len(blocks) == 3 and blocks[1] == f"{row['text']}: up"
-        taught = model.tokenizer.decode(model.collate([row]).examples[0].tokens).split("\n\n")
-        assert taught[1] == blocks[0] and blocks[1] not in taught
+        retyped = row["text"].upper() + " "
+        for tokens in (
+            ids(model, row),
+            ids(model, retyped),
+            model.collate([row]).examples[0].tokens,
+        ):
+            demonstrations = model.tokenizer.decode(tokens).split("\n\n")[:-1]
+            assert demonstrations and f"{row['text']}: up" not in demonstrations
+
+
+def test_a_task_of_version_1_is_still_shown_its_own_row_and_says_so(folders):
+    model, [row, *_] = nearest_model(folders, nearest=1, rendering_version=1)
+    with pytest.warns(sp.SoftpromptWarning, match="their own answer"):
+        assert model.tokenizer.decode(ids(model, row)).count(row["text"]) == 2
+    assert model.tokenizer.decode(model.collate([row]).examples[0].tokens).count(row["text"]) == 1
 
 
 @pytest.mark.parametrize("words", [["good", "bad"], ["very good", "bad"]])

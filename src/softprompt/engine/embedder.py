@@ -5,14 +5,15 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from softprompt.errors import SoftpromptError, first_line
+from softprompt.engine import loading
 
 MAX_TOKENS = 256
 MAX_CHARACTERS = 16 * MAX_TOKENS
 """Text is clipped to this before it is tokenised, so that a huge cell costs little."""
 BATCH_SIZE = 64
+
+load_embedder = lru_cache(2)(loading.load_embedder)
 
 
 def embed(embedder: str, texts: Sequence[str]) -> np.ndarray:
@@ -30,18 +31,3 @@ def embed(embedder: str, texts: Sequence[str]) -> np.ndarray:
             total = (hidden_states * batch.attention_mask[..., None]).sum(1)  # [batch, hidden]
         vectors[indices] = torch.nn.functional.normalize(total).numpy()
     return vectors
-
-
-@lru_cache(2)
-def load_embedder(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """A stranger's prompt file may name the model, so it can bring neither code nor a pickle."""
-    try:
-        model = AutoModel.from_pretrained(
-            name, trust_remote_code=False, use_safetensors=True, dtype="float32"
-        )
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False, model_max_length=10**6
-        )
-    except (OSError, ValueError) as error:
-        raise SoftpromptError(f"Can't load the embedder {name!r}: {first_line(error)}") from error
-    return model, tokenizer

@@ -1,54 +1,229 @@
-"""Find what a chat template puts around the user's turn."""
+"""Find what a chat template writes around the user's message and the assistant's answer.
 
+The template is rendered once, around markers. So no row's text passes through Jinja, and none can
+spell a special token.
+"""
+
+import datetime
+import json
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jinja2 import TemplateError
 
-from softprompt.errors import SoftpromptError, first_line
-from softprompt.tasks.vocabulary import Vocabulary
+from softprompt.errors import (
+    SoftpromptError,
+    SoftpromptWarning,
+    first_line,
+    format_list,
+    short_repr,
+)
+from softprompt.tasks.example import TokenIds
+from softprompt.tasks.rows import as_unicode
+from softprompt.tasks.vocabulary import AnswerContext, Vocabulary
 
-_SYSTEM, _USER, _REPLY = "\ue002", "\ue003", "\ue004"
+SYSTEM, USER, ANSWER, _NEXT_USER, _BREAK = "\ue002", "\ue003", "\ue004", "\ue005", "\ue006"
+Message = tuple[str, str]
+"""A role and its text."""
+
+# These would change what `apply_chat_template` returns, or let a prompt file bring Jinja code.
+_RESERVED_OPTIONS = frozenset(
+    [
+        "chat_template",
+        "continue_final_message",
+        "conversation",
+        "conversations",
+        "max_length",
+        "messages",
+        "padding",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+        "sanitize_control_tokens",
+        "strftime_now",
+        "tokenize",
+        "tokenizer_kwargs",
+        "truncation",
+    ]
+)
+_END_OF_THOUGHTS = "</think>"
 
 
 @dataclass(frozen=True)
-class Chat:
-    before: str = ""
-    after: str = ""
-    trims: bool = False
+class ChatFormat:
+    """The text around one exchange. The default is that of a task with no chat template."""
+
+    before_user: str = ""
+    after_user: str = ""
+    """All that stands between the user's message and the answer."""
+    trims_user: bool = False
     """Whether the template strips the space around a message."""
-    end: int | None = None
+    end_id: int | None = None
     """The token that closes the assistant's turn."""
+    space_before_end: TokenIds = ()
+    answer_context: AnswerContext | None = None
+    """How the answer joins on, if the template settles that."""
+
+    def wrap(self, text: str) -> str:
+        """The model's input, with `text` as the user's message."""
+        if self.trims_user:
+            text = text.strip()
+        return self.before_user + text + self.after_user
+
+    def check_answer(self, text: str) -> None:
+        """Refuse to train on thoughts in a place where the template has already closed them."""
+        if self.answer_context and _END_OF_THOUGHTS in self.after_user and _END_OF_THOUGHTS in text:
+            raise SoftpromptError(
+                "the answer holds thoughts, but it would follow the chat template's empty ones. "
+                "To learn them, pass chat_options={'add_generation_prompt': True}."
+            )
 
 
-def read_chat(vocabulary: Vocabulary, system: str | None) -> Chat:
-    """Render the template once around stand-ins, so that no user's text passes through it."""
-    tokenizer = vocabulary.tokenizer
-    if not tokenizer.chat_template:
+class ChatTemplate:
+    """A tokenizer's chat template, with a task's options and date."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, options: Mapping[str, Any], date: str | None
+    ) -> None:
+        if not vocabulary.tokenizer.chat_template:
+            raise SoftpromptError(
+                "The task has chat=True, but this model's tokenizer has no chat template. "
+                "Use a chat model, or leave chat off."
+            )
+        self.vocabulary = vocabulary
+        self.content_as_parts = False
+        """Whether to give a message as a list of parts, as multimodal models' templates want."""
+        self._options = dict(options)
+        self.answer_follows_prompt = bool(self._options.pop("add_generation_prompt", False))
+        source = str(vocabulary.tokenizer.chat_template)
+        unused = [name for name in self._options if name not in source]
+        if unused:
+            message = f"This model's chat template has no option {format_list(unused)}."
+            warnings.warn(message, SoftpromptWarning, stacklevel=2)
+        if date is not None:
+            self._options["strftime_now"] = datetime.date.fromisoformat(date).strftime
+
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        """The template's text for a conversation, with its special tokens marked as such."""
+        conversation = []
+        for role, text in messages:
+            content = [{"type": "text", "text": text}] if self.content_as_parts else text
+            conversation.append({"role": role, "content": content})
+        try:
+            rendered = self.vocabulary.tokenizer.apply_chat_template(
+                conversation,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **self._options,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise SoftpromptError(
+                f"The model's chat template refused the task: {first_line(error)}. If it has no "
+                "system role, move that text into the template. Check any chat_options too."
+            ) from error
+        return self.vocabulary.literal(str(rendered))
+
+
+def parse_chat_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check a user's `chat_options`, and return them as a file would hold them."""
+    reserved = sorted(_RESERVED_OPTIONS.intersection(options))
+    if reserved:
         raise SoftpromptError(
-            "The task has chat=True, but this model's tokenizer has no chat template. "
-            "Use a chat model, or leave chat off."
+            f"chat_options can't set {format_list(reserved)}. "
+            "It takes the template's variables, such as enable_thinking."
         )
-    messages = [] if system is None else [{"role": "system", "content": f" {_SYSTEM} "}]
-    messages.append({"role": "user", "content": f" {_USER} "})
     try:
-        asked = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        messages.append({"role": "assistant", "content": _REPLY})
-        answered = tokenizer.apply_chat_template(messages, tokenize=False)
-    except TemplateError as error:
+        text = json.dumps(dict(options), ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError):
         raise SoftpromptError(
-            f"The model's chat template refused the task: {first_line(error)}. "
-            "If it has no system role, move that text into the template."
-        ) from error
-    if asked.count(_USER) != 1 or (system is not None and _SYSTEM not in asked):
+            "chat_options are saved with the task, so they must be JSON values, "
+            f"but found {short_repr(options)}."
+        ) from None
+    return json.loads(as_unicode(text, "chat_options"))
+
+
+def parse_chat_date(date: str) -> str:
+    """Check a user's `chat_date`."""
+    try:
+        return datetime.date.fromisoformat(date).isoformat()
+    except ValueError:
+        raise SoftpromptError(
+            f"chat_date must be a date such as '2025-07-31', but is {short_repr(date)}."
+        ) from None
+
+
+def read_chat_format(template: ChatTemplate, system: str | None) -> ChatFormat:
+    """Place the answer exactly where the template writes an assistant's message."""
+    vocabulary = template.vocabulary
+    template.content_as_parts = _needs_parts(template)
+    opening: list[Message] = []
+    if system is not None:
+        marked = [("system", SYSTEM), ("user", USER)]
+        require_system(template.render(marked, add_generation_prompt=True))
+        # A template may act on the system message's words, as SmolLM3's does on "/no_think".
+        opening = [("system", vocabulary.break_special_tokens(system, _BREAK))]
+
+    question = [*opening, ("user", USER)]
+    prompt = require_once(USER, template.render(question, add_generation_prompt=True))
+    padded = template.render([*opening, ("user", f" {USER} ")], add_generation_prompt=True)
+    answered = template.render([*question, ("assistant", ANSWER)])
+    up_to_answer, _, closing = require_once(ANSWER, answered).partition(ANSWER)
+
+    # The start is the generation prompt's, since Mistral's templates show the system message only
+    # while the user's turn is the last.
+    before_user, _, after_user = prompt.partition(USER)
+    if not template.answer_follows_prompt:
+        after_user = require_once(USER, up_to_answer).partition(USER)[2]
+    if not closing.strip():
+        # GLM's turns have no end token: the model stops by opening the user's next turn.
+        continued = template.render([*question, ("assistant", ANSWER), ("user", _NEXT_USER)])
+        closing = continued.partition(ANSWER)[2].partition(_NEXT_USER)[0]
+
+    # A tokenizer joins a space to the word after it, so the space goes with the answer.
+    header = after_user.rstrip(" ")
+    end_id, space_before_end = _find_end(vocabulary, closing)
+    return ChatFormat(
+        before_user=before_user.replace(_BREAK, ""),
+        after_user=header.replace(_BREAK, ""),
+        trims_user=padded == prompt,
+        end_id=end_id,
+        space_before_end=space_before_end,
+        answer_context=AnswerContext("a" + header, prefix=after_user[len(header) :]),
+    )
+
+
+def require_once(marker: str, rendered: str) -> str:
+    """Return the rendered text, if it holds the message that `marker` stands for just once."""
+    if rendered.count(marker) != 1:
         raise SoftpromptError(
             "The model's chat template drops or repeats a message. "
             "Leave chat off, and write the turns in the task's template."
         )
-    asked = vocabulary.literal(asked)
-    trims = f" {_USER} " not in asked
-    before, _, after = asked.partition(_USER if trims else f" {_USER} ")
-    if system is not None:
-        kept = f" {_SYSTEM} " in before
-        before = before.replace(*((f" {_SYSTEM} ", system) if kept else (_SYSTEM, system.strip())))
-    [closing] = vocabulary.encode([vocabulary.literal(answered.rpartition(_REPLY)[2])])
-    return Chat(before, after, trims, next((i for i in closing if i in vocabulary.special), None))
+    return rendered
+
+
+def require_system(rendered: str) -> None:
+    """Refuse a template that leaves the system message out."""
+    if SYSTEM not in rendered:
+        raise SoftpromptError(
+            "The model's chat template drops the system message. Move that text into instruction=."
+        )
+
+
+def _needs_parts(template: ChatTemplate) -> bool:
+    try:
+        return USER not in template.render([("user", USER)])
+    except SoftpromptError:
+        return True
+
+
+def _find_end(vocabulary: Vocabulary, closing: str) -> tuple[int | None, TokenIds]:
+    """The first control token after the answer, and any white space that is written before it."""
+    [ids] = vocabulary.encode_answers([closing], AnswerContext("a", prefix=""))
+    for index, token in enumerate(ids):
+        if vocabulary.is_control_token(token):
+            between = ids[:index]
+            return token, (() if vocabulary.decode(between).strip() else between)
+    return None, ()

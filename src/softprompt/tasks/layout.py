@@ -2,148 +2,254 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import count
+from typing import TYPE_CHECKING
 
 from softprompt.errors import SoftpromptError, short_repr
-from softprompt.tasks.chat import Chat, read_chat
-from softprompt.tasks.example import ModelSpec, TokenIds
-from softprompt.tasks.task import SEPARATOR, Task
-from softprompt.tasks.template import Field, Mask, Piece, Soft, count_soft, show
-from softprompt.tasks.vocabulary import SOFT, Vocabulary
+from softprompt.tasks.chat import ChatFormat, ChatTemplate
+from softprompt.tasks.example import Example, ModelSpec, TokenIds
+from softprompt.tasks.template import SEPARATOR, Field, Mask, Piece, Soft, count_soft, show
+from softprompt.tasks.vocabulary import AFTER_NEWLINE, AFTER_WORD, SOFT, AnswerContext, Vocabulary
+
+if TYPE_CHECKING:
+    from softprompt.tasks.task import Task
+
+_VARIES = "\0"
+"""Stands for text that differs from row to row."""
 
 
 class Layout:
+    """A task's template, arranged for one backbone.
+
+    Args:
+        task: The task whose rows are to be laid out.
+        vocabulary: The backbone's tokenizer.
+        spec: The backbone's kind and its start and end tokens.
+        num_soft_tokens: How many learned tokens the input holds.
+        before_bos: Whether they precede the tokenizer's first token, if the template has no {soft}.
+        max_characters: A longer text can't fit, and so need not be tokenised.
+    """
+
     def __init__(
         self,
-        task: Task,
+        task: "Task",
         vocabulary: Vocabulary,
         spec: ModelSpec,
-        soft: int,
+        num_soft_tokens: int,
         before_bos: bool,
-        most: int,
+        max_characters: int,
     ) -> None:
-        """Past `most` characters, a text can't fit, and so need not be tokenised."""
-        self.vocabulary, self.most = vocabulary, most
+        self.vocabulary = vocabulary
         self.spec = spec
-        if task.chat and spec.kind != "decoder":
-            raise SoftpromptError(f"chat=True needs a decoder, but this model is {spec.kind}.")
-        self.chat = read_chat(vocabulary, task.system) if task.chat else Chat()
+        self.max_characters = max_characters
+        self.chat = _read_chat(task, vocabulary, spec)
         self.head = vocabulary.leading_ids
         self.tail = () if spec.kind == "decoder" else vocabulary.trailing_ids
         self._before_bos = before_bos
         self._adds_head = not task.chat  # A chat template writes its own.
 
         pieces = self._place_mask(task.pieces)
-        counts = count_soft(pieces, soft)
-        self._leading: TokenIds = () if counts else tuple(range(-1, -1 - soft, -1))
-        self._inline = bool(counts)
+        soft_counts = count_soft(pieces, num_soft_tokens)
         self.has_mask = Mask() in pieces
-        self._pieces: list[str | Field] = []
-        for piece in pieces:
-            if isinstance(piece, Soft):
-                piece = vocabulary.soft * counts.pop(0)
-            elif isinstance(piece, Mask):
-                piece = vocabulary.mask
-            elif isinstance(piece, str):
-                piece = vocabulary.literal(piece)
-            self._pieces.append(piece)
+        self._pieces = self._mark_pieces(pieces, soft_counts)
+        self._has_inline_soft = bool(soft_counts)
+        self._leading_soft_ids = () if soft_counts else tuple(range(-1, -1 - num_soft_tokens, -1))
 
-        self._separator = vocabulary.literal(task.separator)
         # LM-BFF's masked LM reads the row first, and each demonstration as a sentence of its own.
         self._row_first = bool(task.draws) and spec.kind == "masked"
-        if self._row_first and task.separator == SEPARATOR:
-            self._separator = vocabulary.literal(vocabulary.tokenizer.sep_token or SEPARATOR)
+        separator = task.separator
+        if self._row_first and separator == SEPARATOR:
+            separator = vocabulary.tokenizer.sep_token or SEPARATOR
+        self._separator = vocabulary.literal(separator)
         self._instruction = [vocabulary.literal(task.instruction)] if task.instruction else []
-        self.shots = [
+        self.demonstrations = [
             show(pieces, task.fields(row), task.answers.answer_text(row), vocabulary.literal)
             for row in task.demonstrations
         ]
+        """The text of each of the task's demonstrations."""
 
-        eos_ids = [self.chat.end, vocabulary.tokenizer.eos_token_id, *spec.eos_ids]
-        if self.has_mask:
-            eos_ids[:0] = vocabulary.sentinels[1:]
-        self.eos_ids: TokenIds = tuple(dict.fromkeys(end for end in eos_ids if end is not None))
+        split_merged = task.rules.splits_merged_tokens
+        self._after_word = AFTER_WORD._replace(split_merged=split_merged)
+        self._after_newline = AFTER_NEWLINE._replace(split_merged=split_merged)
+        self.eos_ids = self._find_eos_ids()
         """Tokens that end an answer. The first is the one that training teaches."""
-        if not self.eos_ids and spec.kind != "masked":
-            raise SoftpromptError("The tokenizer has no end token. Set its eos_token.")
-
-        # Demonstrations that are chosen by likeness differ by row, just as the fields do.
-        shots = ["\0"] if task.nearest or task.draws else self.hopeful(self.shots)
-        text = self.fill(dict.fromkeys(task.columns, "\0"), shots).partition("\0")[0]
-        # The last token before a field may merge with the row's text.
-        lead = self.encode([text.rstrip()])[0] if text.strip() else self._frame(())
-        lead = lead[: len(lead) - len(self.tail)]
-        self.lead: TokenIds = lead[:-1] if text.strip() and lead[-1] >= 0 else lead
+        self.closing_ids = self.chat.space_before_end + self.eos_ids[:1]
+        """What follows a whole answer."""
+        self.shared_prefix = self._find_shared_prefix(task)
         """The tokens with which nearly every row begins."""
+        self.lead = self.shared_prefix
+        self._pair_separator_index = None
+        if task.rules.sets_token_types and spec.has_token_types and vocabulary.has_token_types:
+            self._pair_separator_index = self._find_pair_separator()
 
-    def hopeful(self, shots: Sequence[str]) -> list[str]:
-        """The last demonstrations, up to the first that can't fit."""
-        kept, room = [], self.most
-        for shot in reversed(shots):
+    def clip(self, text: str) -> str:
+        """No more of a text than could possibly fit."""
+        return text[: self.max_characters]
+
+    def clip_demonstrations(self, demonstrations: Sequence[str]) -> list[str]:
+        """The last demonstrations, back to the first one that can't possibly fit."""
+        clipped = []
+        room = self.max_characters
+        for text in reversed(demonstrations):
             if room <= 0:
                 break
-            kept.append(shot[-room:])
-            room -= len(shot) + len(self._separator)
-        return kept[::-1]
+            clipped.append(text[-room:])
+            room -= len(text) + len(self._separator)
+        return clipped[::-1]
 
-    def fill(self, fields: Mapping[str, str], shots: Sequence[str] = ()) -> str:
-        text = "".join(p if isinstance(p, str) else fields[p.column] for p in self._pieces)
-        parts = [text, *shots] if self._row_first else [*shots, text]
-        text = self._separator.join([*self._instruction, *parts])
-        return self.chat.before + (text.strip() if self.chat.trims else text) + self.chat.after
+    def fill(self, fields: Mapping[str, str], demonstrations: Sequence[str] = ()) -> str:
+        """A row's whole input as text: the instruction, demonstrations and filled template."""
+        row = "".join(p if isinstance(p, str) else fields[p.column] for p in self._pieces)
+        parts = [row, *demonstrations] if self._row_first else [*demonstrations, row]
+        return self.chat.wrap(self._separator.join([*self._instruction, *parts]))
 
-    def uses(self, column: str) -> int:
+    def count_uses(self, column: str) -> int:
+        """How many times the template shows a column."""
         return self._pieces.count(Field(column))
 
     def encode(self, texts: Sequence[str]) -> list[TokenIds]:
+        """The ids of texts from `fill`, with the special and learned tokens around them."""
+        encoded = [self._add_tokens(ids) for ids in self.vocabulary.encode(texts)]
         # A model can't continue from nothing, so an empty row reads as the start of a document.
-        return [self._frame(ids) or self.eos_ids[:1] for ids in self.vocabulary.encode(texts)]
+        return [ids if ids else self.eos_ids[:1] for ids in encoded]
 
-    def after_newline(self, text: str) -> bool:
-        """Whether the answer to a filled template starts a line."""
+    def answer_context(self, text: str) -> AnswerContext:
+        """How the answer joins a text from `fill`."""
+        if self.chat.answer_context is not None:
+            return self.chat.answer_context
         if self.has_mask:
             text = text.partition(self.vocabulary.mask)[0]
         elif self.spec.kind != "decoder":
-            return False
-        return text.endswith("\n")
+            return self._after_word
+        return self._after_newline if text.endswith("\n") else self._after_word
 
-    def decoder_start_ids(self, tokens: TokenIds) -> TokenIds:
+    def example(self, tokens: TokenIds, text: str) -> Example:
+        """The input `tokens`, which were made from `text`, with the indices the engine needs."""
+        prefix_length = len(self.shared_prefix)
+        if len(tokens) <= prefix_length or tokens[:prefix_length] != self.shared_prefix:
+            prefix_length = 0
+        return Example(
+            tokens,
+            shared_prefix_length=prefix_length,
+            mask_index=tokens.index(self.vocabulary.mask_id) if self.spec.kind == "masked" else 0,
+            decoder_start_ids=self._decoder_start_ids(tokens),
+            second_segment_start=self._second_segment_start(tokens),
+            answer_prefix=self.answer_context(text).prefix,
+        )
+
+    def _decoder_start_ids(self, tokens: TokenIds) -> TokenIds:
         """What an encoder-decoder's decoder reads before it answers."""
-        decoder_start_ids = self.spec.decoder_start_ids
-        if not (decoder_start_ids and self.has_mask):
-            return decoder_start_ids
+        start_ids = self.spec.decoder_start_ids
+        if not start_ids or not self.has_mask:
+            return start_ids
         if self.vocabulary.sentinels:
-            return (*decoder_start_ids, self.vocabulary.sentinels[0])
+            return (*start_ids, self.vocabulary.sentinels[0])
         # BART fills a mask by writing its whole input again.
-        before = [token for token in tokens[: tokens.index(self.vocabulary.mask_id)] if token >= 0]
-        return (*decoder_start_ids, *before[len(self.head) :])
+        mask_index = tokens.index(self.vocabulary.mask_id)
+        before_mask = [token for token in tokens[:mask_index] if token >= 0]
+        return (*start_ids, *before_mask[len(self.head) :])
 
-    def _frame(self, ids: TokenIds) -> TokenIds:
-        if self._inline:
-            numbers = count(-1, -1)
-            ids = tuple(next(numbers) if token == SOFT else token for token in ids)
+    def _second_segment_start(self, tokens: TokenIds) -> int | None:
+        if self._pair_separator_index is None:
+            return None
+        sep_id = self.vocabulary.tokenizer.sep_token_id
+        positions = [position for position, token in enumerate(tokens) if token == sep_id]
+        return positions[self._pair_separator_index] + 1
+
+    def _add_tokens(self, ids: TokenIds) -> TokenIds:
+        if self._has_inline_soft:
+            soft_ids = count(-1, -1)
+            ids = tuple(next(soft_ids) if token == SOFT else token for token in ids)
         if self._adds_head:
             ids = self.head + ids
-        at = len(self.head) if ids[: len(self.head)] == self.head and not self._before_bos else 0
-        return ids[:at] + self._leading + ids[at:] + self.tail
+        start = 0
+        if ids[: len(self.head)] == self.head and not self._before_bos:
+            start = len(self.head)
+        return ids[:start] + self._leading_soft_ids + ids[start:] + self.tail
 
     def _place_mask(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+        """A masked LM always has a mask, and a decoder never."""
+        if self.spec.kind == "decoder":
+            return _remove_final_mask(pieces)
         spelling = self.vocabulary.tokenizer.mask_token or "<extra_id_0>"
-        if self.spec.kind != "decoder" and any(
-            isinstance(p, str) and spelling in p for p in pieces
-        ):
+        if any(isinstance(piece, str) and spelling in piece for piece in pieces):
             raise SoftpromptError(f"The template spells out {spelling}. Write {{mask}} instead.")
         if self.spec.kind == "masked" and Mask() not in pieces:
             pieces = (*pieces, Mask(), ".")
-        if Mask() not in pieces:
-            return pieces
-        at = pieces.index(Mask())
-        if self.spec.kind == "decoder":
-            if pieces[at + 1 :]:
-                raise SoftpromptError(
-                    f"A decoder reads left to right, so nothing may follow {{mask}}, but "
-                    f"{short_repr(pieces[at + 1])} does. End the template at {{mask}}."
-                )
-            return pieces[:at]
-        if self.vocabulary.mask_id is None:
+        if Mask() in pieces and self.vocabulary.mask_id is None:
             raise SoftpromptError("The task needs a {mask}, but this tokenizer has no mask token.")
         return pieces
+
+    def _mark_pieces(self, pieces: Sequence[Piece], soft_counts: list[int]) -> list[str | Field]:
+        """The template with all but its fields as text that `Vocabulary` reads."""
+        remaining_counts = iter(soft_counts)
+        marked: list[str | Field] = []
+        for piece in pieces:
+            if isinstance(piece, Soft):
+                marked.append(self.vocabulary.soft * next(remaining_counts))
+            elif isinstance(piece, Mask):
+                marked.append(self.vocabulary.mask)
+            elif isinstance(piece, str):
+                marked.append(self.vocabulary.literal(piece))
+            else:
+                marked.append(piece)
+        return marked
+
+    def _find_eos_ids(self) -> TokenIds:
+        ids = [self.chat.end_id, self.vocabulary.tokenizer.eos_token_id, *self.spec.eos_ids]
+        if self.has_mask:
+            ids = self.vocabulary.sentinels[1:] + ids
+        eos_ids = tuple(dict.fromkeys(token for token in ids if token is not None))
+        if not eos_ids and self.spec.kind != "masked":
+            raise SoftpromptError("The tokenizer has no end token. Set its eos_token.")
+        return eos_ids
+
+    def _find_shared_prefix(self, task: "Task") -> TokenIds:
+        if task.nearest or task.draws:
+            demonstrations = [_VARIES]
+        else:
+            demonstrations = self.clip_demonstrations(self.demonstrations)
+        filled = self.fill(dict.fromkeys(task.columns, _VARIES), demonstrations)
+        text = filled.partition(_VARIES)[0].rstrip()
+        ids = self.encode([text])[0] if text else self._add_tokens(())
+        ids = ids[: len(ids) - len(self.tail)]
+        if text and ids[-1] >= 0:
+            return ids[:-1]  # The last token before a field may merge with the row's text.
+        return ids
+
+    def _find_pair_separator(self) -> int | None:
+        """Which of an input's [SEP] tokens is the first between two of the row's fields.
+
+        Demonstrations bring a varying number of others. So the index counts from the start if they
+        follow the row, and otherwise it is negative, and counts from the end.
+        """
+        tokenizer = self.vocabulary.tokenizer
+        fields = {piece.column: _VARIES for piece in self._pieces if isinstance(piece, Field)}
+        # The fixed text before, between and after the fields.
+        spans = self.vocabulary.encode(self.fill(fields).split(_VARIES))
+        counts = [ids.count(tokenizer.sep_token_id) for ids in spans]
+        if not any(counts[1:-1]):
+            return None
+        if self._row_first:
+            return counts[0]
+        return -sum(counts[1:]) - self.tail.count(tokenizer.sep_token_id)
+
+
+def _read_chat(task: "Task", vocabulary: Vocabulary, spec: ModelSpec) -> ChatFormat:
+    if not task.chat:
+        return ChatFormat()
+    if spec.kind != "decoder":
+        raise SoftpromptError(f"chat=True needs a decoder, but this model is {spec.kind}.")
+    template = ChatTemplate(vocabulary, task.chat_options, task.chat_date)
+    return task.rules.read_chat_format(template, task.system)
+
+
+def _remove_final_mask(pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+    if Mask() not in pieces:
+        return pieces
+    if pieces[-1] != Mask():
+        following = pieces[pieces.index(Mask()) + 1]
+        raise SoftpromptError(
+            "A decoder reads left to right, so nothing may follow {mask}, but "
+            f"{short_repr(following)} does. End the template at {{mask}}."
+        )
+    return pieces[:-1]

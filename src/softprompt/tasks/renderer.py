@@ -1,30 +1,59 @@
-"""Turn a task's rows into examples."""
+"""Turn a task's rows into examples. This is where a row is tokenised."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from softprompt.errors import SoftpromptError, short_repr
-from softprompt.tasks.demonstrations import DemonstrationSelector
-from softprompt.tasks.example import Example, ModelSpec, TokenIds
+from softprompt.tasks.answers import Scored
+from softprompt.tasks.demonstrations import DemonstrationSelector, Embed
+from softprompt.tasks.example import Example, ModelSpec
 from softprompt.tasks.generation import GenerationOptions
 from softprompt.tasks.layout import Layout
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.task import Task
-from softprompt.tasks.truncation import Draft, TruncationStats, Truncator
-from softprompt.tasks.verbalizer import Verbalizer
-from softprompt.tasks.vocabulary import Vocabulary
+from softprompt.tasks.truncation import FilledTemplate, TruncationStats, Truncator
+from softprompt.tasks.verbalizer import Verbalizer, check_spelling
+from softprompt.tasks.vocabulary import AnswerContext, Vocabulary
+
+Result = TypeVar("Result")
 
 CHARACTERS_PER_TOKEN = 64
 """Text is clipped at this rate before it is tokenised, so that a huge cell costs little."""
+DEFAULT_MAX_LENGTH = 512
+"""The limit where neither the model nor its tokenizer states one."""
 CONTENT_FREE = ("N/A", "", "[MASK]")
+"""The inputs whose probabilities a calibrated task divides out."""
+
+
+@dataclass(frozen=True)
+class FilledRows:
+    """Rows on their way to becoming examples."""
+
+    rows: Sequence[Row]
+    inputs: Sequence[FilledTemplate]
+    locations: Sequence[str]
+    stats: TruncationStats
+
+    def map(self, function: Callable[[Row, FilledTemplate], Result]) -> list[Result]:
+        """Call `function` on each row and its input, and say in an error which row it was."""
+        pairs = zip(self.rows, self.inputs, strict=True)
+        return map_rows(lambda pair: function(*pair), pairs, self.locations)
 
 
 class Renderer:
-    """A task bound to a tokenizer, with `soft` learned tokens and `prefix` positions taken.
+    """A task bound to a tokenizer.
 
-    With `label_vectors`, the labels are learned instead of spelt.
-    Its methods take `row_locations`, which name the rows in errors.
+    Its methods take `row_locations`, which name the rows in errors, and count losses in `stats`.
+
+    Args:
+        task: The task whose rows it renders.
+        vocabulary: The backbone's tokenizer.
+        spec: The backbone's kind and limits.
+        soft: The number of learned tokens in the input.
+        prefix: The number of positions that a learned prefix takes.
+        label_vectors: Whether the labels are learned vectors, and not words.
+        before_bos: Whether leading learned tokens precede the tokenizer's first token.
+        embed: Embeds texts, for a task that picks demonstrations by similarity.
     """
 
     def __init__(
@@ -36,46 +65,45 @@ class Renderer:
         prefix: int = 0,
         label_vectors: bool = False,
         before_bos: bool = False,
-        embed: Callable[[Sequence[str]], Any] | None = None,
+        embed: Embed | None = None,
     ) -> None:
         self.task = task
         self.vocabulary = vocabulary
         self.kind = spec.kind
-        usual = vocabulary.tokenizer.model_max_length
-        usual = spec.positions or (usual if usual < 10**6 else 512)
-        self.limit = min(task.max_length or usual, spec.positions or 10**9) - prefix
-        most = max(self.limit, 0) * CHARACTERS_PER_TOKEN
-        self.layout = Layout(task, vocabulary, spec, soft, before_bos, most)
+        self.limit = _max_length(task, vocabulary, spec) - prefix
+        """How many tokens a row may take."""
+        max_characters = max(self.limit, 0) * CHARACTERS_PER_TOKEN
+        self.layout = Layout(task, vocabulary, spec, soft, before_bos, max_characters)
         self.truncator = Truncator(self.layout, task.columns, self.limit)
-        self._shots = DemonstrationSelector(task, self.layout.shots, embed)
+        self._selector = DemonstrationSelector(task, self.layout.demonstrations, embed)
         self._label_vectors = label_vectors
-        self._verbalizers: dict[bool, Verbalizer] = {}
-        if label_vectors:
-            self._verbalizers = dict.fromkeys((False, True), Verbalizer.learned(len(task.labels)))
-        empty = self.truncator.draft(dict.fromkeys(task.columns, ""), ())
-        self.truncator.room(self._verbalizer("", empty).longest if task.labels else 1)
+        self._verbalizers: dict[AnswerContext, Verbalizer] = {}
 
-    def generation(self, options: Mapping[str, Any]) -> GenerationOptions:
+        # Refuse now a task whose labels can't be told apart, or that leaves no room for a row.
+        answer_length = 1
+        if task.labels and not label_vectors:
+            answer_length = self.label_verbalizer(self.truncator.empty).max_length
+            words = [self.layout.clip(w) for words in task.verbalizer.values() for w in words]
+            check_spelling(words, vocabulary, refuse=task.rules.refuses_unknown_labels)
+        self.truncator.max_input_length(answer_length)
+
+    def generation(self, options: Mapping[str, object]) -> GenerationOptions:
         """The task's options under a call's, with a default length that leaves room for input."""
+        requested = GenerationOptions.parse(options)
         merged = {**self.task.generation, **options}
-        if merged.get("max_new_tokens") is None:
-            fitting = min(
-                GenerationOptions.max_new_tokens, self.limit // 4, self.limit - self.truncator.bare
-            )
-            merged["max_new_tokens"] = max(fitting, merged.get("min_new_tokens") or 1)
         # A call that asks for one way of decoding overrides the task's other way.
-        if (options.get("num_beams") or 1) > 1:
-            merged["do_sample"] = GenerationOptions.parse(options).do_sample
-        elif GenerationOptions.parse(options).do_sample:
-            merged |= {"num_beams": 1, "do_sample": True}
+        if requested.num_beams > 1:
+            merged["do_sample"] = False
+        elif requested.do_sample:
+            merged.update(num_beams=1, do_sample=True)
         generation = GenerationOptions.parse(merged)
         if self.kind == "masked":
             return replace(generation, max_new_tokens=1, num_beams=1)
+        if merged.get("max_new_tokens") is None:
+            room = min(self.limit // 4, self.limit - self.truncator.min_length)
+            length = max(min(generation.max_new_tokens, room), generation.min_new_tokens, 1)
+            return replace(generation, max_new_tokens=length)
         return generation
-
-    def clean_answer(self, text: str, tokens: Sequence[int], example: Example) -> str:
-        """The answer in `text`, which was decoded from the `tokens` generated for `example`."""
-        return text.strip()
 
     def encode_for_generation(
         self,
@@ -84,38 +112,28 @@ class Renderer:
         stats: TruncationStats,
         new_tokens: int,
     ) -> list[Example]:
-        """Inputs to generate from, with room for the new tokens."""
-        self.truncator.room(new_tokens)
-        [drafts] = self._drafts(rows, row_locations, [0], teaching=False)
-        return self.truncator.fit(drafts, [new_tokens] * len(rows), row_locations, stats)
+        """Inputs to generate from, with room for `new_tokens`."""
+        self.truncator.max_input_length(new_tokens)  # If they can't fit, no one row is to blame.
+        [batch] = self._fill(rows, row_locations, stats, draws=[0], training=False)
+        return self.fit(batch, [new_tokens] * len(rows))
 
     def encode_for_scoring(
         self, rows: Sequence[Row], row_locations: Sequence[str], stats: TruncationStats
     ) -> list[tuple[tuple[Example, ...], ...]]:
-        """Per row and draw, its input with every candidate and then any that calibrate it."""
-        turns = self._drafts(rows, row_locations, range(self.task.draws or 1), teaching=False)
-        draws = [
-            self._calibrated(rows, drafts, row_locations, TruncationStats() if turn else stats)
-            for turn, drafts in enumerate(turns)
-        ]
-        return list(zip(*draws, strict=True))
+        """Inputs with every candidate, as [rows][draws of demonstrations][variants].
 
-    def _calibrated(
-        self,
-        rows: Sequence[Row],
-        drafts: list[Draft],
-        row_locations: Sequence[str],
-        stats: TruncationStats,
-    ) -> list[tuple[Example, ...]]:
-        columns = [[example for example, _ in self._questions(rows, drafts, row_locations, stats)]]
-        for text in CONTENT_FREE if self.task.calibrate else ():
-            blanks = [self.truncator.draft(dict.fromkeys(d.fields, text), d.shots) for d in drafts]
-            columns.append(
-                [e for e, _ in self._questions(rows, blanks, row_locations, TruncationStats())]
-            )
-            if not self._label_vectors:  # Their raw probabilities are averaged.
-                columns[-1] = [replace(example, absolute=True) for example in columns[-1]]
-        return list(zip(*columns, strict=True))
+        The first variant is the row itself. A calibrated task adds its content-free forms.
+        """
+        scored = self.task.scored
+        assert scored is not None
+        draws = range(self.task.draws or 1)
+        per_draw = []
+        for batch in self._fill(rows, row_locations, stats, draws, training=False):
+            variants = [[example for example, _ in scored.encode_candidates(self, batch)]]
+            if self.task.calibrate:
+                variants += [self._content_free(scored, batch, text) for text in CONTENT_FREE]
+            per_draw.append(zip(*variants, strict=True))
+        return list(zip(*per_draw, strict=True))
 
     def encode_for_training(
         self,
@@ -125,95 +143,66 @@ class Renderer:
         exact: bool = False,
         turn: int = 0,
     ) -> list[Example]:
-        """Inputs with their right answers. `exact` keeps every label, however costly.
+        """Inputs with their right answers. `exact` keeps every label, however many there are.
 
-        Each `turn` has other demonstrations, if the task draws them.
+        If the task draws its demonstrations, each `turn` has a draw of its own.
         """
-        [drafts], scored = (
-            self._drafts(rows, row_locations, [turn], teaching=True),
-            self.task.scored,
-        )
-        if scored is None:
-            return self._targets(rows, drafts, row_locations, stats)
-        golds, lessons = map_rows(scored.gold, rows, row_locations), []
-        questions = self._questions(rows, drafts, row_locations, stats)
-        for row, (example, words), gold in zip(rows, questions, golds, strict=True):
-            answers, labels, shares = words.answers, words.labels, scored.target_probs(row)
-            if words.costly and not (exact or shares):
-                answers, labels, gold = words.cheaper(gold, example.tokens)
-            lessons.append(
-                replace(example, answers=answers, labels=labels, gold=gold, target_probs=shares)
-            )
-        return lessons
+        [batch] = self._fill(rows, row_locations, stats, draws=[turn], training=True)
+        return self.task.answers.encode_for_training(self, batch, exact)
 
-    def _drafts(
-        self,
-        rows: Sequence[Row],
-        row_locations: Sequence[str],
-        turns: Sequence[int],
-        teaching: bool,
-    ) -> Iterator[list[Draft]]:
-        """The rows' filled templates, for each turn at drawing their demonstrations."""
-        fields = map_rows(self.task.fields, rows, row_locations)
-        for shots in self._shots.choose(fields, turns, teaching):
-            yield [self.truncator.draft(*pair) for pair in zip(fields, shots, strict=True)]
+    def clean_answer(self, text: str, tokens: Sequence[int], example: Example) -> str:
+        """The answer in `text`, which was decoded from the `tokens` generated for `example`."""
+        text = self.vocabulary.dropped_spaces(tokens) + text
+        return self.task.rules.strip_answer(text.removeprefix(example.answer_prefix))
 
-    def _questions(
-        self,
-        rows: Sequence[Row],
-        drafts: list[Draft],
-        row_locations: Sequence[str],
-        stats: TruncationStats,
-    ) -> list[tuple[Example, Verbalizer]]:
-        verbalizers = map_rows(
-            lambda pair: self._verbalizer(*pair), zip(rows, drafts, strict=True), row_locations
-        )
-        examples = self.truncator.fit(
-            drafts, [words.longest for words in verbalizers], row_locations, stats
-        )
-        mean = bool(self.task.choices) and self.task.normalize
-        return [
-            (replace(example, answers=words.answers, labels=words.labels, mean=mean), words)
-            for example, words in zip(examples, verbalizers, strict=True)
-        ]
+    def fit(self, batch: FilledRows, answer_lengths: Sequence[int]) -> list[Example]:
+        """Each row's input as tokens, cut to leave room for an answer of the given length."""
+        return self.truncator.fit(batch.inputs, answer_lengths, batch.locations, batch.stats)
 
-    def _targets(
-        self,
-        rows: Sequence[Row],
-        drafts: list[Draft],
-        row_locations: Sequence[str],
-        stats: TruncationStats,
-    ) -> list[Example]:
-        def encode(pair: tuple[Row, Draft]) -> tuple[TokenIds, ...]:
-            targets = [self.truncator.clip(text) for text in self.task.answers.reference(pair[0])]
-            answers = self.vocabulary.encode_answers(
-                targets, self.layout.after_newline(pair[1].text)
-            )
-            for answer in answers:
-                stats.count(answer, self.vocabulary.unknown)
-            if self.kind != "masked":
-                return tuple((*answer, self.layout.eos_ids[0]) for answer in answers)
-            if any(len(answer) != 1 for answer in answers):
-                raise SoftpromptError(
-                    f"a masked LM fills its mask with one token, but {short_repr(targets)} is not one. "
-                    "Give the task labels=, or use a model that generates."
+    def label_verbalizer(self, filled: FilledTemplate) -> Verbalizer:
+        """The task's labels as the tokens that follow this input."""
+        context = self.layout.answer_context(filled.text)
+        if context not in self._verbalizers:
+            label_words = self.task.verbalizer.values()
+            if self._label_vectors:
+                self._verbalizers[context] = Verbalizer.from_label_vectors(len(label_words))
+            else:
+                self._verbalizers[context] = Verbalizer.from_words(
+                    label_words, self.layout, context
                 )
-            return tuple(answers)
+        return self._verbalizers[context]
 
-        answers = map_rows(encode, zip(rows, drafts, strict=True), row_locations)
-        examples = self.truncator.fit(
-            drafts, [max(map(len, a)) for a in answers], row_locations, stats
-        )
-        return [replace(e, answers=a) for e, a in zip(examples, answers, strict=True)]
+    def _fill(
+        self,
+        rows: Sequence[Row],
+        row_locations: Sequence[str],
+        stats: TruncationStats,
+        draws: Sequence[int],
+        training: bool,
+    ) -> Iterator[FilledRows]:
+        """The rows in their template, for each draw of demonstrations."""
+        fields = map_rows(self.task.fields, rows, row_locations)
+        for demonstrations in self._selector.choose(fields, draws, training, stats):
+            inputs = list(map(self.truncator.fill, fields, demonstrations))
+            yield FilledRows(rows, inputs, row_locations, stats)
+            stats = TruncationStats()  # A row's losses are counted for its first draw only.
 
-    def _verbalizer(self, row: Row, draft: Draft) -> Verbalizer:
-        after_newline, scored = self.layout.after_newline(draft.text), self.task.scored
-        if after_newline in self._verbalizers:
-            return self._verbalizers[after_newline]
-        assert scored is not None
-        end = None if self.kind == "masked" else self.layout.eos_ids[0]
-        words = [[*map(self.truncator.clip, own)] for own in scored.candidates(row).values()]
-        built = Verbalizer.build(words, self.vocabulary, after_newline, end)
-        if self.task.labels:
-            self._verbalizers[after_newline] = built
-        return built
+    def _content_free(self, scored: Scored, batch: FilledRows, text: str) -> list[Example]:
+        """Each row with `text` in all its fields, under the same demonstrations."""
+        fields = dict.fromkeys(self.task.columns, text)
+        inputs = [self.truncator.fill(fields, filled.demonstrations) for filled in batch.inputs]
+        blanks = replace(batch, inputs=inputs, stats=TruncationStats())
+        examples = [example for example, _ in scored.encode_candidates(self, blanks)]
+        if self._label_vectors:
+            return examples
+        # Their raw probabilities are averaged, so scores up to a constant won't do.
+        return [replace(example, absolute=True) for example in examples]
+
+
+def _max_length(task: Task, vocabulary: Vocabulary, spec: ModelSpec) -> int:
+    if spec.positions:
+        return min(task.max_length or spec.positions, spec.positions)
+    if task.max_length:
+        return task.max_length
+    stated = vocabulary.tokenizer.model_max_length  # A huge number means that there is none.
+    return stated if stated < 10**6 else DEFAULT_MAX_LENGTH

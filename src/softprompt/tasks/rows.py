@@ -7,37 +7,42 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, TypeVar
 
+import numpy as np
+
 from softprompt.errors import SoftpromptError, format_list, short_repr
 
-T = TypeVar("T")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Row = Mapping[str, Any] | str
-_WHOLE = re.compile(r"^(-?\d+)\.0$")
+"""A dict of cells or, for a template with one field, that field's text."""
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0$")
 
 
 def map_rows(
-    read: Callable[[Any], T], rows: Iterable[Any], row_locations: Iterable[str]
-) -> list[T]:
-    """Read every row, and say in an error which row it was."""
+    read: Callable[[Item], Result], rows: Iterable[Item], row_locations: Iterable[str]
+) -> list[Result]:
+    """Call `read` on every row, and say in an error which row it was."""
     results = []
-    for row, place in zip(rows, row_locations, strict=True):
+    for row, location in zip(rows, row_locations, strict=True):
         try:
             results.append(read(row))
         except SoftpromptError as error:
-            raise SoftpromptError(f"{place}: {error}") from None
+            raise SoftpromptError(f"{location}: {error}") from None
     return results
 
 
 def normalize_name(name: object) -> str:
-    """A column or label's name without the case, spaces and Unicode forms that people vary."""
+    """A name without the differences of case, spacing and Unicode form that people's typing has."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
 def normalize_label(name: object) -> str:
-    """Likewise, and without the `.0` that data frames and spreadsheets add or drop."""
-    return _WHOLE.sub(r"\1", normalize_name(name))
+    """Like `normalize_name`, and without the `.0` that data frames and spreadsheets add or drop."""
+    return _WHOLE_NUMBER.sub(r"\1", normalize_name(name))
 
 
 def find_column(row: Row, column: str) -> str | None:
+    """The row's spelling of a column's name; None if it has no such column, or several."""
     if isinstance(row, str):
         return None
     if column in row:
@@ -47,6 +52,7 @@ def find_column(row: Row, column: str) -> str | None:
 
 
 def get_cell(row: Row, column: str) -> Any:
+    """The row's value in a column, which it must have."""
     name = find_column(row, column)
     if name is None or isinstance(row, str):
         found = "a single string" if isinstance(row, str) else format_list(row)
@@ -54,16 +60,29 @@ def get_cell(row: Row, column: str) -> Any:
             f"expected the column {short_repr(column)}, but found {found}. "
             "Rename the column, or change the task's template or target."
         )
-    return row[name]
+    return as_python(row[name])
+
+
+def as_python(value: object) -> Any:
+    """A tensor, an array or a NumPy scalar as Python's number, string or list."""
+    if not hasattr(value, "tolist") or isinstance(value, np.datetime64):
+        return value
+    if isinstance(value, np.floating):
+        return float(str(value))  # Widened directly, a float32's 0.1 would be 0.10000000149.
+    return value.tolist()
 
 
 def as_text(value: object, column: str) -> str:
-    if not (isinstance(value, str) or (isinstance(value, Real) and not math.isnan(value))):
-        raise SoftpromptError(f"expected text in {column!r}, but found {short_repr(value)}.")
+    """A cell that holds text or a number, as text."""
+    if not isinstance(value, str):
+        value = as_python(value)
+        if not isinstance(value, Real) or math.isnan(value):
+            raise SoftpromptError(f"expected text in {column!r}, but found {short_repr(value)}.")
     return as_unicode(str(value), column)
 
 
 def as_unicode(text: str, name: str) -> str:
+    """Return `text` if it can be encoded, as a tokenizer and a file both need."""
     try:
         text.encode()
     except UnicodeEncodeError:

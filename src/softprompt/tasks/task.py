@@ -2,8 +2,9 @@
 
 import datetime
 import inspect
+import json
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, repeat
+from types import UnionType
 from typing import Any
 
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
@@ -12,24 +13,24 @@ from softprompt.tasks.answers import (
     Choices,
     Label,
     Labels,
-    Scale,
+    Regression,
     Scored,
     Text,
-    label_words,
+    parse_labels,
 )
+from softprompt.tasks.chat import parse_chat_date, parse_chat_options
 from softprompt.tasks.generation import GenerationOptions
 from softprompt.tasks.rows import Row, as_text, as_unicode, get_cell, map_rows, normalize_name
-from softprompt.tasks.template import Field, parse, show
+from softprompt.tasks.template import SEPARATOR, Field, parse, show
 from softprompt.tasks.versions import CURRENT_VERSION, RULES
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-SEPARATOR = "\n\n"
-MOST_DRAWS = 64
-LONGEST_TEXT = 10**6
+MAX_DRAWS = 64
+MAX_OPTION_CHARACTERS = 10**6
+MAX_DEMONSTRATION_CHARACTERS = 2**25
+"""Characters in all of a task's demonstrations, once they fill its template."""
 MAX_SAVED_BYTES = 40 * 2**20
 """The most that a task takes of a file's header: as JSON in UTF-8, quoted as a JSON string."""
-MOST_SHOWN = 2**25
-"""Characters in all of a task's demonstrations, once they fill its template."""
 
 
 class Task:
@@ -45,6 +46,7 @@ class Task:
         instruction: Text that comes before any demonstrations and the filled template.
         demonstrations: Rows with their answers, which are shown before each row, in this order.
         nearest: Show only this many demonstrations: the most like the row, with the nearest last.
+            One with the row's own text is never shown.
         draws: Show one demonstration of each label, drawn from the half most like the row, and
             average the scores over this many draws, as in LM-BFF.
         embedder: The sentence encoder that judges that likeness.
@@ -52,21 +54,27 @@ class Task:
         calibrate: Divide out the probabilities that the task gives to an input with no content.
         chat: Send the whole text as the user's turn in the model's chat template.
         system: The system message of a chat task.
+        chat_options: Further arguments for the tokenizer's `apply_chat_template`, such as
+            `{"reasoning_effort": "low"}`.
+        chat_date: The date that a chat template prints as today's, such as `"2025-07-31"`. It
+            defaults to the day on which the task is made, and is saved with it.
         generation: Default options for generating, such as `{"num_beams": 5}`.
         max_length: The most tokens that a row may take; by default the backbone's limit.
+        rendering_version: The rules by which rows become tokens. A task from a file of format 1
+            has 1, so that its prompt keeps the tokens on which it was trained.
     """
 
     def __init__(
         self,
         template: str,
-        labels: Iterable[Label] | Mapping[Any, Any] | None = None,
+        labels: Iterable[Label] | Mapping[Any, str | Sequence[str]] | None = None,
         target: str | None = None,
         *,
         choices: str | Sequence[str] | None = None,
         normalize: bool = True,
         regression: bool = False,
         instruction: str | None = None,
-        demonstrations: Iterable[Mapping[str, Any]] = (),
+        demonstrations: Iterable[Row] = (),
         nearest: int | None = None,
         draws: int | None = None,
         embedder: str = EMBEDDER,
@@ -76,162 +84,176 @@ class Task:
         system: str | None = None,
         chat_options: Mapping[str, Any] | None = None,
         chat_date: str | None = None,
-        generation: Mapping[str, Any] | None = None,
+        generation: Mapping[str, object] | None = None,
         max_length: int | None = None,
         rendering_version: int = CURRENT_VERSION,
     ) -> None:
-        _require(str, template=template, embedder=embedder, separator=separator)
-        _require(str | None, target=target, instruction=instruction, system=system)
-        _require(bool, normalize=normalize, regression=regression, calibrate=calibrate, chat=chat)
-        _require(Mapping | None, generation=generation)
-        _require(str | list | tuple | None, choices=choices)
-        self.template, self.pieces = template, parse(template)
+        _require_type(str, template=template, embedder=embedder, separator=separator)
+        _require_type(str | None, target=target, instruction=instruction)
+        _require_type(str | None, system=system, chat_date=chat_date)
+        _require_type(bool, normalize=normalize, regression=regression)
+        _require_type(bool, calibrate=calibrate, chat=chat)
+        _require_type(Mapping | None, generation=generation, chat_options=chat_options)
+        _require_type(str | list | tuple | None, choices=choices)
+        self.rendering_version = require_count(
+            "rendering_version", rendering_version, 1, CURRENT_VERSION
+        )
+        self.rules = RULES[self.rendering_version]
+
+        self.template = template
+        self.pieces = parse(template)
         self.columns = list(dict.fromkeys(p.column for p in self.pieces if isinstance(p, Field)))
-        self.verbalizer = {} if labels is None else label_words(labels)
+        self.instruction = instruction
+        self.separator = separator
+        self.max_length = None if max_length is None else require_count("max_length", max_length)
+
+        self.verbalizer = {} if labels is None else parse_labels(labels)
         self.labels = list(self.verbalizer)
         self.choices = choices if isinstance(choices, str | None) else list(choices)
         self.target = target or ("label" if self.labels or choices else "target")
-        self.normalize, self.regression, self.calibrate = normalize, regression, calibrate
-        self.instruction, self.separator, self.embedder = instruction, separator, embedder
-        self.chat, self.system = chat, system
-        self.rendering_version = require_count("rendering_version", rendering_version, 1, 2)
-        self.rules = RULES[rendering_version]
-        self.chat_options = dict(chat_options or {})
-        self.chat_date = chat_date
-        if chat and chat_date is None and self.rules.follows_assistant_turn:
-            self.chat_date = datetime.date.today().isoformat()
+        self.normalize = normalize
+        self.regression = regression
+        self.calibrate = calibrate
+        self.generation = GenerationOptions.check(generation or {})
+        self.answers = self._make_answers()
+
+        self.chat = chat
+        self.system = system
+        self.chat_options = parse_chat_options(chat_options or {})
+        if chat_date is None and self.rules.fixes_chat_date:
+            chat_date = datetime.date.today().isoformat()
+        self.chat_date = parse_chat_date(chat_date) if chat and chat_date is not None else None
+
+        self.demonstrations = self._read_demonstrations(demonstrations)
         self.nearest = None if nearest is None else require_count("nearest", nearest)
-        self.draws = None if draws is None else require_count("draws", draws, most=MOST_DRAWS)
-        self.max_length = None if max_length is None else require_count("max_length", max_length)
-        parsed = GenerationOptions.parse(generation or {})
-        self.generation = {
-            name: getattr(parsed, name) for name, v in (generation or {}).items() if v is not None
-        }
-        self.answers = self._answers()
-        self.demonstrations = self._demonstrations(demonstrations)
-        self._check()
+        self.draws = None if draws is None else require_count("draws", draws, 1, MAX_DRAWS)
+        self.embedder = embedder
+        self._check_options()
+        self._check_size()
 
     def __repr__(self) -> str:
         options = {**self.to_dict(), "labels": self.labels or None}
-        shown = (
-            f"{name}={short_repr(value)}" for name, value in options.items() if name != "template"
-        )
-        return f"Task({self.template!r}, {', '.join(shown)})"
+        del options["template"]
+        arguments = [f"{name}={short_repr(value)}" for name, value in options.items()]
+        return f"Task({self.template!r}, {', '.join(arguments)})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Task) and self.to_dict() == other.to_dict()
+        if not isinstance(other, Task):
+            return False
+        # The same line of code makes the same task on any day.
+        undated = {"chat_date": None}
+        return self.to_dict() | undated == other.to_dict() | undated
 
     @property
     def scored(self) -> Scored | None:
-        """How the task chooses its answer, unless it generates one."""
+        """How the task chooses among its candidates, or None if it generates its answer."""
         return self.answers if isinstance(self.answers, Scored) else None
 
     @property
     def needs(self) -> list[str]:
-        """The columns of a row that holds its answer."""
+        """The columns that a labelled row needs: the template's fields, and then the target."""
         return [*self.columns, self.target]
 
     def replace(self, **changes: Any) -> "Task":
-        """A copy with other options, as in `task.replace(demonstrations=rows)`."""
-        return Task(**{**self.to_dict(), "labels": self.verbalizer or None, **changes})
+        """Return a copy with other options, as in `task.replace(demonstrations=rows)`."""
+        options = {**self.to_dict(), "labels": self.verbalizer or None}
+        return Task(**options | changes)
 
     def rendered_like(self, other: "Task") -> "Task":
-        """A copy with the `rendering_version` and `chat_date` of an earlier task."""
+        """Return a copy with the `rendering_version` and `chat_date` of an earlier task."""
         return self.replace(rendering_version=other.rendering_version, chat_date=other.chat_date)
 
     def to_dict(self) -> dict[str, Any]:
-        """The task as JSON values, less the options that have their default."""
+        """Return the task as JSON values, less the options that have their default."""
         values: dict[str, Any] = {
             "template": self.template,
+            # Pairs, since JSON's keys can't be numbers.
             "labels": [[name, list(words)] for name, words in self.verbalizer.items()],
             "target": self.target,
         }
-        for name, option in inspect.signature(Task).parameters.items():
+        for name, parameter in inspect.signature(Task).parameters.items():
             value = getattr(self, name)
-            if name not in values and value not in (option.default, [], {}):
+            if name not in values and value not in (parameter.default, [], {}):
                 values[name] = value
-        if self.generation:
-            values["generation"] = {
-                name: list(v) if isinstance(v, tuple) else v for name, v in self.generation.items()
-            }
+        if "stop_strings" in self.generation:
+            stop_strings = list(self.generation["stop_strings"])
+            values["generation"] = {**self.generation, "stop_strings": stop_strings}
         return values
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], format_version: int = 2) -> "Task":
+        """Rebuild a task from what `to_dict` gave, as found in a file of this `format_version`."""
+        options = {**values, "labels": dict(values["labels"]) or None}
         if format_version == 1:
-            values = {**values, "rendering_version": 1}
-        # Labels are saved as pairs, since JSON's keys can't be numbers.
-        return cls(**{**values, "labels": dict(values["labels"]) or None})
+            options["rendering_version"] = 1
+        return cls(**options)
 
     def fields(self, row: Row) -> dict[str, str]:
-        """The text that a row gives to each of the template's fields."""
+        """Return the text that a row gives to each of the template's fields."""
         if not isinstance(row, str):
             return {column: as_text(get_cell(row, column), column) for column in self.columns}
         if len(self.columns) > 1:
             raise SoftpromptError(
                 f"expected a dict with {format_list(self.columns)}, but found a single string."
             )
-        return {self.columns[0]: as_text(row, self.columns[0])}
+        return {column: as_text(row, column) for column in self.columns}
+
+    def check_input(self, row: Row) -> None:
+        """Raise `SoftpromptError` if the task can't answer a row. It needs no model."""
+        self.fields(row)
+        self.answers.check_input(row)
 
     def check_row(self, row: Row) -> None:
-        """Refuse a row that lacks a field or a usable answer. This needs no model."""
+        """Raise `SoftpromptError` if a row lacks a field or a usable answer. It needs no model."""
         self.fields(row)
         self.answers.reference(row)
 
     def spell(self, row: Row | None = None) -> str:
-        """As plain text: the instruction, the demonstrations and then any row, less its answer."""
-        shots = [
-            show(self.pieces, self.fields(r), self.answers.answer_text(r))
-            for r in self.demonstrations
-        ]
-        own = [] if row is None else [show(self.pieces, self.fields(row), "").rstrip(" ")]
-        return self.separator.join([*filter(None, [self.instruction]), *shots, *own])
+        """Return the instruction, the demonstrations and any `row`, unanswered, as plain text."""
+        parts = [self.instruction] if self.instruction else []
+        for demonstration in self.demonstrations:
+            answer = self.answers.answer_text(demonstration)
+            parts.append(show(self.pieces, self.fields(demonstration), answer))
+        if row is not None:
+            parts.append(show(self.pieces, self.fields(row), answer="").rstrip(" "))
+        return self.separator.join(parts)
 
-    def sample_row(self, text: str = "a") -> dict[str, Any]:
-        """A row that the task can answer."""
-        return dict.fromkeys(self.columns, text) | self._as_cells(f"option {n}" for n in "ab")
+    def sample_row(self, text: str = "a") -> dict[str, object]:
+        """Return a row that the task can answer, with `text` in each field."""
+        return {**dict.fromkeys(self.columns, text), **self.answers.sample_cells()}
 
-    def _as_cells(self, options: Iterable[str]) -> dict[str, Any]:
-        if isinstance(self.choices, str):
-            return {self.choices: list(options)}
-        return dict(zip(self.choices or (), chain(options, repeat("")), strict=False))
+    def _make_answers(self) -> Answers:
+        """The one place where the options decide the kind of answer."""
+        if self.choices is not None:
+            if self.labels or self.regression:
+                raise SoftpromptError(
+                    "With choices=, rows bring their own options. Leave labels out."
+                )
+            return Choices(self.target, self.choices, self.normalize)
+        if self.regression:
+            return Regression(self.target, self.verbalizer)
+        if self.labels:
+            return Labels(self.target, self.verbalizer)
+        return Text(self.target, self.rules.strip_answer)
 
-    def _answers(self) -> Answers:
-        if self.choices is None:
-            if self.regression:
-                return Scale(self.target, self.verbalizer)
-            return Labels(self.target, self.verbalizer) if self.labels else Text(self.target)
-        if self.labels or self.regression:
-            raise SoftpromptError("With choices=, rows bring their own options. Leave labels out.")
-        if not self.choices or not all(isinstance(column, str) for column in self.choices):
-            raise SoftpromptError(f"choices must name columns, but is {short_repr(self.choices)}.")
-        return Choices(self.target, self.choices)
-
-    def _demonstrations(self, rows: Any) -> list[dict[str, Any]]:
-        """Only the cells that are shown, since they are saved and shared with the task."""
-        if (
-            isinstance(rows, str | Mapping)
-            or not isinstance(rows, Iterable)
-            or hasattr(rows, "iloc")
-        ):
+    def _read_demonstrations(self, rows: Iterable[Row]) -> list[dict[str, Any]]:
+        is_data_frame = hasattr(rows, "iloc")
+        if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable) or is_data_frame:
             raise SoftpromptError(
                 f"demonstrations must be a list of dicts, but is {short_repr(rows)}. "
                 "sp.recipes.draw(task, data, count) takes them from any data."
             )
-
-        def kept(row: Any) -> dict[str, Any]:
-            if not isinstance(row, Mapping):
-                raise SoftpromptError(
-                    f"expected a dict with its answer, but found {short_repr(row)}."
-                )
-            options = self.answers.options(row) if isinstance(self.answers, Choices) else ()
-            answer = self.scored.kept(row) if self.scored else self.answers.answer_text(row)
-            return {**self.fields(row), **self._as_cells(options), self.target: answer}
-
         rows = list(rows)
-        return map_rows(kept, rows, (f"Demonstration {n + 1}" for n in range(len(rows))))
+        locations = (f"Demonstration {index + 1}" for index in range(len(rows)))
+        return map_rows(self._read_demonstration, rows, locations)
 
-    def _check(self) -> None:
+    def _read_demonstration(self, row: Row) -> dict[str, Any]:
+        """Only the cells that are shown, since they are saved and shared with the task."""
+        if not isinstance(row, Mapping):
+            raise SoftpromptError(f"expected a dict with its answer, but found {short_repr(row)}.")
+        return {**self.fields(row), **self.answers.demonstration_cells(row)}
+
+    def _check_options(self) -> None:
         if not self.columns:
             raise SoftpromptError(
                 f"The template {short_repr(self.template)} has no field. Add one, such as {{text}}."
@@ -243,26 +265,45 @@ class Task:
             )
         if self.system is not None and not self.chat:
             raise SoftpromptError("system= is a message in a chat template, so pass chat=True too.")
-        fields = [piece.column for piece in self.pieces if isinstance(piece, Field)]
-        shown = sum(len(row[column]) for row in self.demonstrations for column in fields)
-        if shown + len(self.demonstrations) * len(self.template + self.separator) > MOST_SHOWN:
-            raise SoftpromptError(
-                f"The demonstrations fill over {MOST_SHOWN:,} characters. Give fewer."
-            )
+        if self.chat_options and not self.chat:
+            raise SoftpromptError("chat_options= go to a chat template, so pass chat=True too.")
         if self.nearest and not self.demonstrations:
             raise SoftpromptError("nearest= picks among demonstrations=, so give some.")
-        if self.draws and (self.nearest or not (self.labels and self.demonstrations)):
+        if self.draws and (self.nearest or not self.labels or not self.demonstrations):
             raise SoftpromptError("draws= needs labels and demonstrations=, and no nearest=.")
         if self.calibrate and not self.scored:
             raise SoftpromptError("calibrate= corrects probabilities, so give labels or choices.")
 
+    def _check_size(self) -> None:
+        """Refuse now, and not after training, a task too large to render or to save."""
+        characters = len(self.demonstrations) * len(self.template + self.separator)
+        for piece in self.pieces:
+            if isinstance(piece, Field):
+                characters += sum(len(row[piece.column]) for row in self.demonstrations)
+        if characters > MAX_DEMONSTRATION_CHARACTERS:
+            raise SoftpromptError(
+                f"The demonstrations fill over {MAX_DEMONSTRATION_CHARACTERS:,} characters. "
+                "Give fewer."
+            )
+        as_json = json.dumps(self.to_dict(), ensure_ascii=False, separators=(",", ":"))
+        in_header = as_unicode(json.dumps(as_json, ensure_ascii=False), "the task")
+        size = len(in_header.encode())
+        if size > MAX_SAVED_BYTES:
+            raise SoftpromptError(
+                f"A prompt file holds at most {MAX_SAVED_BYTES:,} bytes of a task's text, but this "
+                f"task has {size:,}. Give fewer demonstrations."
+            )
 
-def _require(expected: Any, **options: object) -> None:
+
+def _require_type(expected: type | UnionType, **options: object) -> None:
     for name, value in options.items():
         if not isinstance(value, expected):
-            kind = getattr(expected, "__name__", expected)
-            raise SoftpromptError(f"A task's {name} must be {kind}, but is {short_repr(value)}.")
-        if isinstance(value, str) and len(as_unicode(value, name)) > LONGEST_TEXT:
+            type_name = getattr(expected, "__name__", expected)
             raise SoftpromptError(
-                f"A task's {name} has at most {LONGEST_TEXT:,} characters, not {len(value):,}."
+                f"A task's {name} must be {type_name}, but is {short_repr(value)}."
+            )
+        if isinstance(value, str) and len(as_unicode(value, name)) > MAX_OPTION_CHARACTERS:
+            raise SoftpromptError(
+                f"A task's {name} has at most {MAX_OPTION_CHARACTERS:,} characters, "
+                f"not {len(value):,}."
             )

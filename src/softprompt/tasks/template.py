@@ -7,23 +7,29 @@ from dataclasses import dataclass
 from softprompt.errors import SoftpromptError, short_repr
 
 MAX_SOFT_TOKENS = 4096
-MOST_PLACEHOLDERS = 100
-_SYNTAX = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
+MAX_PLACEHOLDERS = 100
+SEPARATOR = "\n\n"
+"""What stands, by default, between the instruction, each demonstration and the row."""
+_BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 
 
 @dataclass(frozen=True)
 class Field:
+    """`{column}`: a cell of the row."""
+
     column: str
 
 
 @dataclass(frozen=True)
 class Soft:
+    """`{soft:N}`, or `{soft}` with no count: learned tokens."""
+
     count: int | None
 
 
 @dataclass(frozen=True)
 class Mask:
-    pass
+    """`{mask}`: the answer's place."""
 
 
 Piece = str | Field | Soft | Mask
@@ -32,23 +38,31 @@ Piece = str | Field | Soft | Mask
 def parse(template: str) -> tuple[Piece, ...]:
     """Split a template into literal text, fields, learned tokens and the mask."""
     pieces: list[Piece] = []
-    literal: list[str] = []
-    for index, part in enumerate(_SYNTAX.split(template)):
+    pending: list[str] = []  # The literal text since the last placeholder.
+    for index, part in enumerate(_BRACES.split(template)):
         if index % 2 == 0:
-            literal.append(part)
+            pending.append(part)
         elif part in ("{{", "}}"):
-            literal.append(part[0])
+            pending.append(part[0])
         else:
-            piece, text = _placeholder(part), "".join(literal)
-            pieces += [text if isinstance(piece, Field) else text.rstrip(" "), piece]
-            literal = []
-    if (count := len(pieces) // 2) > MOST_PLACEHOLDERS:
-        raise SoftpromptError(f"A template has at most {MOST_PLACEHOLDERS} fields, not {count:,}.")
-    masks = pieces.count(Mask())
-    if masks > 1:
-        raise SoftpromptError(f"A template has at most one {{mask}}, but this one has {masks}.")
+            placeholder = _parse_placeholder(part)
+            text = "".join(pending)
+            if not isinstance(placeholder, Field):
+                text = text.rstrip(" ")  # Or the space would be a token by itself.
+            pieces += [text, placeholder]
+            pending = []
+
+    num_placeholders = len(pieces) // 2
+    if num_placeholders > MAX_PLACEHOLDERS:
+        raise SoftpromptError(
+            f"A template has at most {MAX_PLACEHOLDERS} fields, not {num_placeholders:,}."
+        )
+    num_masks = pieces.count(Mask())
+    if num_masks > 1:
+        raise SoftpromptError(f"A template has at most one {{mask}}, but this one has {num_masks}.")
+    ending = "".join(pending)
     # Without a mask the answer comes last, and brings its own space.
-    pieces.append("".join(literal) if masks else "".join(literal).rstrip(" "))
+    pieces.append(ending if num_masks else ending.rstrip(" "))
     return tuple(piece for piece in pieces if piece != "")
 
 
@@ -57,7 +71,54 @@ def escape(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def _placeholder(part: str) -> Piece:
+def show(
+    pieces: Sequence[Piece],
+    fields: Mapping[str, str],
+    answer: str,
+    literal: Callable[[str], str] = str,
+) -> str:
+    """A demonstration: the filled template, with its answer and no learned tokens.
+
+    The template's text, but not the row's, passes through `literal`.
+    """
+    if Mask() not in pieces:
+        pieces = (*pieces, Mask())
+    text = ""
+    for piece in pieces:
+        if isinstance(piece, Mask):
+            text += answer if text.endswith("\n") else " " + answer
+        elif isinstance(piece, Field):
+            text += fields[piece.column]
+        elif isinstance(piece, str):
+            text += literal(piece)
+    return text
+
+
+def count_soft(pieces: Sequence[Piece], length: int) -> list[int]:
+    """The number of tokens at each `{soft}`; those with no count share what the others leave."""
+    counts = [piece.count for piece in pieces if isinstance(piece, Soft)]
+    if not counts:
+        return []
+    if not length:
+        raise SoftpromptError(
+            "The template has {soft}, but the task learns no input tokens to put there. "
+            "Use PromptTuning or PTuning, or remove {soft}."
+        )
+    if None in counts:
+        remaining = length - sum(count for count in counts if count is not None)
+        default = max(remaining // counts.count(None), 1)
+    else:
+        default = 0
+    resolved = [default if count is None else count for count in counts]
+    if sum(resolved) != length:
+        raise SoftpromptError(
+            f"The template places {sum(resolved)} learned tokens, but the prompt's length "
+            f"is {length}. Make the counts in {{soft:N}} sum to the length."
+        )
+    return resolved
+
+
+def _parse_placeholder(part: str) -> Field | Soft | Mask:
     name = part[1:-1].strip()
     if not name:
         raise SoftpromptError(
@@ -68,47 +129,11 @@ def _placeholder(part: str) -> Piece:
         return Mask()
     if name == "soft":
         return Soft(None)
-    if name.startswith("soft:"):
-        count = name.removeprefix("soft:").strip()
-        if not re.fullmatch(r"[0-9]{1,4}", count) or not 1 <= int(count) <= MAX_SOFT_TOKENS:
-            raise SoftpromptError(
-                f"Expected {{soft:N}} with N from 1 to {MAX_SOFT_TOKENS}, but found {short_repr(part)}."
-            )
-        return Soft(int(count))
-    return Field(name)
-
-
-def show(
-    pieces: Sequence[Piece],
-    fields: Mapping[str, str],
-    answer: str,
-    literal: Callable[[str], str] = str,
-) -> str:
-    """A demonstration: the filled template, with its answer and no learned tokens."""
-    text = ""
-    for piece in pieces if Mask() in pieces else (*pieces, Mask()):
-        if isinstance(piece, Mask):
-            text += answer if text.endswith("\n") else " " + answer
-        elif isinstance(piece, Field):
-            text += fields[piece.column]
-        elif isinstance(piece, str):
-            text += literal(piece)
-    return text
-
-
-def count_soft(pieces: tuple[Piece, ...], length: int) -> list[int]:
-    """The number of tokens at each `{soft}`; those with no count share what the others leave."""
-    counts = [piece.count for piece in pieces if isinstance(piece, Soft)]
-    if counts and not length:
+    if not name.startswith("soft:"):
+        return Field(name)
+    count = name.removeprefix("soft:").strip()
+    if not re.fullmatch(r"[0-9]{1,4}", count) or not 1 <= int(count) <= MAX_SOFT_TOKENS:
         raise SoftpromptError(
-            "The template has {soft}, but the task learns no input tokens to put there. "
-            "Use PromptTuning or PTuning, or remove {soft}."
+            f"Expected {{soft:N}} with N from 1 to {MAX_SOFT_TOKENS}, but found {short_repr(part)}."
         )
-    fixed, bare = sum(count or 0 for count in counts), counts.count(None)
-    share = max((length - fixed) // bare, 1) if bare else 0
-    if counts and fixed + bare * share != length:
-        raise SoftpromptError(
-            f"The template places {fixed + bare * share} learned tokens, but the prompt's length "
-            f"is {length}. Make the counts in {{soft:N}} sum to the length."
-        )
-    return [count or share for count in counts]
+    return Soft(int(count))

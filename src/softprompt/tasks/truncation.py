@@ -1,4 +1,4 @@
-"""Make a row fit the backbone: drop demonstrations whole, and only then cut its own text."""
+"""Make a row fit the backbone: drop demonstrations whole, and only then cut the row's text."""
 
 import warnings
 from bisect import bisect_left
@@ -18,122 +18,157 @@ class TruncationStats:
 
     rows: int = 0
     cut: int = 0
-    thinned: int = 0
+    """Rows that lost some of their text."""
+    lost_demonstrations: int = 0
+    """Rows that had no room for all their demonstrations."""
+    shown_own_answer: int = 0
+    """Rows that were among their own demonstrations."""
+    answers_flattened: int = 0
+    """Answers whose line breaks or indent the tokenizer can't spell."""
     tokens: int = 0
     unknown: int = 0
+    """Tokens that became `<unk>`."""
+
+    def count_tokens(self, ids: TokenIds, unknown_id: int | None) -> None:
+        self.tokens += len(ids)
+        self.unknown += ids.count(unknown_id)
 
     def warn(self) -> None:
+        """Give one `SoftpromptWarning` for each kind of loss."""
+        messages = []
         if self.cut:
-            message = f"{self.cut} of {self.rows} rows were too long, and cut in the longest field."
-            warnings.warn(message, SoftpromptWarning, stacklevel=3)
-        if self.thinned:
-            message = (
-                f"{self.thinned} of {self.rows} rows had no room for all their demonstrations."
+            messages.append(
+                f"{self.cut} of {self.rows} rows were too long, and cut in the longest field."
             )
-            warnings.warn(message, SoftpromptWarning, stacklevel=3)
+        if self.lost_demonstrations:
+            messages.append(
+                f"{self.lost_demonstrations} of {self.rows} rows had no room for all their "
+                "demonstrations."
+            )
+        if self.shown_own_answer:
+            messages.append(
+                f"{self.shown_own_answer} rows are among the task's demonstrations, and may be "
+                "shown their own answer. task.replace(rendering_version=2) prevents that."
+            )
+        if self.answers_flattened:
+            messages.append(
+                f"{self.answers_flattened} answers have line breaks or an indent, which this "
+                "model's vocabulary can't spell. It will write each on one line."
+            )
         if self.unknown:
-            message = (
+            messages.append(
                 f"{self.unknown} of {self.tokens} tokens became <unk>: "
                 "this model's vocabulary can't spell some of the text."
             )
+        for message in messages:
             warnings.warn(message, SoftpromptWarning, stacklevel=3)
 
-    def count(self, ids: TokenIds, unknown: int | None) -> None:
-        self.tokens += len(ids)
-        self.unknown += ids.count(unknown)
 
+class FilledTemplate(NamedTuple):
+    """A row's input as text, before it is made to fit, and the parts that it was made of."""
 
-class Draft(NamedTuple):
     fields: dict[str, str]
-    shots: Sequence[str]
-    """The demonstrations' texts."""
+    demonstrations: Sequence[str]
     text: str
 
 
 class Truncator:
+    """Fits inputs, with their answers, into `limit` tokens."""
+
     def __init__(self, layout: Layout, columns: Sequence[str], limit: int) -> None:
-        self.layout, self.limit = layout, limit
-        self.bare = len(self._encode(dict.fromkeys(columns, ""), ()))
+        self.layout = layout
+        self.limit = limit
+        self.empty = self.fill(dict.fromkeys(columns, ""), ())
+        """The template with nothing in its fields."""
+        self.min_length = len(self._encode(self.empty))
 
-    def clip(self, text: str) -> str:
-        return text[: self.layout.most]
+    def fill(self, fields: dict[str, str], demonstrations: Sequence[str]) -> FilledTemplate:
+        """Fill the template, leaving out text that can't possibly fit."""
+        clipped = {column: self.layout.clip(text) for column, text in fields.items()}
+        demonstrations = self.layout.clip_demonstrations(demonstrations)
+        return FilledTemplate(fields, demonstrations, self.layout.fill(clipped, demonstrations))
 
-    def draft(self, fields: dict[str, str], shots: Sequence[str]) -> Draft:
-        clipped = {name: self.clip(text) for name, text in fields.items()}
-        shots = self.layout.hopeful(shots)
-        return Draft(fields, shots, self.layout.fill(clipped, shots))
-
-    def room(self, answer: int) -> int:
-        """How many input tokens fit beside an answer of this length."""
-        if self.layout.spec.kind != "encoder-decoder":
-            room = self.limit - answer + (self.layout.spec.kind == "masked")
-        elif self.layout.spec.positions and self.layout.has_mask:
-            room = self.limit - answer  # The decoder writes the input again before it answers.
+    def max_input_length(self, answer_length: int) -> int:
+        """How many input tokens fit beside an answer. Raises if even an empty row would not."""
+        spec = self.layout.spec
+        if spec.kind == "decoder":
+            room = self.limit - answer_length
+        elif spec.kind == "masked":
+            room = self.limit - answer_length + 1  # The input already has one mask.
+        elif spec.positions and self.layout.has_mask:
+            room = self.limit - answer_length  # The decoder writes the input again first.
         else:
-            room = self.limit if answer + 1 <= self.limit else 0
-        if room < self.bare:
+            room = self.limit if answer_length < self.limit else 0
+        if room < self.min_length:
             raise SoftpromptError(
-                f"The template with its learned tokens ({self.bare}) and the answer ({answer}) "
-                f"don't fit in {max(self.limit, 0)} tokens. Shorten the template, the prompt or "
-                "the answer (max_new_tokens, when generating)."
+                f"The template with its learned tokens ({self.min_length}) and the answer "
+                f"({answer_length}) don't fit in {max(self.limit, 0)} tokens. Shorten the "
+                "template, the prompt or the answer (max_new_tokens, when generating)."
             )
         return room
 
     def fit(
         self,
-        drafts: Sequence[Draft],
-        needs: Sequence[int],
+        inputs: Sequence[FilledTemplate],
+        answer_lengths: Sequence[int],
         row_locations: Sequence[str],
         stats: TruncationStats,
     ) -> list[Example]:
-        """`needs` are the lengths of the answers."""
-        layout, examples = self.layout, []
-        rooms, encoded = (
-            map_rows(self.room, needs, row_locations),
-            layout.encode([d.text for d in drafts]),
-        )
-        for (fields, shots, _), tokens, room in zip(drafts, encoded, rooms, strict=True):
+        """Tokenise each input, and cut it to leave room for its answer."""
+        layout = self.layout
+        max_lengths = map_rows(self.max_input_length, answer_lengths, row_locations)
+        encoded = layout.encode([filled.text for filled in inputs])
+        examples = []
+        for filled, tokens, max_length in zip(inputs, encoded, max_lengths, strict=True):
             stats.rows += 1
-            if len(tokens) > room and shots:
-                stats.thinned += 1
-                tokens = self._thin(fields, shots, room)
-            stats.cut += len(tokens) > room or any(t != self.clip(t) for t in fields.values())
-            while len(tokens) > room:
-                fields = self._shorten(fields, len(tokens) - room)
-                tokens = self._encode(fields, ())
-            stats.count(tokens, layout.vocabulary.unknown)
-            leads = len(tokens) > len(layout.lead) and tokens[: len(layout.lead)] == layout.lead
-            mask = tokens.index(layout.vocabulary.mask_id) if layout.spec.kind == "masked" else 0
-            examples.append(
-                Example(tokens, len(layout.lead) * leads, mask, layout.decoder_start_ids(tokens))
-            )
+            if len(tokens) > max_length and filled.demonstrations:
+                stats.lost_demonstrations += 1
+                tokens = self._drop_demonstrations(filled, max_length)
+            fields = filled.fields
+            was_clipped = any(len(text) > layout.max_characters for text in fields.values())
+            if was_clipped or len(tokens) > max_length:
+                stats.cut += 1
+            while len(tokens) > max_length:
+                fields = self._shorten_fields(fields, excess=len(tokens) - max_length)
+                tokens = self._encode(self.fill(fields, ()))
+            stats.count_tokens(tokens, layout.vocabulary.unknown)
+            examples.append(layout.example(tokens, filled.text))
         return examples
 
-    def _encode(self, fields: dict[str, str], shots: Sequence[str]) -> TokenIds:
-        return self.layout.encode([self.draft(fields, shots).text])[0]
+    def _encode(self, filled: FilledTemplate) -> TokenIds:
+        return self.layout.encode([filled.text])[0]
 
-    def _thin(self, fields: dict[str, str], shots: Sequence[str], room: int) -> TokenIds:
-        """Keep as many of the last demonstrations as fit."""
-        fits = bisect_left(
-            range(len(shots)), True, key=lambda n: len(self._encode(fields, shots[n:])) <= room
-        )
-        return self._encode(fields, shots[fits:])
+    def _drop_demonstrations(self, filled: FilledTemplate, max_length: int) -> TokenIds:
+        """The input with as many of its last demonstrations as fit."""
 
-    def _shorten(self, row: dict[str, str], excess: int) -> dict[str, str]:
-        """Take tokens from the end of whichever field is longest at the time."""
-        ends = {
-            name: self.layout.vocabulary.token_ends(self.clip(text)) for name, text in row.items()
+        def without_first(count: int) -> TokenIds:
+            return self._encode(self.fill(filled.fields, filled.demonstrations[count:]))
+
+        counts = range(len(filled.demonstrations))
+        fewest = bisect_left(counts, True, key=lambda n: len(without_first(n)) <= max_length)
+        return without_first(fewest)
+
+    def _shorten_fields(self, fields: dict[str, str], excess: int) -> dict[str, str]:
+        """Take `excess` tokens, each from the end of whichever field is longest at the time."""
+        layout = self.layout
+        token_ends = {
+            column: layout.vocabulary.token_ends(layout.clip(text))
+            for column, text in fields.items()
         }
-        uses = {name: self.layout.uses(name) for name in row}
-        kept = {name: len(ends[name]) for name in row}
-        while excess > 0 and any(kept.values()):
-            longest = max(kept, key=kept.__getitem__)
-            kept[longest] -= 1
+        uses = {column: layout.count_uses(column) for column in fields}
+        lengths = {column: len(ends) for column, ends in token_ends.items()}
+        while excess > 0 and any(lengths.values()):
+            longest = max(lengths, key=lengths.__getitem__)
+            lengths[longest] -= 1
             excess -= uses[longest]
-        shorter = {}
-        for name, text in row.items():
-            if kept[name] < len(ends[name]):
+
+        shortened = {}
+        for column, text in fields.items():
+            length, ends = lengths[column], token_ends[column]
+            if length == 0:
+                text = ""
+            elif length < len(ends):
                 # Several tokens may spell one character, so make sure that something goes.
-                text = text[: min(ends[name][kept[name] - 1], len(text) - 1)] if kept[name] else ""
-            shorter[name] = self.clip(text) if ends[name] else ""
-        return shorter
+                text = text[: min(ends[length - 1], len(text) - 1)]
+            shortened[column] = layout.clip(text)
+        return shortened

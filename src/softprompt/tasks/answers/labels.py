@@ -1,0 +1,88 @@
+"""An answer that is one of the task's labels."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from softprompt import metrics
+from softprompt.errors import SoftpromptError, format_list, short_repr
+from softprompt.tasks.answers.base import Label
+from softprompt.tasks.answers.scored import LabelWords, Scored
+from softprompt.tasks.rows import Row, as_python, as_text, as_unicode, get_cell, normalize_label
+
+
+class Labels(Scored):
+    """One of a fixed set of labels, each of which is scored by its words."""
+
+    default_metrics = (metrics.accuracy, metrics.f1, metrics.matthews)
+    other_metrics = (metrics.pearson, metrics.spearman)
+
+    def __init__(self, target: str, words: LabelWords) -> None:
+        super().__init__(target)
+        self.words = words
+        self.labels = list(words)
+        self._index_by_name = {str(label): index for index, label in enumerate(words)}
+        self._indices_by_normalized_name: dict[str, list[int]] = {}
+        for index, label in enumerate(words):
+            self._indices_by_normalized_name.setdefault(normalize_label(label), []).append(index)
+
+    def candidates(self, row: Row) -> LabelWords:
+        return self.words
+
+    def answer_index(self, row: Row) -> int:
+        cell = get_cell(row, self.target)
+        # A class from `datasets` has both a name and a number, and the task may use either.
+        for name in (as_text(cell, self.target), str(getattr(cell, "number", cell))):
+            if name in self._index_by_name:
+                return self._index_by_name[name]
+            matches = self._indices_by_normalized_name.get(normalize_label(name), [])
+            if len(matches) == 1:
+                return matches[0]
+        raise SoftpromptError(
+            f"expected one of the labels {format_list(self.labels)} in {self.target!r}, but found "
+            f"{short_repr(cell)}. Correct the row, or name the labels as the data does, as in "
+            "labels={0: 'bad', 1: 'good'} or --labels 0=bad 1=good."
+        )
+
+    def to_evaluate_format(
+        self, predictions: Sequence[object], references: Sequence[object]
+    ) -> tuple[Sequence[object], Sequence[object]]:
+        # Its metrics take classes as numbers.
+        numbers: dict[object, int] = {label: index for index, label in enumerate(self.labels)}
+        return [numbers[label] for label in predictions], [numbers[label] for label in references]
+
+
+def parse_labels(labels: object) -> dict[Label, tuple[str, ...]]:
+    """Check a user's `labels=`, and return each label's name with its words."""
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
+        raise SoftpromptError(f"labels must be a list or a dict, but is {short_repr(labels)}.")
+    if isinstance(labels, set | frozenset):
+        labels = sorted(labels, key=str)  # A set's order differs between processes.
+    if isinstance(labels, Mapping):
+        pairs = [(as_python(name), words) for name, words in labels.items()]
+    else:
+        pairs = [(name, str(name)) for name in map(as_python, labels)]
+
+    label_words: dict[Label, tuple[str, ...]] = {}
+    for name, words in pairs:
+        if not isinstance(name, Label) or name in label_words:
+            raise SoftpromptError(
+                "Each label needs a name of its own, as text or a number, "
+                f"but found {short_repr(name)}."
+            )
+        label_words[name] = _parse_synonyms(name, words)
+    if len(label_words) < 2:
+        raise SoftpromptError(
+            f"Classifying needs at least two labels, but found {format_list(label_words)}. "
+            "To generate text, leave labels out."
+        )
+    return label_words
+
+
+def _parse_synonyms(name: Label, words: object) -> tuple[str, ...]:
+    synonyms = words if isinstance(words, list | tuple) else [words]
+    if not synonyms or not all(isinstance(word, str) and word.strip() for word in synonyms):
+        raise SoftpromptError(
+            f"Expected a word, a phrase or a list of them for the label {short_repr(name)}, "
+            f"but found {short_repr(synonyms)}."
+        )
+    stripped = [as_unicode(word.strip(), "labels") for word in synonyms]
+    return tuple(dict.fromkeys(stripped))

@@ -1,0 +1,60 @@
+"""An answer that is a number."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from softprompt import metrics
+from softprompt.errors import SoftpromptError, format_list, short_repr
+from softprompt.tasks.answers.base import Label
+from softprompt.tasks.answers.scored import LabelWords, Scored
+from softprompt.tasks.rows import Row, get_cell
+
+
+class Regression(Scored):
+    """A number between two labels: their mean, weighted by their probabilities, as in LM-BFF."""
+
+    default_metrics = (metrics.pearson, metrics.spearman)
+
+    def __init__(self, target: str, words: LabelWords) -> None:
+        super().__init__(target)
+        ends = [end for end in words if not isinstance(end, str) and math.isfinite(end)]
+        if len(words) != 2 or len(ends) != 2:
+            raise SoftpromptError(
+                "Regression needs the two ends of its scale, as in labels={0: 'No', 5: 'Yes'}, "
+                f"but found {format_list(words)}."
+            )
+        self.words = words
+        self._ends = ends
+
+    def candidates(self, row: Row) -> LabelWords:
+        return self.words
+
+    def answer_index(self, row: Row) -> int:
+        return int(self.target_probs(row)[1] > 0.5)
+
+    def target_probs(self, row: Row) -> tuple[float, ...]:
+        first, second = self._ends
+        prob_of_second = (self.reference(row) - first) / (second - first)
+        return 1 - prob_of_second, prob_of_second
+
+    def vote(self, member_probs: Sequence[np.ndarray]) -> np.ndarray:
+        return np.mean(member_probs, 0)
+
+    def decide(self, probabilities: Mapping[Label, float]) -> float:
+        return sum(end * probabilities[end] for end in self._ends)
+
+    def reference(self, row: Row) -> float:
+        cell = get_cell(row, self.target)
+        try:
+            number = float(cell)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        low, high = sorted(self._ends)
+        if not low <= number <= high:
+            raise SoftpromptError(
+                f"expected a number from {low} to {high} in {self.target!r}, such as "
+                f"{(low + high) / 2}, but found {short_repr(cell)}. Correct it, or the labels."
+            )
+        return number

@@ -1,0 +1,129 @@
+"""What the kinds of answer that choose among candidates have in common."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from softprompt.errors import SoftpromptError, format_list, short_repr
+from softprompt.tasks.answers.base import Answers, Label
+from softprompt.tasks.example import Example
+from softprompt.tasks.rows import Row, as_python, get_cell, map_rows
+from softprompt.tasks.truncation import FilledTemplate
+from softprompt.tasks.verbalizer import Verbalizer
+
+if TYPE_CHECKING:
+    from softprompt.tasks.renderer import FilledRows, Renderer
+
+LabelWords = Mapping[Label, tuple[str, ...]]
+"""Each label's word and any synonyms."""
+
+
+class Scored(Answers):
+    """An answer that is found by scoring candidates."""
+
+    length_normalized = False
+    """Whether a candidate's score is the mean over its tokens, and not the sum."""
+
+    @abstractmethod
+    def candidates(self, row: Row) -> LabelWords:
+        """The answers among which the row chooses, with the words that are scored for each."""
+
+    @abstractmethod
+    def answer_index(self, row: Row) -> int:
+        """The index of the candidate that the row's answer cell names."""
+
+    def gold(self, row: Row) -> int:
+        """The index of the right candidate or, for a soft label, of the likeliest."""
+        probs = self.target_probs(row)
+        return probs.index(max(probs)) if probs else self.answer_index(row)
+
+    def target_probs(self, row: Row) -> tuple[float, ...]:
+        """The probabilities to learn, if the row gives some in place of one answer."""
+        cell = get_cell(row, self.target)
+        if not isinstance(cell, Mapping):
+            return ()
+        names = [str(candidate) for candidate in self.candidates(row)]
+        given = {str(name): as_python(prob) for name, prob in cell.items()}
+        probs = [float(prob) for prob in (given.pop(name, 0) for name in names) if _is_prob(prob)]
+        if given or len(probs) != len(names) or abs(sum(probs) - 1) > 0.01:
+            raise SoftpromptError(
+                f"expected {self.target!r} to hold one answer, or probabilities of "
+                f"{format_list(names)} that sum to 1, but found {short_repr(cell)}."
+            )
+        total = sum(probs)
+        return tuple(prob / total for prob in probs)
+
+    def to_probabilities(self, scores: np.ndarray) -> np.ndarray:
+        """From the candidates' scores, [candidates], to their probabilities: a softmax."""
+        return np.exp(scores - np.logaddexp.reduce(scores))
+
+    def vote(self, member_probs: Sequence[np.ndarray]) -> np.ndarray:
+        """Combine an ensemble's probabilities, [members][candidates], into [candidates].
+
+        Each member has a vote. One more is shared out by their mean, which breaks ties.
+        """
+        if len(member_probs) == 1:
+            return member_probs[0]
+        votes = np.bincount(np.argmax(member_probs, 1), minlength=len(member_probs[0]))
+        return (votes + np.mean(member_probs, 0)) / (len(member_probs) + 1)
+
+    def decide(self, probabilities: Mapping[Label, float]) -> Label:
+        """The prediction, given each candidate's probability."""
+        return max(probabilities, key=probabilities.__getitem__)
+
+    def reference(self, row: Row) -> Label:
+        return list(self.candidates(row))[self.gold(row)]
+
+    def answer_text(self, row: Row) -> str:
+        synonyms = list(self.candidates(row).values())[self.gold(row)]
+        return synonyms[0]
+
+    def demonstration_cells(self, row: Row) -> dict[str, object]:
+        return {self.target: self.reference(row)}
+
+    def check_input(self, row: Row) -> None:
+        self.candidates(row)
+
+    def verbalizer(self, renderer: "Renderer", row: Row, filled: FilledTemplate) -> Verbalizer:
+        """The row's candidates as tokens. By default they are the task's labels."""
+        return renderer.label_verbalizer(filled)
+
+    def encode_candidates(
+        self, renderer: "Renderer", batch: "FilledRows"
+    ) -> list[tuple[Example, Verbalizer]]:
+        """Each row's input with all its candidates, and the verbalizer that they came from."""
+        verbalizers = batch.map(lambda row, filled: self.verbalizer(renderer, row, filled))
+        inputs = renderer.fit(batch, [verbalizer.max_length for verbalizer in verbalizers])
+        encoded = []
+        for example, verbalizer in zip(inputs, verbalizers, strict=True):
+            example = replace(
+                example,
+                answers=verbalizer.answers,
+                labels=verbalizer.labels,
+                mean=self.length_normalized,
+            )
+            encoded.append((example, verbalizer))
+        return encoded
+
+    def encode_for_training(
+        self, renderer: "Renderer", batch: "FilledRows", exact: bool
+    ) -> list[Example]:
+        golds = map_rows(self.gold, batch.rows, batch.locations)
+        encoded = self.encode_candidates(renderer, batch)
+        examples = []
+        for row, (example, verbalizer), gold in zip(batch.rows, encoded, golds, strict=True):
+            answers, labels, probs = example.answers, example.labels, self.target_probs(row)
+            if verbalizer.expensive and not exact and not probs:
+                answers, labels, gold = verbalizer.subsample(gold, seed=hash(example.tokens))
+            examples.append(
+                replace(example, answers=answers, labels=labels, gold=gold, target_probs=probs)
+            )
+        return examples
+
+
+def _is_prob(value: object) -> bool:
+    return isinstance(value, Real) and 0 <= value <= 1
