@@ -40,9 +40,6 @@ class KeyRanges:
         return np.flatnonzero((self.first <= token_index) & (token_index < self.last))
 
 
-Spans = KeyRanges
-
-
 @dataclass(frozen=True)
 class PackedRow:
     """A forest's tokens laid end to end, depth first, with no padding.
