@@ -64,22 +64,22 @@ class AttentionMetadata:
     """How every layer of one attention site attends in one pass.
 
     Attributes:
-        arrangement: The dense batches that attention runs in.
-        given: Keys and values that aren't computed: learned prefixes and cached ones. For each
+        layout: The dense batches that attention runs in.
+        prefixes: Keys and values that aren't computed: learned prefixes and cached ones. For each
             prefix and layer, `[2, length, heads, size]`.
         recorded: If a list, it receives each layer's keys and values, the prefixes' first.
     """
 
-    arrangement: AttentionLayout
-    given: Sequence[Sequence[Tensor]] = ()
+    layout: AttentionLayout
+    prefixes: Sequence[Sequence[Tensor]] = ()
     recorded: list[tuple[Tensor, Tensor]] | None = None
     _masks: dict[object, Tensor] = field(default_factory=dict)
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Put the prefixes before a layer's `[tokens, heads, size]` keys and values."""
-        if self.given:
-            prefixes = [prefix[layer].to(key) for prefix in self.given]
-            prefix_keys, prefix_values = zip(*prefixes, strict=True)
+        if self.prefixes:
+            pairs = [prefix[layer].to(key) for prefix in self.prefixes]
+            prefix_keys, prefix_values = zip(*pairs, strict=True)
             value = torch.cat([*prefix_values, value.to(key)])
             key = torch.cat([*prefix_keys, key])
         if self.recorded is not None:
@@ -95,7 +95,7 @@ class AttentionMetadata:
         """
         cache_key = (index, like.dtype, like.device, window, bias)
         if cache_key not in self._masks:
-            group = self.arrangement.groups[index]
+            group = self.layout.groups[index]
             query_positions = group.query_positions[:, :, None]  # [batch, queries, 1]
             key_positions = group.key_positions[:, None, :]  # [batch, 1, keys]
             visible = group.visible
@@ -129,7 +129,7 @@ class AttentionMetadata:
         _, layer = site_and_layer(module)
         key, value = self.keys_and_values(layer, key, value)
         outputs = []
-        for index, (q, k, v) in enumerate(self.arrangement.gather(layer, query, key, value)):
+        for index, (q, k, v) in enumerate(self.layout.gather(layer, query, key, value)):
             if q.is_cpu and emulated(q.dtype) and not torch.is_autocast_enabled("cpu"):
                 q, k, v = q.float(), k.float(), v.float()
             mask = self.mask(index, q, window, position_bias)
@@ -138,7 +138,7 @@ class AttentionMetadata:
             else:
                 output = _eager(q, k, v, mask, scaling, softcap, s_aux)
             outputs.append(output.to(value.dtype))
-        return self.arrangement.join(outputs)
+        return self.layout.join(outputs)
 
 
 @dataclass

@@ -145,7 +145,9 @@ class PackedRunner(ModelRunner):
         return prefix.shape[2]
 
     @torch.no_grad()
-    def activations(self, embeddings: Tensor, head: TokenIds, tail: TokenIds) -> dict[str, Tensor]:
+    def activations(
+        self, embeddings: Tensor, before: TokenIds, after: TokenIds
+    ) -> dict[str, Tensor]:
         length = len(embeddings)
         prompt = Prompt(embeddings)
         soft_ids = range(-1, -1 - length, -1)
@@ -155,9 +157,9 @@ class PackedRunner(ModelRunner):
             batch = self._new_batch(stack)
             if batch.forest.causal:
                 # A causal stack keeps its first token, on which its attention has learned to rest.
-                token_ids = (*(self.spec.decoder_start_ids or head), *soft_ids)[:length]
+                token_ids = (*(self.spec.decoder_start_ids or before), *soft_ids)[:length]
             else:
-                token_ids = (*head, *soft_ids, *tail)
+                token_ids = (*before, *soft_ids, *after)
             nodes = batch.add_tokens(batch.add_prompt(prompt), prompt, token_ids)
             encoder = None
             if encoder_states is not None:
@@ -165,7 +167,7 @@ class PackedRunner(ModelRunner):
             output = batch.run(encoder=encoder, keep_keys=True)
             encoder_states = output.states
             for site, key_values in output.key_values.items():
-                start = 0 if site == "decoder" else len(head)
+                start = 0 if site == "decoder" else len(before)
                 prefixes[site] = key_values.select(start + np.arange(length)).float().cpu()
         return prefixes
 
@@ -237,8 +239,10 @@ class EncoderDecoderRunner(PackedRunner):
 
     KIND = "encoder-decoder"
 
-    def activations(self, embeddings: Tensor, head: TokenIds, tail: TokenIds) -> dict[str, Tensor]:
-        prefixes = super().activations(embeddings, head, tail)
+    def activations(
+        self, embeddings: Tensor, before: TokenIds, after: TokenIds
+    ) -> dict[str, Tensor]:
+        prefixes = super().activations(embeddings, before, after)
         # Words would put the decoder in mid-sentence. Copies of its start token change nothing,
         # and a trace of the words keeps the copies from all learning the same.
         start_token = prefixes["decoder"][:, :, :1]

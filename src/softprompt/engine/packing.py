@@ -166,7 +166,7 @@ class PackedBatch:
                 one_tile_per_row = np.union1d(computed.first, [len(positions)])
                 tiling = tile(ranges, positions, device, one_tile_per_row)
                 metadata[site] = folding.FoldedAttentionMetadata(
-                    arrangement=tiling, given=prefix_layers, memory=encoder.states
+                    layout=tiling, prefixes=prefix_layers, memory=encoder.states
                 )
                 # The layers project one state of zeros, which yields their biases.
                 encoder_states = encoder.states.new_zeros(1, encoder.states.shape[1])

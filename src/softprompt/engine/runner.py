@@ -153,8 +153,10 @@ class ModelRunner(ABC):
         """The position of the first token after the prompt's prefix."""
         return 0
 
-    def activations(self, embeddings: Tensor, head: TokenIds, tail: TokenIds) -> dict[str, Tensor]:
-        """The prefix at each of `sites` that acts like `embeddings` between `head` and `tail`."""
+    def activations(
+        self, embeddings: Tensor, before: TokenIds, after: TokenIds
+    ) -> dict[str, Tensor]:
+        """The prefix at each of `sites` that acts like `embeddings` between these tokens."""
         raise SoftpromptError("This backbone can't take a prefix. Use PromptTuning or PTuning.")
 
     def weights_version(self) -> int:

@@ -46,14 +46,14 @@ class FoldedAttentionMetadata(AttentionMetadata):
         memory: `[input tokens, hidden]` the encoder's last hidden states.
     """
 
-    arrangement: Tiling
+    layout: Tiling
     memory: Tensor
 
     def __post_init__(self) -> None:
         # A prefix's keys have no encoder state behind them, so zeros stand in.
-        prefix_length = sum(prefix[0].shape[1] for prefix in self.given)
+        prefix_length = sum(prefix[0].shape[1] for prefix in self.prefixes)
         states = F.pad(self.memory, (0, 0, prefix_length, 0))  # [keys, hidden]
-        groups = self.arrangement.of_keys(states[:, None])
+        groups = self.layout.of_keys(states[:, None])
         self._group_states = [group[:, 0] for group in groups]  # each [tiles, keys, hidden]
 
     def attend(
@@ -82,8 +82,8 @@ class FoldedAttentionMetadata(AttentionMetadata):
         folded_query = torch.einsum("qhs,hsw->qhw", query, key_weight)  # [queries, heads, hidden]
 
         outputs = []
-        folded_queries = self.arrangement.of_queries(folded_query)
-        for index, (q, k, v) in enumerate(self.arrangement.gather(layer, query, key, value)):
+        folded_queries = self.layout.of_queries(folded_query)
+        for index, (q, k, v) in enumerate(self.layout.gather(layer, query, key, value)):
             states = self._group_states[index]  # [tiles, keys, hidden]
             folded = folded_queries[index]  # [tiles, heads, queries, hidden]
             state_scores = folded.flatten(1, 2) @ states.mT  # [tiles, heads * queries, keys]
@@ -92,6 +92,6 @@ class FoldedAttentionMetadata(AttentionMetadata):
             mean_state = (weights.flatten(1, 2) @ states).view(folded.shape)
             outputs.append(torch.cat([weights @ v, mean_state], 3))
 
-        joined = self.arrangement.join(outputs)  # [queries, heads, size + hidden]
+        joined = self.layout.join(outputs)  # [queries, heads, size + hidden]
         mean_value, mean_state = joined.tensor_split([size], -1)
         return mean_value + torch.einsum("qhw,hsw->qhs", mean_state, value_weight)
