@@ -1,8 +1,10 @@
-"""A command that fails says why in one line, and loses nothing."""
+"""A command that fails says why, and loses nothing."""
 
 import json
+import os
 import subprocess
 import sys
+from argparse import ArgumentTypeError
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import tiny
 import torch
 
 import softprompt as sp
+from softprompt.cli import options
 
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 
@@ -20,9 +23,9 @@ TRAIN = "train --model gpt2 --data data.csv --steps 2 --output p"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 
 
-def python(code, *arguments, **options):
+def python(code, *arguments, **keywords):
     command = [sys.executable, "-c", code, *arguments]
-    return subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=120, **options)
+    return subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=120, **keywords)
 
 
 CAPPED = """
@@ -64,3 +67,31 @@ def test_a_full_disk_under_standard_output_is_one_line(run):
     with Path("/dev/full").open("w") as full:
         done = python(CAPPED, "inspect", "p", stdout=full)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "No space" in done.stderr
+
+
+WITHOUT_TORCH = """
+import contextlib, sys
+from softprompt.cli import main
+from softprompt.cli.parser import COMMANDS
+for command in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+    assert "torch" not in sys.modules, command
+for command in ("train", "write", "search"):
+    assert main([command, "--model", "m", "--data", "a.csv", "--output", "p"]) == 1
+    assert "torch" not in sys.modules, command
+"""
+
+
+def test_help_and_doubts_come_before_torch_is_imported(tmp_path):
+    (tmp_path / "a.csv").write_text("en,fr\ncat,chat\ndog,chien\n")
+    done = python(WITHOUT_TORCH, cwd=tmp_path, stdout=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("--target fr") == 3
+
+
+@pytest.mark.parametrize("path", ["prompts/", "prompts\\"])
+def test_an_output_that_names_a_folder_is_refused_on_windows(path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ArgumentTypeError, match="a folder"):
+        patch.setattr(os, "sep", "\\")
+        options.file_path(path)

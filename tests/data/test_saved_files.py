@@ -11,6 +11,7 @@ import pytest
 import tiny
 
 import softprompt as sp
+from softprompt.data.data_file import DataFile
 from softprompt.data.sources import read_rows
 
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
@@ -39,7 +40,7 @@ def workbook(path, *sheets):
 
 
 def save(name, lines):
-    spec = pandas.DataFrame(lines[1:], columns=lines[0], dtype=object)
+    frame = pandas.DataFrame(lines[1:], columns=lines[0], dtype=object)
     if name.endswith("sv"):
         separator = {"commas.csv": ",", "semicolons.csv": ";", "a.tsv": "\t"}[name]
         with Path(name).open("w", encoding="utf-8-sig", newline="") as file:
@@ -47,9 +48,9 @@ def save(name, lines):
     elif name == "a.xlsx":
         workbook(name, [["Notes"], ["none"]], lines)
     elif name == "a.parquet":
-        spec.to_parquet(name)
+        frame.to_parquet(name)
     else:
-        text = spec.to_json(orient="records", lines=name == "a.jsonl")
+        text = frame.to_json(orient="records", lines=name == "a.jsonl")
         Path(name).write_text(text, encoding="utf-8-sig", newline="\r\n")
 
 
@@ -95,6 +96,21 @@ def test_an_ambiguous_workbook_is_refused(sheets, message, tmp_path):
     workbook(tmp_path / "a.xlsx", *sheets)
     with pytest.raises(sp.SoftpromptError, match=message):
         read_rows(tmp_path / "a.xlsx", CLEAN[0])
+
+
+def test_a_sheet_can_be_named(tmp_path):
+    workbook(tmp_path / "a.xlsx", CLEAN, CLEAN[:3])
+    assert len(read_rows(DataFile(tmp_path / "a.xlsx", sheet="Sheet2"))) == 2
+
+
+def test_unlabelled_rows_are_answered_but_not_trained_on_or_scored(run):
+    data = datasets.Dataset.from_dict({"text": list("abcdef"), "label": [0, 1, -1] * 2})
+    data.cast_column("label", datasets.ClassLabel(names=["no", "yes"])).to_parquet("a.parquet")
+    left_out = "Left out 2 unlabelled rows"
+    assert left_out in run("train --model gpt2 --data a.parquet --steps 1 --output p").err
+    assert left_out in run("evaluate --prompt p --data a.parquet").err
+    lines = run("predict --prompt p --data a.parquet").out.splitlines()
+    assert [json.loads(line)["label"] for line in lines] == ["no", "yes", -1] * 2
 
 
 def test_class_labels_in_parquet_and_whole_numbers(run):

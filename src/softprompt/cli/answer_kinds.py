@@ -69,8 +69,9 @@ def infer_answer_kind(column: Column, locations: Sequence[str]) -> AnswerKind:
     is_named_label = column.key == "label"
     rows_per_value = len(column.values) / len(column.counts)
     if column.is_categorical or (is_named_label and (column.is_short or column.repeats)):
+        kind = collect_labels(column, locations)
         _check_plausible_labels(column, locations)
-        return collect_labels(column, locations)
+        return kind
     if is_named_label or (column.is_short and rows_per_value >= 2):
         raise doubt(f"{_summary(column)}, which could be labels or text.", [_CLASSIFY, _GENERATE])
     return AnswerKind()
@@ -185,7 +186,7 @@ def _check_plausible_labels(column: Column, locations: Sequence[str]) -> None:
             readings.insert(0, _leave_out(strays))
         raise doubt(
             f"{_first_location(column, strays[0], locations)}: other values of {column.name!r} "
-            f"repeat, but it holds {format_list(strays)} only once, which may be a total or a slip.",
+            f"repeat, but it holds {format_list(strays)} just once, as a total or a slip would.",
             readings,
         )
 

@@ -162,8 +162,8 @@ def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
     if len(candidates) < (1 if shown else 2):
         raise SoftpromptError(
             "Training needs a column of inputs and one of answers, but found "
-            f"{format_list(column.name for column in columns)}. If they are there, name them with "
-            "--template and --target."
+            f"{format_list(column.name for column in columns)}. Empty columns and ids don't "
+            "count. If both are there, name them with --template and --target."
         )
     unexplained = [column for column in candidates if not column.is_named_as_input]
     if shown and len(candidates) == 1:

@@ -165,12 +165,20 @@ def data_file(arguments: Namespace, path: Path | None = None) -> DataFile:
 
 def validation_file(arguments: Namespace) -> DataFile | None:
     """Return the held-out data that the options name, if they name any."""
-    if not arguments.validation_split:
-        return data_file(arguments, arguments.validation) if arguments.validation else None
+    if not (arguments.validation or arguments.validation_split):
+        return None
     file = data_file(arguments, arguments.validation)
-    if Path(file.path).is_file():  # Or the rows that are trained on would pass for held-out ones.
+    # Both checks keep the rows that are trained on from passing for held-out ones.
+    if arguments.validation_split:
+        if Path(file.path).is_file():
+            raise SoftpromptError(
+                f"--validation-split names a split of a data set, but {file} is a single file. "
+                "Give the held-out rows with --validation alone."
+            )
+        return replace(file, split=arguments.validation_split)
+    if file.path == arguments.data and (file.split or file.json_key or file.sheet):
         raise SoftpromptError(
-            f"--validation-split names a split of a data set, but {file} is a single file. "
-            "Give the held-out rows with --validation alone."
+            f"--validation would read the same part of {file} as --data. Name another split with "
+            "--validation-split, or save the held-out rows in another file."
         )
-    return replace(file, split=arguments.validation_split)
+    return file

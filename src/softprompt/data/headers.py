@@ -59,7 +59,7 @@ def find_header(file: DataFile, sample: Sequence[Line], wanted: Sequence[str]) -
     header, rows = sample[index], sample[index + 1 :]
     if count_named(header.cells, wanted):
         return Header(header.number, header.cells)
-    return Header(header.number, header.cells, _doubt_about_header(header, rows))
+    return Header(header.number, header.cells, _doubt_about_header(header, rows, wanted))
 
 
 def count_named(cells: Sequence[str], columns: Sequence[str]) -> int:
@@ -82,14 +82,17 @@ def _doubt_about_title(above: Sequence[Line], header: Line) -> str:
     )
 
 
-def _doubt_about_header(header: Line, rows: Sequence[Line]) -> str:
+def _doubt_about_header(header: Line, rows: Sequence[Line], wanted: Sequence[str]) -> str:
     """A line with no name that we know may be a title, or the first row of a headerless table."""
     sign = _sign_of_data(header, rows)
     if sign:
+        columns = option_hint("columns", _example_names(header, wanted))
+        otherwise = "name the answer's column with --target"
+        if wanted:
+            otherwise = f"it lacks {format_list(wanted)}"
         return (
             f"looks like a row and not a header, since {sign}. If the table has no header, name "
-            f"its columns in order, as in {option_hint('columns', _example_names(header))}. "
-            "If this is its header, name the answer's column with --target."
+            f"its columns in order, as in {columns}. If this is its header, {otherwise}."
         )
     if len(rows) >= 2:
         is_set_apart = header.number + 1 < rows[0].number == rows[1].number - 1
@@ -118,13 +121,16 @@ def _sign_of_data(line: Line, below: Sequence[Line]) -> str:
     return ""
 
 
-def _example_names(line: Line) -> list[str]:
-    """Names to suggest for a headerless table, with `text` for its longest cell."""
+def _example_names(line: Line, wanted: Sequence[str]) -> list[str]:
+    """Names to suggest for a headerless table, whose longest cell is likely its input."""
+    input_name, answer_name = wanted if len(wanted) == 2 else DEFAULT_COLUMNS
+    if len(wanted) == 1 and wanted[0] != answer_name:
+        input_name = wanted[0]
     cells = line.cells[: line.width]
     names = [f"column{number}" for number in range(1, len(cells) + 1)]
     if len(cells) == 2:
-        names = ["label", "label"]
-    names[cells.index(max(cells, key=len))] = "text"
+        names = [answer_name, answer_name]
+    names[cells.index(max(cells, key=len))] = input_name
     return names
 
 

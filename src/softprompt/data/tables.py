@@ -56,8 +56,11 @@ def _choose_separator(file: DataFile, wanted: Sequence[str]) -> Dialect:
             return 0, 0
         names = find_header(file, sample, wanted).names
         lengths = Counter(len(line.cells) for line in sample)
-        is_table = len(names) > 1 or bool(file.columns)
-        return count_named(names, wanted), lengths[len(names)] if is_table else 0
+        regular_lines = lengths[len(names)]
+        # Any separator makes one column, and a few lines of prose hold any separator.
+        if not file.columns and (len(names) == 1 or regular_lines < max(lengths.values())):
+            regular_lines = 0
+        return count_named(names, wanted), regular_lines
 
     # A tie goes to the first, which is the one that the suffix suggests.
     separators = ",\t;|" if format_suffix(file) == ".csv" else "\t,;|"
