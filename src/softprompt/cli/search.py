@@ -8,7 +8,7 @@ from softprompt.cli import guess, options
 from softprompt.cli.common import build_encoder, open_model
 from softprompt.cli.console import report, say
 from softprompt.errors import SoftpromptError
-from softprompt.files.atomic import check_new_folder
+from softprompt.files.atomic import check_new_folder, lock_output
 from softprompt.files.prompt_file import check_prompt_output
 from softprompt.tasks import Label, Task
 
@@ -44,6 +44,11 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     _check_outputs(arguments)
+    with lock_output(arguments.output):
+        _search(arguments)
+
+
+def _search(arguments: Namespace) -> None:
     rows, target = guess.read_examples(arguments, arguments.data, [arguments.template])
     task = guess.infer_task(arguments, rows, target, arguments.template)
     if not task.labels:

@@ -8,6 +8,7 @@ from softprompt.cli.common import open_model
 from softprompt.cli.console import report
 from softprompt.data.records import row_locations
 from softprompt.errors import SoftpromptError
+from softprompt.files.atomic import lock_output
 from softprompt.files.prompt_file import check_prompt_output
 from softprompt.tasks.rows import Row, map_rows
 
@@ -50,5 +51,6 @@ def run(arguments: Namespace) -> None:
         task = order_by_entropy(model, task, probes, seed=arguments.seed)[0]
     name = arguments.output.stem
     model.add_task(name, task.replace(calibrate=arguments.calibrate))
-    model.save_task(name, arguments.output)
+    with lock_output(arguments.output):
+        model.save_task(name, arguments.output)
     report({"task": name, "output": str(arguments.output)})

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from softprompt.data.data_file import DataFile, option_hint
 from softprompt.data.records import with_location
+from softprompt.data.results import PREDICTION_COLUMN, decode_cell
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks.rows import Row, normalize_name
 
@@ -157,6 +158,11 @@ def rows_under_header(
     if repeated:
         raise SoftpromptError(f"{file} has two columns named {format_list(repeated)}. Rename one.")
 
+    # Only a table that `predict` wrote has escaped cells. In any other, a leading `'` is text.
+    is_escaped = PREDICTION_COLUMN in names
+    if is_escaped:
+        names = [str(decode_cell(name)) for name in names]
+
     width = Line(header.number, names).width
     for line in lines:
         if line.number <= header.number:
@@ -175,5 +181,6 @@ def rows_under_header(
             raise SoftpromptError(
                 f"{location}: the header comes again, as in joined files. Remove it."
             )
-        cells = zip_longest(names, line.cells, fillvalue="")
-        yield with_location({name: cell for name, cell in cells if name}, location)
+        cells = map(decode_cell, line.cells) if is_escaped else line.cells
+        pairs = zip_longest(names, cells, fillvalue="")
+        yield with_location({name: cell for name, cell in pairs if name}, location)
