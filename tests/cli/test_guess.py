@@ -22,6 +22,7 @@ def cycle(*values):
     return [values[n % len(values)] for n in range(COUNT)]
 
 
+SCORES = [n / 5 for n in range(COUNT)]
 TEXT, MOODS = prose("text"), cycle("up", "down")
 
 
@@ -90,7 +91,7 @@ def test_an_ordinary_file_needs_no_option(columns, inputs, target, labels, infer
 
 
 def test_many_fractions_are_a_scale(infer):
-    task, _, _ = infer(as_jsonl(text=TEXT, score=[n / 5 for n in range(COUNT)]))
+    task, _, _ = infer(as_jsonl(text=TEXT, score=SCORES))
     assert task.regression and task.labels == [0, 5]
 
 
@@ -137,7 +138,11 @@ def summary(task, rows):
             ("text", "label", 2, COUNT),
         ),
         ({"text": TEXT, "label": [*MOODS[1:], "-x"]}, "just once", ("text", "label", 2, 23)),
-        ({"text": TEXT, "age": range(-1, 23)}, "whole numbers", ("text", "age", 2, COUNT)),
+        ({"email": TEXT, "subject": prose("b")}, "any of 'email'", ("subject", "email", 0, COUNT)),
+        ({"text": TEXT, "score": [*SCORES[1:], -1]}, "holds '-1'", ("text", "score", 2, 23)),
+        ({"text": TEXT, "score": [*SCORES[1:], "NaN"]}, "holds 'nan'", ("text", "score", 2, 23)),
+        ({"text": TEXT, "score": [*SCORES[1:], 55.2]}, "the sum", ("text", "score", 2, 23)),
+        ({"text": TEXT, "age": range(-2, 22)}, "whole numbers", ("text", "age", 2, COUNT)),
         (
             {"text": TEXT, "kind": cycle(*"abcdefghijkl")},
             "labels or text",
@@ -181,10 +186,11 @@ def test_a_doubt_prints_options_that_settle_it(columns, message, first_reading, 
         ({"text": TEXT, "spans": cycle([{"start": 0, "end": 1}])}, "spans .* isn't supported"),
         ({"text": TEXT, "label": [*MOODS[1:], "up."]}, r"line 24: .*'up\.' here, and 'up' else"),
         ({"text": cycle(""), "label": MOODS}, "no column that holds input"),
+        ({"hi": TEXT, "up": MOODS}, "the table has no header"),
         ({"text": TEXT}, "a column of inputs and one of answers"),
     ],
 )
-def test_what_no_option_settles_is_refused_with_its_cause(columns, message, infer):
+def test_a_refusal_names_its_cause(columns, message, infer):
     with pytest.raises(sp.SoftpromptError, match=message):
         infer(as_jsonl(**columns))
 

@@ -58,11 +58,9 @@ def infer_answer_kind(column: Column, locations: Sequence[str]) -> AnswerKind:
     if all(isinstance(value, ClassName) for value in column.values):
         return collect_labels(column, locations)
 
-    has_many_numbers = len(column.counts) > _MAX_RATING_STEPS and all(
-        map(_NUMBER.fullmatch, column.counts)
-    )
-    if has_many_numbers:
-        kind = _kind_of_numbers(column)
+    present = [value for value in column.counts if value not in _MISSING_VALUES]
+    if len(present) > _MAX_RATING_STEPS and all(map(_NUMBER.fullmatch, present)):
+        kind = _kind_of_numbers(column, locations)
         if kind is not None:
             return kind
 
@@ -141,20 +139,28 @@ def _as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def _kind_of_numbers(column: Column) -> AnswerKind | None:
+def _kind_of_numbers(column: Column, locations: Sequence[str]) -> AnswerKind | None:
     """The kind of a column of many different numbers, or None if they number the classes."""
     if column.key in TEXT_ANSWER_NAMES:
         return AnswerKind()
-    numbers = [float(value) for value in column.counts]
+    numbers = [float(value) for value in column.counts if _NUMBER.fullmatch(value)]
     low, high = math.floor(min(numbers)), math.ceil(max(numbers))
-    if not all(number.is_integer() for number in numbers):
-        return AnswerKind({float(low): ["low"], float(high): ["high"]}, regression=True)
-    if column.key == "label":
+    are_whole = all(number.is_integer() for number in numbers)
+    if are_whole and column.key == "label":
         return None
     # argparse takes `-1=low` for an option, but not with a space before it.
     lowest = f"{low}=low" if low >= 0 else f" {low}=low"
     scale = Reading(["--scale", lowest, f"{high}=high"], "they are quantities")
-    raise doubt(f"{_summary(column)}, all whole numbers.", [scale, _CLASSIFY, _GENERATE])
+    _check_none_missing(column, locations, otherwise=scale)
+    if are_whole:
+        raise doubt(f"{_summary(column)}, all whole numbers.", [scale, _CLASSIFY, _GENERATE])
+    *earlier, last = [float(normalize_name(value)) for value in column.values]
+    if last > max(earlier) and math.isclose(last, math.fsum(earlier), rel_tol=0.01):
+        raise doubt(
+            f"{locations[-1]}: {column.name!r} holds the sum of the rows above, as a total would.",
+            [_leave_out([str(column.values[-1])]), scale],
+        )
+    return AnswerKind({float(low): ["low"], float(high): ["high"]}, regression=True)
 
 
 def _check_plausible_labels(column: Column, locations: Sequence[str]) -> None:
@@ -170,14 +176,7 @@ def _check_plausible_labels(column: Column, locations: Sequence[str]) -> None:
     if len(counts) > MAX_LABELS:
         raise doubt(f"{_summary(column)}, which is many for labels.", [_CLASSIFY, _GENERATE])
 
-    is_signed_pair = set(map(normalize_label, counts)) == {"-1", "1"}
-    missing = [value for value in counts if normalize_label(value) in _MISSING_VALUES]
-    if missing and not is_signed_pair:
-        raise doubt(
-            f"{_first_location(column, missing[0], locations)}: {column.name!r} holds "
-            f"{format_list(missing)}, which could be a label or mark a row that has none.",
-            [_leave_out(missing), _CLASSIFY],
-        )
+    _check_none_missing(column, locations, otherwise=_CLASSIFY)
 
     strays = [value for value, count in counts.items() if count == 1]
     if strays and column.repeats:
@@ -188,6 +187,22 @@ def _check_plausible_labels(column: Column, locations: Sequence[str]) -> None:
             f"{_first_location(column, strays[0], locations)}: other values of {column.name!r} "
             f"repeat, but it holds {format_list(strays)} just once, as a total or a slip would.",
             readings,
+        )
+
+
+def _check_none_missing(column: Column, locations: Sequence[str], otherwise: Reading) -> None:
+    """Raise a doubt if a value is one that often stands for a missing answer."""
+    values = set(map(normalize_label, column.counts))
+    negatives = [value for value in values if value.startswith("-") and _NUMBER.fullmatch(value)]
+    markers = _MISSING_VALUES
+    if values == {"-1", "1"} or len(negatives) > 1:
+        markers = markers - {"-1"}
+    missing = [value for value in column.counts if normalize_label(value) in markers]
+    if missing:
+        raise doubt(
+            f"{_first_location(column, missing[0], locations)}: {column.name!r} holds "
+            f"{format_list(missing)}, which could be an answer or mark a row that has none.",
+            [_leave_out(missing), otherwise],
         )
 
 

@@ -169,11 +169,16 @@ def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
     if shown and len(candidates) == 1:
         return candidates[0].name
     if len(unexplained) == 1:
-        return unexplained[0].name
+        [column] = unexplained
+        # Prose that comes first, as in `email,subject`, may as well be the input.
+        if column is candidates[-1] or column.is_short:
+            return column.name
+        raise _target_doubt(candidates)
     if not shown and len(unexplained) == len(candidates):
         # No name tells anything, as with `v1,v2`. A lone column of categories is then the answer.
         categorical = [column for column in candidates if column.is_categorical]
-        if len(categorical) == 1:
+        # If its name is one of its values, the line that was taken for a header is a row.
+        if len(categorical) == 1 and categorical[0].key not in categorical[0].counts:
             return categorical[0].name
     raise _target_doubt(unexplained or candidates)
 
