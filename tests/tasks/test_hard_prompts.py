@@ -144,7 +144,7 @@ def test_each_row_has_its_own_options(normalize):
     *results, _ = model.predict_proba([*rows, "a"], ["t", "t", "mood"])
     for row, probs, gold in zip(rows, results, ["no", "yes"], strict=True):
         each = [log_probabilities(model, row["text"], f" {option}") for option in row["options"]]
-        expected = torch.stack([own.mean() if normalize else own.sum() for own in each]).softmax(0)
+        expected = torch.stack([p.mean() if normalize else p.sum() for p in each]).softmax(0)
         assert probs == pytest.approx(
             dict(zip(row["options"], expected.tolist(), strict=True)), abs=1e-5
         )

@@ -72,7 +72,7 @@ def test_special_tokens_and_braces_in_a_row_stay_text(style):
     assert ids(style, text) == before
 
 
-def test_learned_tokens_lead_after_the_first_special_token_or_stand_where_put():
+def test_learned_tokens_come_after_the_first_special_token_or_stand_where_put():
     the, cat = ids("gpt", "the", False), ids("gpt", " cat", False)
     assert example("gpt", sp.Task("{text}"), "the", soft=2).tokens == (-1, -2, *the)
     assert example("llama", sp.Task("{text}"), "the", soft=2).tokens == (0, -1, -2, *the)
@@ -164,7 +164,7 @@ def test_columns_and_labels_are_matched_loosely_only_when_that_is_unambiguous():
         task.answers.gold({"label": "UP"})
 
 
-def test_many_long_labels_train_on_a_cheaper_objective():
+def test_many_long_labels_train_on_a_subsample():
     words = tiny.WORDS.split()
     task = sp.Task("{text}", [" ".join(words[n : n + 2 + n % 6]) for n in range(30)])
     row = {"text": "a", "label": task.labels[7]}

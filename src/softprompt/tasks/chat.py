@@ -8,6 +8,7 @@ import datetime
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,13 @@ _RESERVED_OPTIONS = frozenset(
     ]
 )
 _END_OF_THOUGHTS = "</think>"
+# transformers hands a template only plain data, so the clock is replaced by a macro of that name.
+_FIXED_DATE_MACRO = (
+    "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
+    "{% for directive, value in fixed_date %}"
+    "{% set result.text = result.text.replace(directive, value) %}"
+    "{% endfor %}{{ result.text }}{% endmacro %}\n"
+)
 
 
 @dataclass(frozen=True)
@@ -97,13 +105,17 @@ class ChatTemplate:
         """Whether to give a message as a list of parts, as multimodal models' templates want."""
         self._options = dict(options)
         self.answer_follows_prompt = bool(self._options.pop("add_generation_prompt", False))
-        source = str(vocabulary.tokenizer.chat_template)
+        try:
+            source = vocabulary.tokenizer.get_chat_template(tools=options.get("tools"))
+        except ValueError as error:
+            raise SoftpromptError(f"Can't choose a chat template: {first_line(error)}") from error
         unused = [name for name in self._options if name not in source]
         if unused:
             message = f"This model's chat template has no option {format_list(unused)}."
             warnings.warn(message, SoftpromptWarning, stacklevel=2)
-        if date is not None:
-            self._options["strftime_now"] = datetime.date.fromisoformat(date).strftime
+        if date is not None and "strftime_now" in source:
+            self._options["chat_template"] = _FIXED_DATE_MACRO + source
+            self._options["fixed_date"] = _date_directives(date)
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         """The template's text for a conversation, with its special tokens marked as such."""
@@ -157,7 +169,7 @@ def parse_chat_date(date: str) -> str:
 def read_chat_format(template: ChatTemplate, system: str | None) -> ChatFormat:
     """Place the answer exactly where the template writes an assistant's message."""
     vocabulary = template.vocabulary
-    template.content_as_parts = _needs_parts(template)
+    _choose_content_form(template)
     opening: list[Message] = []
     if system is not None:
         marked = [("system", SYSTEM), ("user", USER)]
@@ -212,11 +224,21 @@ def require_system(rendered: str) -> None:
         )
 
 
-def _needs_parts(template: ChatTemplate) -> bool:
-    try:
-        return USER not in template.render([("user", USER)])
-    except SoftpromptError:
-        return True
+def _date_directives(date: str) -> list[tuple[str, str]]:
+    """Each of `strftime`'s directives with its value at the start of that day."""
+    day = datetime.date.fromisoformat(date)
+    directives = [(f"%{code}", day.strftime(f"%{code}")) for code in "aAbBcdDeFHIjmMpRSTUwWxXyYzZ"]
+    return [*directives, ("%-d", str(day.day)), ("%-m", str(day.month))]
+
+
+def _choose_content_form(template: ChatTemplate) -> None:
+    """Give messages as lists of parts only if the template shows them in no other form."""
+    for as_parts in (False, True):
+        template.content_as_parts = as_parts
+        with suppress(SoftpromptError):
+            if USER in template.render([("user", USER)]):
+                return
+    template.content_as_parts = False  # So that the error is the one for plain text.
 
 
 def _find_end(vocabulary: Vocabulary, closing: str) -> tuple[int | None, TokenIds]:
