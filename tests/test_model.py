@@ -54,6 +54,18 @@ def test_threads_get_their_own_answers():
     assert answers == model.predict(rows, names) * 2
 
 
+def test_a_loop_over_the_modules_survives_adding_and_removing_tasks():
+    model, _, _ = several("gpt2")
+    before = list(model.prompts.parameters())
+    parameters = model.prompts.parameters()
+    first = next(parameters)
+    model.add_task("new", tiny.MOOD, sp.PromptTuning(2))
+    model.remove_task("prefix")
+    model.remove_task("p.tuning")
+    assert [*map(id, [first, *parameters])] == [*map(id, before)]
+    assert set(model.prompts.values()) == {model.encoder(n) for n in ("prompt", "train", "new")}
+
+
 @pytest.mark.parametrize("family", ["gpt2", "t5", "bart", "albert"])
 def test_the_backbone_works_as_before_and_training_leaves_it_alone(family):
     backbone, tokenizer = tiny.backbone(family)
@@ -96,16 +108,29 @@ def test_sampling_follows_the_models_distribution():
     assert set(draw(top_p=1e-6)) == set(draw(temperature=0)) == {words[0]}
 
 
-@pytest.mark.parametrize("beams", [1, 2])
-def test_stop_strings_end_and_are_cut_from_the_text(beams):
+@pytest.mark.parametrize("beams", [1, 3])
+def test_stop_strings_end_a_text_where_transformers_ends_it(beams):
     model = tiny.model("llama")
     model.add_task("t", tiny.ECHO)
-    generate = partial(model.generate, ["the cat"], max_new_tokens=12, num_beams=beams)
-    [free] = generate()
-    stop = next(c for c in free[3:] if c.isalpha())
-    [text] = generate(stop_strings=["never", stop])
-    assert stop not in text
-    assert beams > 1 or text == free.partition(stop)[0].strip()
+    options = {"max_new_tokens": 12, "num_beams": beams}
+    [unstopped] = model.generate(["the cat"], **options)
+    ids = torch.tensor([model.inputs(["the cat"])[0].example.tokens])
+
+    def decode(sequence):
+        return model.tokenizer.decode(sequence[ids.shape[1] :], skip_special_tokens=True)
+
+    differs_from_cutting = False
+    for stop in sorted({c for c in unstopped if c.isascii() and c.isalpha()}):
+
+        def has_stopped(sequences, scores, stop=stop):
+            return torch.tensor([stop in decode(sequence) for sequence in sequences])
+
+        [best] = model.backbone.generate(ids, stopping_criteria=[has_stopped], **options)
+        [text] = model.generate(["the cat"], stop_strings=["never", stop], **options)
+        assert text.strip() == decode(best).partition(stop)[0].strip()
+        differs_from_cutting |= text.strip() != unstopped.partition(stop)[0].strip()
+    # A beam that stops is scored there, so the search finds other texts than cutting would.
+    assert differs_from_cutting == (beams > 1)
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -146,10 +171,10 @@ def test_a_copy_answers_alike_from_its_own_weights(duplicate):
     model, rows, names = several("gpt2")
     rows[0] += "</s>"
     expected = model.predict(rows, names)
-    twin = duplicate(model)
+    copied = duplicate(model)
     for weight in model.parameters():
         weight.data.zero_()
-    assert twin.predict(rows, names) == expected
+    assert copied.predict(rows, names) == expected
 
 
 @pytest.mark.parametrize(

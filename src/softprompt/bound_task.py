@@ -2,12 +2,12 @@
 
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from softprompt.encoders import Prompt, PromptEncoder, Setting
 from softprompt.engine import ModelRunner
@@ -16,46 +16,51 @@ from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks import Renderer, Task, Vocabulary
 from softprompt.tasks.template import Soft
 
-Figures = Mapping[str, float]
-COMMON_TOKENS = 5000
-# Guards what threads would otherwise race for: an encoder's mode, and torch's global seed.
-_LOCK = threading.RLock()
+Metrics = Mapping[str, float]
+
+NUM_COMMON_TOKENS = 5000
+ENCODER_LOCK = threading.RLock()
+"""Guards what threads would otherwise race for: an encoder's mode, and torch's global seed."""
 
 
 class BoundTask:
+    """All that it takes to run a task: its `renderer` for rows, and its prompt's tensors.
+
+    Whoever holds one can go on using it after the model has dropped or replaced the task.
+    """
+
     def __init__(
         self,
         task: Task,
         encoder: PromptEncoder | None,
-        backbone: ModelRunner,
+        runner: ModelRunner,
         vocabulary: Vocabulary,
     ) -> None:
         self.task = task
         self.encoder = encoder
-        self._hard = Prompt()
-        self._frozen: dict[PromptEncoder, tuple[object, Prompt]] = {}
-        self._results: tuple[str, Figures, Figures] = ("", {}, {})
+        self.spec = runner.spec
+        self._hard_prompt = Prompt()
+        self._frozen_prompts: dict[PromptEncoder, tuple[Hashable, Prompt]] = {}
+        self._recorded: tuple[str, Metrics, Metrics] = ("", {}, {})
         if encoder is not None:
             if not encoder.built:
-                with _LOCK, torch.random.fork_rng([]):
+                with ENCODER_LOCK, torch.random.fork_rng([]):
                     torch.default_generator.manual_seed(encoder.seed)
-                    encoder.build(_setting(task, backbone, vocabulary))
-            encoder.to(backbone.device)
+                    encoder.build(_make_setting(task, runner, vocabulary))
+            encoder.to(runner.device)
         with torch.no_grad():
-            prompt, *others = self.prompts()
-        if others and not task.scored:
+            prompt, *other_members = self.prompts()
+        if other_members and not task.scored:
             raise SoftpromptError("An ensemble votes on labels or choices, but this task has none.")
-        if encoder is not None:
-            check_shapes(prompt.tensors(), task, backbone)
-        soft = 0 if prompt.embeddings is None else len(prompt.embeddings)
-        vectors = prompt.label_vectors is not None
+        check_shapes(prompt.tensors(), task, runner)
+        num_soft_tokens = 0 if prompt.embeddings is None else len(prompt.embeddings)
         self.renderer = Renderer(
             task,
             vocabulary,
-            backbone.spec,
-            soft,
-            backbone.offset(prompt),
-            vectors,
+            runner.spec,
+            num_soft_tokens,
+            runner.offset(prompt),
+            prompt.label_vectors is not None,
             prompt.before_bos,
             embed=partial(embed, task.embedder),
         )
@@ -63,83 +68,102 @@ class BoundTask:
             encoder.built = True
 
     def prompt(self) -> Prompt:
-        """The tensors as they are now. A frozen prompt stays one object, and so can be cached."""
-        return self._hard if self.encoder is None else self._current(self.encoder)
+        """The tensors as they are now. A frozen prompt stays one object, and so can be cached.
+
+        The encoder's dropout is on only in train mode and while gradients are enabled.
+        """
+        if self.encoder is None:
+            return self._hard_prompt
+        return self._prompt_of(self.encoder)
 
     def prompts(self) -> list[Prompt]:
-        """The same or, for an ensemble, each member's."""
-        return [*map(self._current, self.encoder.voters())] if self.encoder else [self._hard]
+        """The same as a list or, for an ensemble, each member's."""
+        if self.encoder is None:
+            return [self._hard_prompt]
+        return [self._prompt_of(member) for member in self.encoder.voters()]
 
-    def _current(self, encoder: PromptEncoder) -> Prompt:
+    def record(self, run: Metrics, scores: Metrics) -> None:
+        """Note how the prompt, as it is now, was trained and what it scored."""
+        self._recorded = (self._digest(), run, scores)
+
+    def results(self) -> tuple[Metrics, Metrics]:
+        """What `record` noted, unless the prompt has changed since."""
+        digest, run, scores = self._recorded
+        if digest and digest == self._digest():
+            return run, scores
+        return {}, {}
+
+    def _prompt_of(self, encoder: PromptEncoder) -> Prompt:
         tensors = [*encoder.parameters(), *encoder.buffers()]
         if any(tensor.requires_grad for tensor in tensors):
-            self._frozen.pop(encoder, None)
-            return self._produce(encoder, torch.is_grad_enabled())
-        stamp = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]
-        held, prompt = self._frozen.get(encoder, (None, self._hard))
-        if held != stamp:
-            prompt = self._produce(encoder, learning=False)
-            self._frozen[encoder] = stamp, prompt
-        return prompt
-
-    def record(self, run: Figures, scores: Figures) -> None:
-        """Note how the prompt, as it is now, was trained and what it scored."""
-        self._results = (self._digest(), run, scores)
-
-    def results(self) -> tuple[Figures, Figures]:
-        """What was recorded, unless the prompt has changed since."""
-        digest, run, scores = self._results
-        return (run, scores) if digest and digest == self._digest() else ({}, {})
+            self._frozen_prompts.pop(encoder, None)
+            return _run_encoder(encoder, learning=torch.is_grad_enabled())
+        version = tuple(map(_tensor_version, tensors))
+        cached = self._frozen_prompts.get(encoder)
+        if cached is None or cached[0] != version:
+            cached = version, _run_encoder(encoder, learning=False)
+            self._frozen_prompts[encoder] = cached
+        return cached[1]
 
     @torch.no_grad()
     def _digest(self) -> str:
         return "".join(prompt.digest() for prompt in self.prompts())
 
-    @staticmethod
-    def _produce(encoder: PromptEncoder, learning: bool) -> Prompt:
-        device = next((parameter.device.type for parameter in encoder.parameters()), "cpu")
-        # A prompt is made in full precision, and has dropout only while it learns.
-        with _LOCK, torch.autocast(device, enabled=False):
-            training = encoder.training
-            try:
-                prompt = encoder.train(training and learning)()
-            finally:
-                encoder.train(training)
-        if not isinstance(prompt, Prompt) or not prompt.tensors():
-            raise SoftpromptError(
-                f"{encoder.method}.forward must return a Prompt with embeddings or prefixes, "
-                f"but returned {short_repr(prompt)}."
-            )
-        return replace(prompt)  # The encoder may hand out one object and change its tensors.
+
+def _tensor_version(tensor: Tensor) -> Hashable:
+    """Changes when the tensor is replaced or written to. Inference tensors count no writes."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
-def _setting(task: Task, backbone: ModelRunner, vocabulary: Vocabulary) -> Setting:
-    stack = backbone.stacks[0]
+def _run_encoder(encoder: PromptEncoder, learning: bool) -> Prompt:
+    device_type = next((parameter.device.type for parameter in encoder.parameters()), "cpu")
+    # A prompt is made in full precision, and has dropout only while it learns.
+    with ENCODER_LOCK, torch.autocast(device_type, enabled=False):
+        was_training = encoder.training
+        encoder.train(was_training and learning)
+        try:
+            prompt = encoder()
+        finally:
+            encoder.train(was_training)
+    if not isinstance(prompt, Prompt) or not prompt.tensors():
+        raise SoftpromptError(
+            f"{encoder.method}.forward must return a Prompt with embeddings or prefixes, "
+            f"but returned {short_repr(prompt)}."
+        )
+    return replace(prompt)  # The encoder may hand out one object and change its tensors.
 
-    def activations(embeddings: torch.Tensor) -> dict[str, torch.Tensor]:
+
+def _make_setting(task: Task, runner: ModelRunner, vocabulary: Vocabulary) -> Setting:
+    max_positions = runner.spec.positions
+
+    def activations(embeddings: Tensor) -> dict[str, Tensor]:
         needed = len(vocabulary.leading_ids) + len(embeddings) + len(vocabulary.trailing_ids)
-        if needed > (limit := backbone.spec.positions or needed):
+        if max_positions and needed > max_positions:
             raise SoftpromptError(
-                f"A prefix of {len(embeddings)} leaves no room in this model's {limit} positions. "
-                "Choose a shorter length."
+                f"A prefix of {len(embeddings)} leaves no room in this model's {max_positions} "
+                "positions. Choose a shorter length."
             )
-        return backbone.activations(embeddings, vocabulary.leading_ids, vocabulary.trailing_ids)
+        return runner.activations(embeddings, vocabulary.leading_ids, vocabulary.trailing_ids)
 
-    counts = [piece.count for piece in task.pieces if isinstance(piece, Soft)]
-    room = min(task.max_length or 512, backbone.spec.positions or 512)
+    soft_counts = [piece.count for piece in task.pieces if isinstance(piece, Soft)]
+    num_placed = None
+    if soft_counts and all(soft_counts):
+        num_placed = sum(count for count in soft_counts if count)
+    literal_text = " ".join(piece for piece in task.pieces if isinstance(piece, str))
+    max_length = min(task.max_length or 512, max_positions or 512)
     return Setting(
-        width=stack.width,
+        width=runner.width,
         # Tokens that the template places may follow a row's text, and then nothing is shared.
-        shared=backbone.kind == "decoder" and not counts,
-        spare=max(room // 8, 1),
-        placed=sum(filter(None, counts)) if counts and all(counts) else None,
-        sites=dict(backbone.sites),
+        shared=runner.kind == "decoder" and not soft_counts,
+        spare=max(max_length // 8, 1),
+        placed=num_placed,
+        sites=dict(runner.sites),
         label_words=[words[0] for words in task.verbalizer.values()],
-        template_text=" ".join(" ".join(p for p in task.pieces if isinstance(p, str)).split()),
+        template_text=" ".join(literal_text.split()),
         ordinary_tokens=partial(_ordinary_tokens, vocabulary),
         tokenize=lambda text: vocabulary.encode_answers([text])[0],
-        embed=lambda ids: stack.embed(list(ids)).float().cpu(),
-        embed_output=lambda ids: backbone.head.embed(list(ids)).float().cpu(),
+        embed=lambda ids: runner.embed(list(ids)).float().cpu(),
+        embed_output=lambda ids: runner.head.embed(list(ids)).float().cpu(),
         activations=activations,
         labels=task.labels,
     )
@@ -147,24 +171,30 @@ def _setting(task: Task, backbone: ModelRunner, vocabulary: Vocabulary) -> Setti
 
 def _ordinary_tokens(vocabulary: Vocabulary) -> list[int]:
     tokenizer = vocabulary.tokenizer
-    names = tokenizer.convert_ids_to_tokens(list(range(min(COMMON_TOKENS, len(tokenizer)))))
+    names = tokenizer.convert_ids_to_tokens(list(range(min(NUM_COMMON_TOKENS, len(tokenizer)))))
     return [
-        index
-        for index, name in enumerate(names)
-        if name and index not in vocabulary.special and not re.match(r"[\[<](unused|0x)", name)
+        token
+        for token, name in enumerate(names)
+        if name and token not in vocabulary.special and not re.match(r"[\[<](unused|0x)", name)
     ]
 
 
-def check_shapes(tensors: Mapping[str, Any], task: Task, backbone: ModelRunner) -> None:
-    expected: dict[str, list[object]] = {"embeddings": ["length", backbone.stacks[0].width]}
-    expected["label_vectors"] = [len(task.labels), backbone.head.features]
-    for site, (layers, heads, size) in backbone.sites.items():
-        expected[f"prefix.{site}"] = [layers, 2, "length", heads, size]
+def check_shapes(tensors: Mapping[str, Tensor], task: Task, runner: ModelRunner) -> None:
+    """Refuse a prompt's tensors unless they fit the backbone and the task's labels."""
+    expected_shapes: dict[str, list[int | str]] = {
+        "embeddings": ["length", runner.width],
+        "label_vectors": [len(task.labels), runner.head.features],
+    }
+    for site, (layers, heads, head_size) in runner.sites.items():
+        expected_shapes[f"prefix.{site}"] = [layers, 2, "length", heads, head_size]
     for name, tensor in tensors.items():
-        shape = expected.get(name, [])
-        sizes = zip(shape, tensor.shape, strict=False)
-        if len(shape) != tensor.ndim or any(want not in ("length", size) for want, size in sizes):
+        expected = expected_shapes.get(name, [])
+        fits = len(expected) == tensor.ndim and all(
+            wanted in ("length", size) for wanted, size in zip(expected, tensor.shape, strict=True)
+        )
+        if not fits:
             raise SoftpromptError(
                 f"The prompt's {name} has the shape {list(tensor.shape)}, but this backbone and "
-                f"task take {shape or list(expected)}. Use those that the prompt was made for."
+                f"task take {expected or list(expected_shapes)}. Use those that the prompt was "
+                "made for."
             )

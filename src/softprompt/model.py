@@ -1,31 +1,38 @@
 """`PromptModel`: one frozen backbone and any number of tasks."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from softprompt import engine, inference
-from softprompt.bound_task import BoundTask
+from softprompt.bound_task import ENCODER_LOCK, BoundTask
 from softprompt.data.records import row_locations
-from softprompt.data.sources import read_rows
+from softprompt.data.sources import Data, read_labelled_rows, read_rows
 from softprompt.encoders import PromptEncoder
+from softprompt.engine.embedder import embed
+from softprompt.engine.loading import with_tokenizers_backend
 from softprompt.errors import SoftpromptError, error_context, format_list, short_repr
 from softprompt.files import hub, sharing
+from softprompt.files.fingerprint import identify
 from softprompt.files.identity import Identity
 from softprompt.files.prompt_file import PromptFile
 from softprompt.metrics import Metric, choose, measure
 from softprompt.tasks import Example, Label, Task, TokenIds, TruncationStats, Vocabulary
 from softprompt.tasks.example import Kind
 from softprompt.tasks.rows import Row, map_rows
+from softprompt.tasks.task import EMBEDDER
 
-Names = str | Iterable[str] | None
-T = TypeVar("T")
+TaskNames = str | Iterable[str] | None
+"""One task's name, or a name for each row. It may be None while the model has a single task."""
+Option = float | bool | str | Sequence[str] | None
+"""The value of an option for generating, such as `max_new_tokens` or `stop_strings`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Output:
+    """What `PromptModel.forward` returns."""
+
     loss: Tensor
     """The mean of `losses`."""
     losses: Tensor
@@ -52,15 +61,20 @@ class PromptModel(nn.Module):
 
     Wherever a method takes `task`, that is one name or one name per row, and may be left out
     while the model has a single task. Rows are dicts, strings, a `Dataset`, a DataFrame or the
-    path of a data file.
+    path of a data file. Any number of threads may predict, add tasks and remove them at once.
+
+    Args:
+        backbone: A causal, masked or sequence-to-sequence language model. It is frozen and put
+            in eval mode. Use `from_pretrained` unless you have already loaded one.
+        tokenizer: The backbone's tokenizer.
     """
 
-    def __init__(self, backbone: Any, tokenizer: Any) -> None:
+    def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         self.runner = engine.wrap(backbone)
-        self.vocabulary = Vocabulary(tokenizer)
-        self.backbone = backbone
-        self.tokenizer = tokenizer
+        self.backbone = self.runner.model
+        self.tokenizer = with_tokenizers_backend(tokenizer)
+        self.vocabulary = Vocabulary(self.tokenizer)
         self.prompts = nn.ModuleDict()
         self._bound_tasks: dict[str, BoundTask] = {}
 
@@ -68,20 +82,23 @@ class PromptModel(nn.Module):
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str],
-        dtype: Any = None,
-        device: Any = None,
+        dtype: str | torch.dtype | None = None,
+        device: str | int | torch.device | None = None,
         **options: Any,
     ) -> Self:
-        """Load a backbone onto `device`, by default a GPU if there is one.
+        """Load a backbone and its tokenizer, and return a model with no tasks yet.
 
-        `dtype` defaults to fp32 on a CPU and to the checkpoint's own elsewhere. Other options,
-        such as `revision` or `device_map`, go to transformers.
+        Args:
+            name_or_folder: A model's name on the Hugging Face Hub, or a folder that holds one.
+            dtype: By default fp32 on a CPU, and the checkpoint's own elsewhere.
+            device: By default a GPU, if there is one.
+            **options: Passed to transformers, such as `revision` or `device_map`.
         """
         return cls(*engine.load(os.fspath(name_or_folder), dtype, device, **options))
 
     @property
     def device(self) -> torch.device:
-        """The device that the backbone reads its input on."""
+        """The device on which the backbone takes its input."""
         return self.runner.device
 
     @property
@@ -92,48 +109,37 @@ class PromptModel(nn.Module):
     @property
     def identity(self) -> Identity:
         """The backbone's name and fingerprint, by which a prompt file recognises it."""
-        return self.runner.identity
-
-    @property
-    def tasks(self) -> dict[str, Task]:
-        """Each task by its name, in the order of adding."""
-        return {name: bound_task.task for name, bound_task in list(self._bound_tasks.items())}
+        return identify(self.runner, self.tokenizer)
 
     @property
     def sentinel_ids(self) -> list[int]:
         """The ids of T5's first two span markers, such as `<extra_id_0>`. Others have none."""
         return list(self.vocabulary.sentinels)
 
-    def get_task(self, name: str) -> Task:
-        """Return the task called `name`, or raise an error that lists the model's tasks."""
-        return self.bound_task(name).task
-
-    def tokenize(self, texts: Sequence[str]) -> list[TokenIds]:
-        """Return each text's token ids, as it reads in running text after a space.
-
-        No special token is added, and one that is spelt out in a text is read as plain text.
-        """
-        return self.vocabulary.encode_answers(texts)
-
-    def generation_options(self, task: str | None = None, **options: Any) -> dict[str, Any]:
-        """Return every option that `generate` would use for a task, under transformers' names.
-
-        `options` override the task's, as they do there. `"eos_token_id"` lists the end tokens.
-        """
-        renderer = self.bound_task(self._name(task)).renderer
-        chosen = asdict(renderer.generation(options))
-        return {**chosen, "eos_token_id": list(renderer.layout.eos_ids)}
+    @property
+    def tasks(self) -> dict[str, Task]:
+        """Each task by its name, in the order of adding."""
+        return {name: bound_task.task for name, bound_task in self._bound_tasks.items()}
 
     def train(self, mode: bool = True) -> Self:
-        """Set the prompts' mode. The backbone's dropout stays off."""
-        self.training = mode
-        self.prompts.train(mode)
+        """Put the prompts in train or eval mode. The backbone's dropout always stays off."""
+        with ENCODER_LOCK:
+            self.training = mode
+            self.prompts.train(mode)
         return self
 
     def add_task(
         self, name: str, task: Task, encoder: PromptEncoder | None = None, *, replace: bool = False
     ) -> None:
-        """Add a task whose prompt `encoder` learns or, with none, a hard prompt."""
+        """Add a task, ready to predict with and, if it has an encoder, to train.
+
+        Args:
+            name: What other methods call the task.
+            task: Its template and its kind of answer.
+            encoder: The method that learns its prompt, such as `PrefixTuning()`. With none, the
+                task is a hard prompt.
+            replace: Whether it may take the place of a task that has this name.
+        """
         if not isinstance(name, str) or not name:
             raise SoftpromptError(f"A task's name must be text, but is {short_repr(name)}.")
         if not isinstance(task, Task) or not isinstance(encoder, PromptEncoder | None):
@@ -141,28 +147,26 @@ class PromptModel(nn.Module):
                 "Expected add_task(name, sp.Task(...), sp.PrefixTuning()) or the like, but found "
                 f"{short_repr(encoder if isinstance(task, Task) else task)}. Mind the parentheses."
             )
-        if name in self._bound_tasks and not replace:
-            raise SoftpromptError(
-                f"There is already a task named {name!r}. Choose another, or pass replace=True."
-            )
-        owners = [
-            n for n, b in list(self._bound_tasks.items()) if b.encoder is encoder and n != name
-        ]
-        if encoder is not None and owners:
-            raise SoftpromptError(
-                f"That encoder belongs to {owners[0]!r}. Make a new one for {name!r}."
-            )
+        self._check_unused(name, encoder, replace)
         bound_task = BoundTask(task, encoder, self.runner, self.vocabulary)
-        self.prompts[_key(name)] = encoder.train(self.training) if encoder else nn.Module()
-        self._bound_tasks[name] = bound_task
+        with ENCODER_LOCK:
+            self._check_unused(name, encoder, replace)  # Another thread may have come first.
+            if encoder is not None:
+                encoder.train(self.training)
+            self._set_tasks({**self._bound_tasks, name: bound_task})
 
     def remove_task(self, name: str) -> None:
-        """Drop a task and its prompt."""
-        self.bound_task(name)
-        del self._bound_tasks[name], self.prompts[_key(name)]
+        """Drop the task called `name`, and its prompt. A call that is using it still finishes."""
+        with ENCODER_LOCK:
+            removed = self.bound_task(name)
+            self._set_tasks({n: t for n, t in self._bound_tasks.items() if t is not removed})
+
+    def get_task(self, name: str) -> Task:
+        """Return the task called `name`, or raise an error that lists the model's tasks."""
+        return self.bound_task(name).task
 
     def encoder(self, name: str) -> PromptEncoder:
-        """The module that holds a task's learned parameters."""
+        """Return the module that holds the learned parameters of the task called `name`."""
         encoder = self.bound_task(name).encoder
         if encoder is None:
             raise SoftpromptError(
@@ -172,18 +176,20 @@ class PromptModel(nn.Module):
         return encoder
 
     def bound_task(self, name: str) -> BoundTask:
-        if not isinstance(name, str) or name not in self._bound_tasks:
+        """Return the task called `name` with its renderer and its prompt, for softprompt's use."""
+        bound_task = self._bound_tasks.get(name) if isinstance(name, str) else None
+        if bound_task is None:
             raise SoftpromptError(
                 f"No task is named {short_repr(name)}. The model has: {format_list(self.tasks)}."
             )
-        return self._bound_tasks[name]
+        return bound_task
 
     def prompt_file(self, name: str) -> PromptFile:
-        """What `save_task` would write, in memory."""
-        return sharing.to_file(name, self.bound_task(name), self.runner)
+        """Return what `save_task` would write, in memory. `load_task` takes it."""
+        return sharing.to_prompt_file(name, self.bound_task(name), self.runner, self.identity)
 
     def save_task(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Write a task and its finished prompt to one file, whole or not at all."""
+        """Write a task and its finished prompt to one `.safetensors` file, whole or not at all."""
         self.prompt_file(name).write(Path(path))
 
     def export_task(self, name: str, path: str | os.PathLike[str]) -> None:
@@ -191,13 +197,25 @@ class PromptModel(nn.Module):
         sharing.export(self.prompt_file(name), self.bound_task(name), self.runner, Path(path))
 
     def push_task(
-        self, name: str, repository: str, *, private: bool = True, backbone: str | None = None
+        self,
+        name: str,
+        repository: str,
+        *,
+        private: bool = True,
+        backbone: str | None = None,
+        embedder: str | None = None,
     ) -> str:
         """Put a task and its card on the Hugging Face Hub, and return the new revision.
 
-        `backbone` is the Hub name of a model that was loaded from a folder.
+        Args:
+            name: The task's name.
+            repository: Its place on the Hub, as `owner/name`.
+            private: Whether only you can see the repository. False also makes an existing
+                private repository public.
+            backbone: The Hub name of a model that was loaded from a folder.
+            embedder: The Hub name of a task's embedder that was loaded from a folder.
         """
-        return hub.push(self.prompt_file(name), repository, private, backbone)
+        return hub.push(self.prompt_file(name), repository, private, backbone, embedder)
 
     def load_task(
         self,
@@ -209,120 +227,211 @@ class PromptModel(nn.Module):
         revision: str | None = None,
         same_backbone: bool = False,
     ) -> str:
-        """Add a frozen task, and return its name.
+        """Add a saved task with its prompt frozen, and return its name.
 
         Args:
             source: A prompt file, a Hub id, a PEFT folder or a `.npy` array.
             name: Takes the place of the name that it was saved with.
             task: Takes the place of the saved task. A PEFT folder or an array needs one.
+            replace: Whether it may take the place of a task that has this name.
             revision: A branch, tag or commit on the Hub.
             same_backbone: Vouch that the model that a PEFT folder names is this one.
         """
         if isinstance(source, PromptFile):
             file = source
-        elif sharing.is_foreign(path := hub.locate(source, revision)):
-            with error_context(f"Can't use {source}"):
-                stem = Path(source).stem
-                file = sharing.read_foreign(path, stem, task, self.runner, same_backbone)
+            origin = source.path or source.name
         else:
-            file = PromptFile.read(path, partial(sharing.vet, backbone=self.runner))
-        with error_context(f"Can't use {file.path or file.name if file is source else source}"):
-            name, task = file.name if name is None else name, task or file.task
-            self.add_task(name, task, sharing.to_encoder(file, task, self.runner), replace=replace)
+            file = sharing.read_prompt(
+                source,
+                task,
+                self.runner,
+                self.identity,
+                revision=revision,
+                same_backbone=same_backbone,
+            )
+            origin = os.fspath(source)
+        name = file.name if name is None else name
+        if task is None:
+            task = file.task
+        elif isinstance(task, Task) and task.rendering_version != file.task.rendering_version:
+            # A prompt answers only as well as it was trained if its text is laid out as it was.
+            task = task.replace(rendering_version=file.task.rendering_version)
+        with error_context(f"Can't use {origin}"):
+            encoder = sharing.build_encoder(file, task, self.runner, self.identity)
+            self.add_task(name, task, encoder, replace=replace)
         if task == file.task and file.run:
             self.bound_task(name).record(file.run, file.scores)
         return name
 
-    def predict(self, rows: Any, task: Names = None, **options: Any) -> list[Any]:
-        """Each row's answer, in order: a label's name, or text generated with the `options`."""
-        return [answer for answer, _ in self._answer(inference.answer, rows, task, options)]
+    def predict(self, rows: Data, task: TaskNames = None, **options: Option) -> list[Any]:
+        """Return each row's answer, in order: a label's name, a number or generated text.
 
-    def answer(self, rows: Any, task: Names = None, **options: Any) -> list[dict[str, Any]]:
-        """Each row's `"prediction"` and, where its task has labels, their `"probabilities"`."""
-        return [
-            {"prediction": answer} | ({} if probs is None else {"probabilities": probs})
-            for answer, probs in self._answer(inference.answer, rows, task, options)
-        ]
+        `options`, such as `max_new_tokens`, override those of the tasks that generate.
+        """
+        requests = self._prediction_requests(rows, task, options)
+        return inference.run(self.runner, requests, lambda output: output.prediction)
 
-    def inputs(self, rows: Any, task: Names = None, **options: Any) -> list[engine.ModelInput]:
-        """What the backbone is given for each row: its task's `prompt`, and its `example`'s ids."""
-        jobs = self._answer(lambda _, *args: inference.prepare(*args), rows, task, options)
-        if any(isinstance(job, inference.ScoringRequest) and job.readings > 1 for job in jobs):
-            raise SoftpromptError("An ensemble, or a task with draws=, has several inputs a row.")
-        return [job.row for job in jobs]
+    def answer(self, rows: Data, task: TaskNames = None, **options: Option) -> list[dict[str, Any]]:
+        """Do as `predict` and `predict_proba` do, in one pass.
 
-    def logits(self, rows: Any, task: Names = None) -> Tensor:
-        """`[rows, vocabulary]`, on the CPU: the logits of the first token of each row's answer."""
-        return self._answer(inference.logits, rows, task)
+        Each row gives a dict with its `"prediction"` and, where its task has labels, their
+        `"probabilities"`.
+        """
+        requests = self._prediction_requests(rows, task, options)
+        return inference.run(self.runner, requests, inference.RequestOutput.to_dict)
 
-    def predict_proba(self, rows: Any, task: Names = None) -> list[dict[Label, float]]:
-        """Each row's probability for each of its task's labels."""
-        return self._answer(inference.classify, rows, task)
+    def predict_proba(self, rows: Data, task: TaskNames = None) -> list[dict[Label, float]]:
+        """Return, for each row, a dict from each of its task's labels to its probability."""
+        stats = TruncationStats()
+        requests = inference.label_requests(*self._read(rows, task), stats)
+        stats.warn()
+        return inference.run(self.runner, requests, lambda output: output.probabilities or {})
 
-    def generate(self, rows: Any, task: Names = None, **options: Any) -> list[str]:
-        """Free text, without the input. Options override each task's own."""
-        return self._answer(inference.generate, rows, task, options)
+    def generate(self, rows: Data, task: TaskNames = None, **options: Option) -> list[str]:
+        """Return free text for each row, without its input, even if its task has labels.
+
+        `options`, such as `num_beams` or `temperature`, override each task's own.
+        """
+        requests = self._text_requests(rows, task, options)
+        return inference.run(self.runner, requests, lambda output: output.prediction)
+
+    def logits(self, rows: Data, task: TaskNames = None) -> Tensor:
+        """Return the logits of each answer's first token, as `[rows, vocabulary]` on the CPU."""
+        requests = self._text_requests(rows, task, {"max_new_tokens": 1, "min_new_tokens": 0})
+        return inference.first_token_logits(self.runner, requests)
 
     def evaluate(
-        self, data: Any, task: str | None = None, metrics: Metric | None = None, **options: Any
+        self, data: Data, task: str | None = None, metrics: Metric | None = None, **options: Option
     ) -> dict[str, float]:
-        """Score a task's predictions on rows that hold their answers."""
-        name = self._name(task)
-        spec = self.bound_task(name).task
-        chosen = choose(spec, metrics)
-        rows = read_rows(data, spec.needs)
+        """Score a task's predictions, and return each metric by its name.
+
+        Args:
+            data: Rows that hold their answers.
+            task: The task's name.
+            metrics: A metric's name, a function or a list of them; by default, the usual ones
+                for the task's kind of answer.
+            **options: Override the task's options for generating.
+        """
+        name = self._task_name(task)
+        definition = self.get_task(name)
+        chosen = choose(definition, metrics)
+        rows = read_labelled_rows(data, definition)
         if not rows:
             raise SoftpromptError("There are no rows to evaluate on.")
-        references = map_rows(spec.answers.reference, rows, row_locations(rows))
+        references = map_rows(definition.answers.reference, rows, row_locations(rows))
         return measure(chosen, self.predict(rows, name, **options), references)
 
-    def collate(self, rows: Any, task: Names = None) -> Batch:
-        """Make a batch for `forward` from rows that hold their answers."""
-        rows, names = self._read(rows, task)
+    def inputs(
+        self, rows: Data, task: TaskNames = None, **options: Option
+    ) -> list[engine.ModelInput]:
+        """Return what the backbone is given for each row: its `prompt`, and its `example`'s ids."""
+        return [request.sole_input() for request in self._prediction_requests(rows, task, options)]
+
+    def tokenize(self, texts: Sequence[str]) -> list[TokenIds]:
+        """Return each text's token ids, as it reads in running text after a space.
+
+        No special token is added, and one that is spelt out in a text is read as plain text.
+        """
+        return self.vocabulary.encode_answers(texts)
+
+    def generation_options(self, task: str | None = None, **options: Option) -> dict[str, Any]:
+        """Return every option that `generate` would use for a task, under transformers' names.
+
+        `options` override the task's, as they do there. `"eos_token_id"` lists the end tokens.
+        """
+        renderer = self.bound_task(self._task_name(task)).renderer
+        chosen = asdict(renderer.generation(options))
+        return {**chosen, "eos_token_id": list(renderer.layout.eos_ids)}
+
+    def collate(self, rows: Data, task: TaskNames = None) -> Batch:
+        """Tokenise rows that hold their answers, and return a batch for `forward`."""
         stats = TruncationStats()
-        examples = inference.per_task(
-            rows,
-            [*map(self.bound_task, names)],
-            lambda b, own, at: b.renderer.encode_for_training(own, at, stats),
-        )
+
+        def encode(bound_task: BoundTask, rows: list[Row], locations: list[str]) -> list[Example]:
+            return bound_task.renderer.encode_for_training(rows, locations, stats)
+
+        rows, names = self._read_with_names(rows, task)
+        examples = inference.map_by_task(rows, self._bind(names), encode)
         stats.warn()
         return Batch(names, examples)
 
-    def forward(self, batch: Batch) -> Output:
-        """A batch's mean `loss`, and each row's in `losses`."""
+    def forward(self, batch: Batch, *, gradient_checkpointing: bool = False) -> Output:
+        """Return a batch's mean `loss`, and each row's in `losses`.
+
+        Args:
+            batch: What `collate` returned.
+            gradient_checkpointing: Save memory by running each layer again in the backward pass.
+        """
         if not isinstance(batch, Batch) or not batch:
             raise SoftpromptError(
                 f"Expected rows from model.collate(...), but found {short_repr(batch)}."
             )
         prompts = {name: self.bound_task(name).prompt() for name in dict.fromkeys(batch.tasks)}
-        rows = [
-            engine.ModelInput(prompts[name], e)
-            for name, e in zip(batch.tasks, batch.examples, strict=True)
+        inputs = [
+            engine.ModelInput(prompts[name], example)
+            for name, example in zip(batch.tasks, batch.examples, strict=True)
         ]
-        losses = engine.losses(rows, engine.scores(self.runner, rows))
+        scores = engine.scores(self.runner, inputs, checkpoint=gradient_checkpointing)
+        losses = engine.losses(inputs, scores)
         return Output(losses.mean(), losses)
 
-    def _answer(self, work: Callable[..., T], rows: Any, task: Names, *args: Any) -> T:
-        rows, names = self._read(rows, task)
-        bound_tasks = {name: self.bound_task(name) for name in dict.fromkeys(names)}
-        stats = TruncationStats()
-        with torch.no_grad():
-            answers = work(self.runner, rows, [bound_tasks[name] for name in names], stats, *args)
-        stats.warn()
-        return answers
+    def _check_unused(self, name: str, encoder: PromptEncoder | None, replace: bool) -> None:
+        if name in self._bound_tasks and not replace:
+            raise SoftpromptError(
+                f"There is already a task named {name!r}. Choose another, or pass replace=True."
+            )
+        for other_name, other in self._bound_tasks.items():
+            if encoder is not None and other.encoder is encoder and other_name != name:
+                raise SoftpromptError(
+                    f"That encoder belongs to {other_name!r}. Make a new one for {name!r}."
+                )
 
-    def _read(self, data: Any, task: Names) -> tuple[list[Row], list[str]]:
-        """The rows, and the name of each one's task."""
+    def _set_tasks(self, bound_tasks: dict[str, BoundTask]) -> None:
+        """Other threads may be looping over the tasks, so their dicts are replaced, not changed."""
+        self.prompts._modules = {
+            _module_key(name): bound_task.encoder
+            for name, bound_task in bound_tasks.items()
+            if bound_task.encoder is not None
+        }
+        self._bound_tasks = bound_tasks
+
+    def _prediction_requests(
+        self, data: Data, task: TaskNames, options: Mapping[str, Option]
+    ) -> list[inference.Request]:
+        stats = TruncationStats()
+        requests = inference.prediction_requests(*self._read(data, task), stats, options)
+        stats.warn()
+        return requests
+
+    def _text_requests(
+        self, data: Data, task: TaskNames, options: Mapping[str, Option]
+    ) -> list[inference.TextRequest]:
+        stats = TruncationStats()
+        requests = inference.text_requests(*self._read(data, task), stats, options)
+        stats.warn()
+        return requests
+
+    def _read(self, data: Data, task: TaskNames) -> tuple[list[Row], list[BoundTask]]:
+        """The rows, and each one's task."""
+        rows, names = self._read_with_names(data, task)
+        return rows, self._bind(names)
+
+    def _bind(self, names: Sequence[str]) -> list[BoundTask]:
+        """Each name is looked up once, in case another thread replaces its task meanwhile."""
+        bound_tasks = {name: self.bound_task(name) for name in dict.fromkeys(names)}
+        return [bound_tasks[name] for name in names]
+
+    def _read_with_names(self, data: Data, task: TaskNames) -> tuple[list[Row], list[str]]:
         if task is None or isinstance(task, str):
-            name = self._name(task)
-            rows = read_rows(data, self.bound_task(name).task.columns)
+            name = self._task_name(task)
+            rows = read_rows(data, self.get_task(name).columns)
             return rows, [name] * len(rows)
         if not isinstance(task, Iterable) or isinstance(task, Mapping | set):
             raise SoftpromptError(
                 f"task must be a name or a list of names, but is {short_repr(task)}."
             )
         names = list(task)
-        columns = {column for name in names for column in self.bound_task(name).task.columns}
+        columns = {column for name in names for column in self.get_task(name).columns}
         rows = read_rows(data, list(columns))
         if len(names) != len(rows):
             raise SoftpromptError(
@@ -330,14 +439,22 @@ class PromptModel(nn.Module):
             )
         return rows, names
 
-    def _name(self, task: str | None) -> str:
-        if task is None and len(self._bound_tasks) != 1:
+    def _task_name(self, task: str | None) -> str:
+        if task is not None:
+            return task
+        names = list(self._bound_tasks)
+        if len(names) != 1:
             raise SoftpromptError(
-                f"Say which task with task=. The model has: {format_list(self.tasks)}."
+                f"Say which task with task=. The model has: {format_list(names)}."
             )
-        return next(iter(self._bound_tasks)) if task is None else task
+        return names[0]
 
 
-def _key(name: str) -> str:
+def embed_sentences(texts: Sequence[str], embedder: str = EMBEDDER) -> np.ndarray:
+    """Return a unit vector for each text, as `[texts, width]`, from the named sentence encoder."""
+    return embed(embedder, texts)
+
+
+def _module_key(name: str) -> str:
     """A task's name as one that `nn.ModuleDict` accepts."""
     return "task:" + name.replace("%", "%25").replace(".", "%2E")

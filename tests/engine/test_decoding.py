@@ -1,60 +1,133 @@
 """Generation against transformers' own."""
 
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
 from mixed import METHODS, loaded
 from plain import Plain
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from softprompt import engine
+from softprompt import engine, inference
 from softprompt.tasks import GenerationOptions, TruncationStats
 
+NAMES = [f"echo/{method}" for method in METHODS]
+TEXTS = [*tiny.TEXTS, tiny.TEXTS[0]]
 
-def requests_for(model, names, texts, options, eos_ids):
-    return [
-        engine.GenerationRequest(
-            engine.ModelInput(
-                bound_task.prompt(),
-                *bound_task.renderer.encode_for_generation([text], [""], TruncationStats(), 8),
-            ),
-            GenerationOptions.parse(options),
-            eos_ids,
-        )
-        for bound_task, text in zip(map(model.bound_task, names), texts, strict=True)
-    ]
+
+def generation_request(model, name, text, options, **changes):
+    bound_task = model.bound_task(name)
+    [request] = inference.text_requests([text], [bound_task], TruncationStats(), options)
+    return replace(request.generation, **changes)
 
 
 @torch.no_grad()
-def assert_generates_alike(family, options):
+def generate(model, requests, steps_between_arrivals=0):
+    """Each request's new tokens. They join one batch together, or one after another."""
+    groups = [engine.SequenceGroup(request) for request in requests]
+    arrivals = [[group] for group in groups] if steps_between_arrivals else [groups]
+    batch = engine.PackedDecodeBatch(model.runner)
+    running = []
+
+    def step():
+        if not all(group.finished for group in running):
+            engine.choose_next_tokens(*batch.decode())
+            batch.update()
+
+    for joining in arrivals:
+        widths = torch.tensor([group.num_beams for group in joining])
+        engine.choose_next_tokens(joining, batch.prefill(joining).repeat_interleave(widths, 0))
+        batch.update()
+        running += joining
+        for _ in range(steps_between_arrivals):
+            step()
+    while not all(group.finished for group in groups):
+        step()
+    return [group.output_ids for group in groups]
+
+
+@torch.no_grad()
+def assert_generates_alike(family, options_of_rows):
     model = loaded(family)
-    names = [f"echo/{method}" for method in METHODS]
-    texts = [*tiny.TEXTS, tiny.TEXTS[0]]
-    options = {"max_new_tokens": 8, **options}
+    options_of_rows = [{"max_new_tokens": 8, **options} for options in options_of_rows]
+    rows = list(zip(NAMES, TEXTS, options_of_rows, strict=True))
     # A random model never ends by itself, so tokens that it does write serve as the ends.
-    free = engine.generate(model.runner, requests_for(model, names, texts, options, (2,)), str)
+    free = generate(model, [generation_request(model, *row) for row in rows])
     eos_ids = tuple({free[0][-1], free[3][len(free[3]) // 2]})
-    requests = requests_for(model, names, texts, options, eos_ids)
+    requests = [generation_request(model, *row, eos_ids=eos_ids) for row in rows]
     expected = [
         Plain(model, name).generate(request.row.example, eos_ids, **options)
-        for name, request in zip(names, requests, strict=True)
+        for (name, _, options), request in zip(rows, requests, strict=True)
     ]
-    assert engine.generate(model.runner, requests, str) == expected
+    assert generate(model, requests) == expected
+    assert generate(model, requests, steps_between_arrivals=2) == expected
 
 
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("family", [*tiny.DECODERS, *tiny.ENCODER_DECODERS])
 def test_generation_token_for_token(family, beams):
-    assert_generates_alike(family, {"num_beams": beams})
+    assert_generates_alike(family, [{"num_beams": beams}] * len(NAMES))
 
 
+@pytest.mark.parametrize("family", ["bart", "gpt2"])
 @pytest.mark.parametrize(
-    "options",
+    "options_of_rows",
     [
-        {"num_beams": 4, "length_penalty": 2.0},
-        {"num_beams": 2, "length_penalty": 0.0, "early_stopping": True},
-        {"num_beams": 3, "no_repeat_ngram_size": 2, "min_new_tokens": 4},
-        {"repetition_penalty": 1.7, "max_new_tokens": 40},
+        [
+            {"no_repeat_ngram_size": 1, "max_new_tokens": 12},
+            {"repetition_penalty": 0.6},
+            {"no_repeat_ngram_size": 3, "repetition_penalty": 0.3, "max_new_tokens": 20},
+            {"min_new_tokens": 7},
+            {"repetition_penalty": 1.7, "max_new_tokens": 40},
+            {"no_repeat_ngram_size": 50},
+        ],
+        [
+            {"num_beams": 4, "length_penalty": 2.0},
+            {"num_beams": 2, "length_penalty": 0.0, "early_stopping": True},
+            {"num_beams": 3, "repetition_penalty": 1.5, "max_new_tokens": 20},
+            {"num_beams": 3, "no_repeat_ngram_size": 2, "min_new_tokens": 6},
+            {},
+            {"num_beams": 4, "length_penalty": -1.0},
+        ],
     ],
 )
-def test_generation_options(options):
-    assert_generates_alike("bart", options)
+def test_each_row_of_a_batch_has_its_own_options(family, options_of_rows):
+    assert_generates_alike(family, options_of_rows)
+
+
+def test_a_row_samples_the_same_alone_and_among_others():
+    model = loaded("llama")
+    options_of_rows = [
+        {"top_k": 3},
+        {"top_p": 0.3},
+        {},
+        {"temperature": 2.0},
+        {"top_k": 40, "top_p": 0.9, "repetition_penalty": 1.3},
+        {"num_beams": 2},
+    ]
+    requests = [
+        generation_request(model, name, text, {"max_new_tokens": 6, "seed": 1, **options})
+        for name, text, options in zip(NAMES, TEXTS, options_of_rows, strict=True)
+    ]
+    alone = [generate(model, [request])[0] for request in requests]
+    assert generate(model, requests) == generate(model, requests, 1) == alone
+
+
+def test_top_k_and_top_p_allow_the_tokens_that_transformers_allows():
+    request = generation_request(loaded("gpt2"), NAMES[0], "a", {})
+    logits = torch.linspace(0, 1, 12)[None]
+    cases = [(3, 1.0), (0, 0.5), (8, 0.6), (0, 1.0), (99, 0.0)]
+    groups = []
+    for top_k, top_p in cases:
+        options = GenerationOptions(do_sample=True, top_k=top_k, top_p=top_p)
+        groups += [
+            engine.SequenceGroup(replace(request, options=options, seed=n)) for n in range(150)
+        ]
+    engine.choose_next_tokens(groups, logits.repeat(len(groups), 1))
+    for top_k, top_p in cases:
+        allowed = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, logits))
+        drawn = {
+            g.beams[0][0] for g in groups if (g.options.top_k, g.options.top_p) == (top_k, top_p)
+        }
+        assert drawn == set(allowed[0].isfinite().nonzero().flatten().tolist())

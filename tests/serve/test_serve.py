@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,8 +20,7 @@ from server import serving
 import softprompt as sp
 from softprompt import engine
 from softprompt.cli import main
-from softprompt.engine import decoding
-from softprompt.serve import Limits, access
+from softprompt.serve import Limits, access, http_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 LONG = {"task": "echo", "rows": ["a"], "options": {"min_new_tokens": 100, "max_new_tokens": 100}}
@@ -65,15 +65,16 @@ def port(model):
 @pytest.fixture
 def steps(monkeypatch):
     """Holds each step of decoding until it is allowed, and notes how many rows it has."""
-    step, gate = decoding._step, threading.Semaphore(0)
+    step, gate = engine.PackedDecodeBatch.decode, threading.Semaphore(0)
     gate.sizes = []
 
-    def held(backbone, cohorts):
-        gate.sizes.append(sum(len(cohort.searches) for cohort in cohorts))
+    def held(batch):
+        groups, logits = step(batch)
+        gate.sizes.append(len(groups))
         gate.acquire()
-        step(backbone, cohorts)
+        return groups, logits
 
-    monkeypatch.setattr(decoding, "_step", held)
+    monkeypatch.setattr(engine.PackedDecodeBatch, "decode", held)
     yield gate
     gate.release(10**4)
 
@@ -160,6 +161,8 @@ def test_a_full_queue_refuses_at_once(port, steps):
         ("/predict", {"task": "mood", "rows": ["\ud800"]}, 400, "surrogate|string"),
         ("/predict", b"{", 400, "JSON"),
         ("/predict", {**LONG, "options": {"colour": 1}}, 400, "colour"),
+        ("/predict", {**LONG, "options": {"stop_strings": "\ud83d"}}, 400, "surrogate"),
+        ("/predict", {**LONG, "options": {"temperature": 10**400}}, 400, "temperature"),
         ("/predict", {"task": "mood", "rows": ["a" * 10_000]}, 413, "10,000"),
         ("/predict", {"task": "mood", "rows": ["a"] * 9}, 413, "9 rows"),
         ("/predict", {"task": "mood", "rows": ["a " * 200]}, 413, "160 tokens"),
@@ -205,6 +208,34 @@ def test_the_openai_client(model, port):
 def test_a_stalled_body_is_given_up_on(port, monkeypatch):
     monkeypatch.setattr(access, "BODY_SECONDS", 0.05)
     assert call(port, "/predict", b"{", **{"Content-Length": "99"})[0] == 408
+
+
+def test_a_client_that_stops_reading_is_dropped(model, monkeypatch):
+    monkeypatch.setattr(http_server, "STALLED_READER_SECONDS", 0.05)
+    body = json.dumps({"model": "mood", "prompt": "a", "n": 256, "stream": True}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        with serving(model, send_buffer_bytes=1024) as port:
+            client.connect(("127.0.0.1", port))
+            client.sendall(head + b"\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
+            assert client.recv(12) == b"HTTP/1.1 200"
+        # The server has shut down, without having sent the whole stream.
+        assert b"[DONE]" not in client.makefile("rb").read()
+
+
+def test_a_trainable_encoder_is_served_without_dropout():
+    class WithDropout(sp.PromptTuning):
+        def forward(self):
+            embeddings = super().forward().embeddings
+            return sp.Prompt(torch.nn.functional.dropout(embeddings, 0.5, self.training))
+
+    model = tiny.model("gpt2").train()
+    model.add_task("mood", tiny.MOOD, WithDropout(3))
+    with serving(model) as port:
+        _, reply = call(port, "/predict", {"task": "mood", "rows": ["a cat"]})
+    [expected] = model.eval().predict_proba(["a cat"])
+    assert reply["results"][0]["probabilities"] == pytest.approx(expected, abs=1e-6)
 
 
 def test_who_may_ask(model, port):

@@ -2,19 +2,26 @@
 
 import os
 import signal
-import socket
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from softprompt.cli import options
 from softprompt.cli.common import open_backbone
 from softprompt.cli.console import say
-from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
-from softprompt.files.identity import Identity
-from softprompt.files.prompt_file import PromptFile, prompt_paths
-from softprompt.model import PromptModel
+from softprompt.errors import (
+    SoftpromptError,
+    format_list,
+    missing_packages,
+    require_count,
+    short_repr,
+)
+
+if TYPE_CHECKING:
+    from softprompt.model import PromptModel
 
 KEY_VARIABLE = "SOFTPROMPT_API_KEY"
 
@@ -36,67 +43,54 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     try:
-        import uvicorn
-
-        from softprompt.serve import Limits, access, create_app
+        from softprompt.serve import Limits, access, create_app, http_server
     except ImportError as error:
+        raise missing_packages("Serving", "fastapi", "uvicorn") from error
+    host = arguments.host
+    api_key = arguments.api_key or os.environ.get(KEY_VARIABLE) or None
+    if api_key is None and not access.is_loopback(host):
         raise SoftpromptError(
-            f"Serving needs {error.name}. Install the extra: pip install '.[serve]'."
-        ) from error
-    host, key = arguments.host, arguments.api_key or os.environ.get(KEY_VARIABLE) or None
-    if key is None and not access.is_loopback(host):
-        raise SoftpromptError(
-            f"Other machines could reach {short_repr(host)}, so it needs an API key. Set {KEY_VARIABLE}."
+            f"Other machines could reach {short_repr(host)}, so it needs an API key. "
+            f"Set {KEY_VARIABLE}."
         )
-    given = {name: getattr(arguments, f"max_{name}") for name in vars(Limits())}
+    given = {field.name: getattr(arguments, f"max_{field.name}") for field in fields(Limits)}
     limits = Limits(**{name: value for name, value in given.items() if value is not None})
-    with _bind(host, require_count("--port", arguments.port, 0, 65535)) as listener:
-        model, skipped = _load(arguments)
-        app = create_app(model, key, limits, skipped)
+    # The port is taken before the model loads, so that one in use is found at once.
+    with http_server.bind(host, require_count("--port", arguments.port, 0, 65535)) as listener:
+        model, num_skipped = _load_folder(arguments)
+        app = create_app(model, api_key, limits, num_skipped)
         listener.listen(2048)
         address = f"[{host}]" if ":" in host else host
         say(f"Serving {format_list(model.tasks)} at http://{address}:{listener.getsockname()[1]}")
         # uvicorn finishes what it has accepted, and then passes the signal on to this handler.
         signal.signal(signal.SIGTERM, lambda *_: None)
-        config = uvicorn.Config(app, log_level="warning", proxy_headers=False, ws="none")
-        uvicorn.Server(config).run([listener])
+        http_server.create_server(app).run([listener])
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found at once."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            "127.0.0.1" if host == "localhost" else host, port, type=socket.SOCK_STREAM
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise SoftpromptError(
-            f"Can't listen on {host}, port {port}: {error.strerror}. Choose another."
-        ) from error
-    return listener
+def _load_folder(arguments: Namespace) -> tuple["PromptModel", int]:
+    """The model with a task for each usable file, and the number of files that were skipped.
 
+    Each task is named after its file, since two files can't share that name.
+    """
+    from softprompt.files.prompt_file import PromptFile, prompt_paths
 
-def _load(arguments: Namespace) -> tuple[PromptModel, int]:
-    """Each task is named after its file, since two files can't share that name."""
     folder: Path = arguments.folder
     paths = prompt_paths(folder)
-    backbones: dict[Path, Identity] = {}
+    backbone_names: dict[Path, str] = {}
     for path in paths:
         try:
-            backbones[path] = PromptFile.read(path).backbone
+            backbone_names[path] = PromptFile.read(path).backbone.name
         except SoftpromptError as error:
             say(f"Skipped: {error}")
-    if not backbones:
+    if not backbone_names:
         raise SoftpromptError(
             f"Expected a folder of .safetensors prompt files, but {folder} has none."
         )
-    [(name, _)] = Counter(backbone.name for backbone in backbones.values()).most_common(1)
-    model = open_backbone(name, folder, arguments)
-    for path in backbones:
+    [(commonest_name, _)] = Counter(backbone_names.values()).most_common(1)
+    model = open_backbone(commonest_name, folder, arguments)
+    for path in backbone_names:
         try:
-            _try_out(model, model.load_task(path, path.stem), path)
+            _load_and_warm_up(model, path)
         except SoftpromptError as error:
             say(f"Skipped: {error}")
     if not model.tasks:
@@ -104,8 +98,9 @@ def _load(arguments: Namespace) -> tuple[PromptModel, int]:
     return model, len(paths) - len(model.tasks)
 
 
-def _try_out(model: PromptModel, name: str, path: Path) -> None:
-    """Finite tensors can still overflow. This also caches the task's opening."""
+def _load_and_warm_up(model: "PromptModel", path: Path) -> None:
+    """Finite tensors can still overflow, which one row shows. It also fills the prefix cache."""
+    name = model.load_task(path, path.stem)
     try:
         model.predict([model.tasks[name].sample_row()], name, max_new_tokens=1, min_new_tokens=0)
     except SoftpromptError as error:

@@ -2,28 +2,29 @@
 
 from softprompt.engine.backends import deterministic
 from softprompt.engine.batching import TokenCounter, batches, count_tokens, split, split_rows
-from softprompt.engine.decoding import Scheduler, generate
+from softprompt.engine.decoding import DecodeBatch, PackedDecodeBatch
 from softprompt.engine.loading import load, wrap
 from softprompt.engine.packed_runner import PackedRunner
 from softprompt.engine.padded_runner import PaddedRunner
 from softprompt.engine.runner import ModelInput, ModelRunner
-from softprompt.engine.sampling import Decode, GenerationRequest, SequenceGroup
+from softprompt.engine.sampling import choose_next_tokens
 from softprompt.engine.scoring import losses, scores
+from softprompt.engine.sequence import GenerationRequest, SequenceGroup
 
 __all__ = [
-    "Decode",
+    "DecodeBatch",
     "GenerationRequest",
     "ModelInput",
     "ModelRunner",
+    "PackedDecodeBatch",
     "PackedRunner",
     "PaddedRunner",
-    "Scheduler",
     "SequenceGroup",
     "TokenCounter",
     "batches",
+    "choose_next_tokens",
     "count_tokens",
     "deterministic",
-    "generate",
     "load",
     "losses",
     "scores",

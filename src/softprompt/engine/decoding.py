@@ -1,161 +1,124 @@
-"""Generate for many rows at once: finished rows leave the batch, and waiting rows join it."""
+"""The running batch of generation, which rows may join and leave between any two steps."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from softprompt.engine.attention import AttentionMetadata, ForwardContext
-from softprompt.engine.kv_cache import KVCache, KVCaches
-from softprompt.engine.runner import ModelRunner
-from softprompt.engine.sampling import Decode, GenerationRequest, SequenceGroup, advance
-from softprompt.engine.batching import batches
+from softprompt.engine.kv_cache import CacheLayout, KVCache
+from softprompt.engine.packed_runner import PackedRunner, Prefill
+from softprompt.engine.sequence import SequenceGroup
 from softprompt.errors import overflow
-from softprompt.tasks import TokenIds
 
 
-@dataclass
-class DecodeBatch:
-    """Rows that joined together, with the same options and inputs of like length."""
+class DecodeBatch(Protocol):
+    """All that the scheduler asks of a model to generate. It holds the running rows' state."""
 
-    searches: list[SequenceGroup]
-    caches: dict[str, KVCache]
-    logits: Tensor  # [rows, beams, vocabulary]
+    def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
+        """Read the groups' inputs, and return their first tokens' `[groups, vocabulary]` logits.
 
-    def advance(self) -> None:
-        if self.logits[..., 0].isnan().any():
+        They join the batch at the next `update`. If this fails, the batch is as it was.
+        """
+
+    def decode(self) -> tuple[list[SequenceGroup], Tensor]:
+        """Read every beam's newest token. Return the groups, and `[beams, vocabulary]` logits."""
+
+    def update(self) -> None:
+        """Drop the groups that have finished, and take in those that were just prefilled."""
+
+
+class PackedDecodeBatch:
+    """Prefills rows as a forest, and decodes all of them in one pass, whenever they joined.
+
+    Rows share a KV cache, and so a call of attention, whatever their tasks and sampling options.
+    Only their number of beams, or a length of another order, sets them apart.
+    """
+
+    def __init__(self, runner: PackedRunner) -> None:
+        self._runner = runner
+        self._buckets: dict[tuple[int, int, int], _Bucket] = {}
+        self._joining: list[tuple[Sequence[SequenceGroup], Prefill]] = []
+
+    def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
+        needs_cache = any(group.options.max_new_tokens > 1 for group in groups)
+        rows = [group.request.row for group in groups]
+        prefill = self._runner.prefill(rows, keep_keys=needs_cache)
+        # A NaN spreads through a forest's shared tiles, so none of these rows can be trusted.
+        if prefill.logits[:, 0].isnan().any():
             raise overflow()
-        if (parents := advance(self.searches, self.logits)) is not None:
-            for cache in self.caches.values():
-                cache.reorder(parents)
+        self._joining.append((groups, prefill))
+        return prefill.logits
 
-    def keep_unanswered(self) -> bool:
-        """Drop the rows that have ended or were cancelled, and say whether any are left."""
-        live = [search.answer is None for search in self.searches]
-        rows = sum(live)
-        holes = [index for index in range(rows) if not live[index]]
-        fillers = [index for index in range(rows, len(live)) if live[index]]
-        for cache in self.caches.values() if rows < len(live) else ():
-            cache.shrink(rows, holes, fillers)
+    def decode(self) -> tuple[list[SequenceGroup], Tensor]:
+        buckets = list(self._buckets.values())
+        groups: list[SequenceGroup] = []
+        token_ids: list[int] = []
+        for bucket in buckets:
+            start = len(token_ids)
+            groups += bucket.groups
+            token_ids += [beam[-1] for group in bucket.groups for beam in group.beams]
+            parents = [group.parents for group in bucket.groups]
+            for cache in bucket.caches.values():
+                cache.reorder_beams(parents)
+                cache.begin_step(slice(start, len(token_ids)))
+        positions = [bucket.caches["decoder"].query_positions.flatten() for bucket in buckets]
+        layouts = {
+            site: CacheLayout([bucket.caches[site] for bucket in buckets])
+            for site in buckets[0].caches
+        }
+        return groups, self._runner.decode(token_ids, torch.cat(positions), layouts)
+
+    def update(self) -> None:
+        for key, bucket in list(self._buckets.items()):
+            if all(group.finished for group in bucket.groups):
+                del self._buckets[key]
+            else:
+                bucket.drop_finished()
+        while self._joining:
+            self._join(*self._joining.pop(0))
+
+    def _join(self, groups: Sequence[SequenceGroup], prefill: Prefill) -> None:
+        members: dict[tuple[int, int, int], list[int]] = {}
+        for index, group in enumerate(groups):
+            if not group.finished:
+                members.setdefault(_bucket_key(group), []).append(index)
+        for key, indices in members.items():
+            if key not in self._buckets:
+                self._buckets[key] = _Bucket(groups[indices[0]].num_beams, list(prefill.key_values))
+            self._buckets[key].add(groups, prefill, indices)
+
+
+def _bucket_key(group: SequenceGroup) -> tuple[int, int, int]:
+    """Rows of a bucket are padded to the longest, so lengths are grouped by powers of two."""
+    input_length = max(len(group.request.row.example.tokens), 64)
+    output_length = max(group.options.max_new_tokens, 128)
+    return group.num_beams, input_length.bit_length(), output_length.bit_length()
+
+
+class _Bucket:
+    """Rows that share a KV cache at each attention site. `groups` is in the caches' order."""
+
+    def __init__(self, num_beams: int, sites: Sequence[str]) -> None:
+        self.groups: list[SequenceGroup] = []
+        self.caches = {site: KVCache(num_beams, grows=site == "decoder") for site in sites}
+
+    def add(self, groups: Sequence[SequenceGroup], prefill: Prefill, indices: list[int]) -> None:
+        for site, cache in self.caches.items():
+            key_index = [prefill.key_index[site][index] for index in indices]
+            cache.add_rows(prefill.key_values[site], key_index)
+        self.groups += [groups[index] for index in indices]
+
+    def drop_finished(self) -> None:
+        """Move the last rows into the places of those that have finished, which copies least."""
+        finished = [group.finished for group in self.groups]
+        num_kept = finished.count(False)
+        if num_kept == len(self.groups):
+            return
+        holes = [row for row in range(num_kept) if finished[row]]
+        fillers = [row for row in range(num_kept, len(finished)) if not finished[row]]
+        for cache in self.caches.values():
+            cache.remove_rows(num_kept, holes, fillers)
         for hole, filler in zip(holes, fillers, strict=True):
-            self.searches[hole] = self.searches[filler]
-        del self.searches[rows:]
-        return rows > 0
-
-
-class Scheduler:
-    """A running batch, which rows may join between any two steps."""
-
-    def __init__(self, runner: ModelRunner, decode: Decode) -> None:
-        self._backbone, self._decode = runner, decode
-        self._most_keys = runner.max_cache_tokens()
-        self._waiting: deque[SequenceGroup] = deque()
-        self._cohorts: list[DecodeBatch] = []
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting or self._cohorts)
-
-    def add(self, requests: Sequence[GenerationRequest]) -> list[SequenceGroup]:
-        forced = len(self._backbone.spec.decoder_start_ids[1:])
-        searches = [SequenceGroup(request, self._decode, forced) for request in requests]
-        self._waiting += sorted(searches, key=_footprint)
-        return searches
-
-    def step(self) -> None:
-        """Give every running row its next token, after admitting those that there is room for."""
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.keep_unanswered()]
-        if self._cohorts:
-            _step(self._backbone, self._cohorts)
-        self._cohorts += _start(self._backbone, self._admit())
-        for cohort in self._cohorts:
-            cohort.advance()
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.keep_unanswered()]
-
-    def _admit(self) -> list[SequenceGroup]:
-        most_beams, most_keys = self._backbone.max_batch_tokens // 16, self._most_keys
-        live = [search for cohort in self._cohorts for search in cohort.searches]
-        beams, keys = sum(len(search.beams) for search in live), sum(map(_footprint, live))
-        joining: list[SequenceGroup] = []
-        # Joining costs a pass of its own, so wait until there is room for many, or for all.
-        if (beams > most_beams // 2 and beams + len(self._waiting) > most_beams) or (
-            keys > most_keys // 2 and len(self._waiting) > 8
-        ):
-            return joining
-        while self._waiting and beams < most_beams:
-            # Further samples of a row may overdraw, since they then share its reading.
-            repeats = bool(joining) and joining[-1].request.row == self._waiting[0].request.row
-            if keys >= most_keys * (1 + repeats):
-                break
-            if (search := self._waiting.popleft()).answer is None:
-                joining.append(search)
-                beams, keys = beams + len(search.beams), keys + _footprint(search)
-        return joining
-
-
-def generate(
-    runner: ModelRunner, requests: Sequence[GenerationRequest], decode: Decode
-) -> list[TokenIds]:
-    """Each request's new tokens, with its end token if it reached one."""
-    decoding = Scheduler(runner, decode)
-    searches = decoding.add(requests)
-    while decoding.busy:
-        decoding.step()
-    return [search.answer or () for search in searches]
-
-
-def _footprint(search: SequenceGroup) -> int:
-    """How many keys a row may come to hold."""
-    options = search.request.options
-    return len(search.request.row.example.tokens) + options.num_beams * options.max_new_tokens
-
-
-def _start(runner: ModelRunner, joining: list[SequenceGroup]) -> Iterator[DecodeBatch]:
-    """Read the rows' inputs as a forest, and give each row the keys that its last token saw."""
-    rows = [search.request.row for search in joining]
-    for batch in batches(runner, rows):
-        searches = [joining[index] for index in batch]
-        goes_on = any(search.request.options.max_new_tokens > 1 for search in searches)
-        prefill = runner.prefill([rows[index] for index in batch], goes_on)
-        for members in _alike(searches):
-            beams, caches = searches[members[0]].request.options.num_beams, {}
-            for site, keys in prefill.key_values.items():
-                seen = [prefill.key_index[site][index] for index in members]
-                caches[site] = KVCache(keys, seen, beams, grows=site == "decoder")
-            first = prefill.logits[members][:, None].expand(-1, beams, -1)
-            yield DecodeBatch([searches[index] for index in members], caches, first)
-
-
-def _alike(searches: list[SequenceGroup]) -> Iterator[list[int]]:
-    groups: dict[object, list[int]] = {}
-    for index, search in enumerate(searches):
-        request = search.request
-        size = max(len(request.row.example.tokens), 64).bit_length()
-        groups.setdefault((request.options, request.eos_ids, size), []).append(index)
-    return iter(groups.values())
-
-
-def _step(runner: ModelRunner, cohorts: list[DecodeBatch]) -> None:
-    """Run every beam's newest token in one pass."""
-    stack = runner.stacks[-1]
-    tokens: list[int] = []
-    for cohort in cohorts:
-        start = len(tokens)
-        tokens += [beam[-1] for search in cohort.searches for beam in search.beams]
-        for cache in cohort.caches.values():
-            cache.step(slice(start, len(tokens)))
-    positions = torch.cat([c.caches["decoder"].query_positions.flatten() for c in cohorts])
-    plans = {
-        site: AttentionMetadata(KVCaches([c.caches[site] for c in cohorts])) for site in stack.sites
-    }
-    embeddings = stack.embed(tokens)
-    # The encoder's keys are cached, but the layers still want something to project.
-    memory = embeddings.new_zeros(1, runner.stacks[0].hidden) if "cross" in plans else None
-    logits = runner.head(
-        stack(embeddings, positions.to(stack.device), ForwardContext(plans), memory)
-    )
-    for cohort in cohorts:
-        own = logits[cohort.caches["decoder"].tokens]
-        cohort.logits = own.unflatten(0, (len(cohort.searches), -1))
+            self.groups[hole] = self.groups[filler]
+        del self.groups[num_kept:]

@@ -5,88 +5,176 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from softprompt.engine.attention import concat_groups
 from softprompt.engine.forest import Array
 from softprompt.engine.packing import KeyValues
-from softprompt.engine.tiles import padded_ranges
 from softprompt.engine.transfer import to_device
+
+MIN_SPARE_STEPS = 16
+"""A cache that grows makes room for at least this many tokens at a time."""
 
 
 class KVCache:
-    """One attention site's keys for some rows, as a dense batch that attention reads in place.
+    """One attention site's keys and values, as a left-padded batch that attention reads in place.
 
-    A row's beams all append to the one row, and `visible` says which keys are whose. So beams
-    share their input, and reordering them moves a mask instead of the keys.
+    Every row ends at the same column, so a step writes one slice. A row that joins later is
+    written so as to end there too, and `visible` masks the padding before it.
+
+    A row's beams all append to the one row, and `visible` also says which keys are whose. So
+    beams share their input, and reordering them moves a mask instead of the keys.
+
+    Args:
+        num_beams: The same for every row.
+        grows: Whether each step adds keys, as in self-attention but not in cross-attention.
     """
 
-    def __init__(self, keys: KeyValues, seen: list[Array], beams: int, grows: bool) -> None:
-        assert keys.layers is not None
-        device = keys.layers[0][0].device
-        lengths = np.array([len(row) for row in seen])
-        slots, real = padded_ranges(np.cumsum(lengths) - lengths, lengths)
-        index = np.concatenate(seen)[slots]
+    def __init__(self, num_beams: int, grows: bool) -> None:
+        self.num_beams = num_beams
         self.grows = grows
-        self.visible = to_device(real, device)[:, None].repeat(1, beams, 1)
-        self.key_positions = to_device(keys.positions[index], device)
-        self.query_positions = self.key_positions[:, -1:].repeat(1, beams)
-        self.tokens = slice(0)
-        """Where these rows are in the pass."""
-        picked = to_device(index, device)
-        self._stores = [
-            states[picked.to(states.device)].transpose(1, 2).contiguous()
-            for pair in keys.layers
-            for states in pair
-        ]
+        self.token_slice = slice(0)
+        """Where these rows' beams are among the tokens of the current step."""
+        self._lengths = np.zeros(0, np.int64)  # [rows]: the columns that each row has.
+        self._end = 0  # The column after every row's last.
+        # These have spare rows and columns. `_states` holds each layer's keys, then its values.
+        self._states: list[Tensor] = []  # Each [rows, heads, columns, head_size].
+        self._visible = torch.empty(0, num_beams, 0, dtype=torch.bool)  # [rows, beams, columns]
+        self._positions = torch.empty(0, 0, dtype=torch.long)  # [rows, columns]
 
-    def step(self, tokens: slice) -> None:
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    @property
+    def visible(self) -> Tensor:
+        """`[rows, beams, keys]`: which keys each beam attends to."""
+        return self._visible[: len(self), :, self._columns]
+
+    @property
+    def key_positions(self) -> Tensor:
+        """`[rows, keys]`"""
+        return self._positions[: len(self), self._columns]
+
+    @property
+    def query_positions(self) -> Tensor:
+        """`[rows, beams]`: the position of the newest token."""
+        return self._positions[: len(self), self._end - 1, None].expand(-1, self.num_beams)
+
+    @property
+    def _columns(self) -> slice:
+        """Those that any row uses."""
+        return slice(self._end - int(self._lengths.max(initial=0)), self._end)
+
+    def add_rows(self, source: KeyValues, key_index: Sequence[Array]) -> None:
+        """Add a row for each entry of `key_index`, which lists its keys among those of a pass."""
+        assert source.layers is not None
+        sources = [states for layer in source.layers for states in layer]  # [keys, heads, size]
+        lengths = np.array([len(keys) for keys in key_index])
+        width = int(lengths.max())
+        rows = slice(len(self), len(self) + len(key_index))
+        if not self._states:
+            self._states = [s.new_empty(0, s.shape[1], 0, s.shape[2]) for s in sources]
+            self._visible = self._visible.to(sources[0].device)
+            self._positions = self._positions.to(sources[0].device)
+            self._reallocate(rows.stop, width)
+        elif rows.stop > len(self._positions) or width > self._end:
+            # Where rows have joined late more will, so leave room to copy the cache seldom.
+            self._reallocate(rows.stop * 3 // 2, width * 5 // 4)
+
+        # Padding repeats the row's first key: a mask hides a finite value, but not a NaN.
+        is_real = np.arange(width) >= width - lengths[:, None]  # [new rows, width]
+        index = np.stack([np.full(width, keys[0]) for keys in key_index])  # [new rows, width]
+        index[is_real] = np.concatenate(key_index)
+        columns = slice(self._end - width, self._end)
+        device = self._positions.device
+        self._visible[rows] = False
+        self._visible[rows, :, columns] = to_device(is_real, device)[:, None]
+        self._positions[rows] = 0
+        self._positions[rows, columns] = to_device(source.positions[index], device)
+        device_index = to_device(index, device)
+        for states, new_states in zip(self._states, sources, strict=True):
+            states[rows, :, : columns.start] = 0  # The row that was here may have left a NaN.
+            picked = new_states[device_index.to(new_states.device)]
+            states[rows, :, columns] = picked.transpose(1, 2)
+        self._lengths = np.concatenate([self._lengths, lengths])
+
+    def remove_rows(self, num_kept: int, holes: list[int], fillers: list[int]) -> None:
+        """Keep the first `num_kept` rows, after moving the `fillers` into the `holes`."""
+        if holes:
+            for tensor in (self._visible, self._positions, *self._states):
+                tensor[holes] = tensor[fillers]
+            self._lengths[holes] = self._lengths[fillers]
+        self._lengths = self._lengths[:num_kept]
+        # The budget counts only the rows that are left, so most of the rest is given back.
+        if len(self._positions) > 4 * num_kept:
+            self._reallocate(num_kept * 3 // 2)
+
+    def reorder_beams(self, parents: Sequence[Sequence[int]]) -> None:
+        """Give each beam its parent's keys. `parents` is `[rows, beams]`."""
+        if self.grows and self.num_beams > 1:
+            visible = self.visible
+            index = to_device(parents, visible.device)[..., None].expand_as(visible)
+            visible.copy_(visible.gather(1, index))
+
+    def begin_step(self, token_slice: slice) -> None:
         """Make room for one more token on each beam."""
-        self.tokens = tokens
+        self.token_slice = token_slice
         if not self.grows:
             return
-        rows, beams, used = self.visible.shape
-        self.query_positions = self.query_positions + 1
-        own = torch.eye(beams, dtype=torch.bool, device=self.visible.device).expand(rows, -1, -1)
-        self.visible = torch.cat([self.visible, own], 2)
-        self.key_positions = torch.cat([self.key_positions, self.query_positions], 1)
-        if used + beams > self._stores[0].shape[2]:
-            for index, store in enumerate(self._stores):
-                self._stores[index] = F.pad(store, (0, 0, 0, max(16 * beams, used // 2)))
+        if self._end + self.num_beams > self._positions.shape[1]:
+            self._reallocate(min(len(self._positions), len(self) * 3 // 2))
+        columns = slice(self._end, self._end + self.num_beams)
+        self._positions[: len(self), columns] = self.query_positions + 1
+        self._visible[: len(self), :, columns] = torch.eye(
+            self.num_beams, dtype=torch.bool, device=self._visible.device
+        )
+        self._end = columns.stop
+        self._lengths += self.num_beams
 
     def gather(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        rows, beams, used = self.visible.shape
-
-        def own(states: Tensor) -> Tensor:
-            return states[self.tokens].unflatten(0, (rows, beams)).transpose(1, 2)
-
-        keys, values = (store[:, :, :used] for store in self._stores[2 * layer : 2 * layer + 2])
+        """Store the step's `[tokens, heads, size]` keys and values, and return what attends."""
+        columns = self._columns
+        keys = self._states[2 * layer][: len(self), :, columns]
+        values = self._states[2 * layer + 1][: len(self), :, columns]
         if self.grows:
-            keys[:, :, -beams:], values[:, :, -beams:] = own(key), own(value)
-        return own(query), keys, values
+            keys[:, :, -self.num_beams :] = self._as_batch(key)
+            values[:, :, -self.num_beams :] = self._as_batch(value)
+        return self._as_batch(query), keys, values
 
-    def reorder(self, parents: Tensor) -> None:
-        index = parents.to(self.visible.device)[..., None].expand_as(self.visible)
-        self.visible = self.visible.gather(1, index)
+    def _as_batch(self, states: Tensor) -> Tensor:
+        """From `[tokens, heads, size]` to this cache's `[rows, heads, beams, size]`."""
+        return states[self.token_slice].unflatten(0, (len(self), self.num_beams)).transpose(1, 2)
 
-    def shrink(self, rows: int, holes: list[int], fillers: list[int]) -> None:
-        """Keep the first `rows` rows, after moving the fillers into the holes."""
+    def _reallocate(self, num_rows: int, min_width: int = 0) -> None:
+        """Copy the columns in use into tensors with room for `num_rows` rows to grow."""
+        old_columns = self._columns
+        used = old_columns.stop - old_columns.start
+        end = max(used, min_width)
+        num_columns = end
+        if self.grows:
+            num_columns += max(MIN_SPARE_STEPS * self.num_beams, end // 2)
+        rows, new_columns = slice(len(self)), slice(end - used, end)
 
-        def shrunk(tensor: Tensor) -> Tensor:
-            if holes:
-                tensor[holes] = tensor[fillers]
-            return tensor[:rows]
+        def moved(old: Tensor, column_dim: int) -> Tensor:
+            shape = [num_rows, *old.shape[1:]]
+            shape[column_dim] = num_columns
+            # Columns on the right, and spare rows, are written before they are read.
+            new = old.new_empty(shape)
+            new[rows].narrow(column_dim, 0, new_columns.start).zero_()
+            kept = old[rows].narrow(column_dim, old_columns.start, used)
+            new[rows].narrow(column_dim, new_columns.start, used).copy_(kept)
+            return new
 
-        self.visible = shrunk(self.visible)
-        self.key_positions = shrunk(self.key_positions)
-        self.query_positions = shrunk(self.query_positions)
-        self._stores = [shrunk(store) for store in self._stores]
+        self._visible = moved(self._visible, 2)
+        self._positions = moved(self._positions, 1)
+        for index, states in enumerate(self._states):  # One at a time, to hold only one twice.
+            self._states[index] = moved(states, 2)
+        self._end = end
 
 
 @dataclass(frozen=True)
-class KVCaches:
-    """One site's caches in a pass, whose tokens are already in their order."""
+class CacheLayout:
+    """The `AttentionLayout` of a decode step: one site's caches, in the order of their tokens."""
 
     groups: Sequence[KVCache]
 

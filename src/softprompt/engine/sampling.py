@@ -1,163 +1,191 @@
-"""Choose the next tokens of rows that share their options: greedily, by sampling or by beams."""
+"""Choose the next token of every row at once, each by its own options.
 
-import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+Penalties, top-k and top-p give what transformers' logits processors do.
+"""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import (
-    NoRepeatNGramLogitsProcessor,
-    RepetitionPenaltyLogitsProcessor,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
 
-from softprompt.engine.runner import ModelInput
-from softprompt.tasks import GenerationOptions, TokenIds
+from softprompt.engine.sequence import BeamCandidate, SequenceGroup
+from softprompt.engine.transfer import to_device
 
-Decode = Callable[[Sequence[int]], str]
+PADDING = -1
 
 
-@dataclass(frozen=True)
-class GenerationRequest:
-    row: ModelInput
-    options: GenerationOptions
-    eos_ids: TokenIds
-    seed: int = 0
-    """Each row draws from its own generator, so that batch mates can't change its sample."""
+def choose_next_tokens(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
+    """Extend each group by a token.
+
+    `logits` is `[beams, vocabulary]`, with the groups' beams in order. It is overwritten.
+    """
+    widths = np.array([group.num_beams for group in groups])
+    width_of_beam = np.repeat(widths, widths)  # [beams]
+    for width in np.unique(widths).tolist():
+        members = [group for group in groups if group.num_beams == width]
+        member_logits = _select_rows(logits, np.flatnonzero(width_of_beam == width))
+        if width == 1:
+            _extend_sequences(members, member_logits)
+        else:
+            _extend_beams(members, member_logits)
 
 
-@dataclass
-class SequenceGroup:
-    """One request's progress."""
-
-    request: GenerationRequest
-    decode: Decode
-    forced: int
-    """Tokens that the model was made to write first. transformers counts them as new."""
-    beams: list[TokenIds] = field(init=False)
-    scores: list[float] = field(init=False)
-    finished: list[tuple[float, TokenIds]] = field(default_factory=list)
-    answer: TokenIds | None = None
-
-    def __post_init__(self) -> None:
-        width = self.request.options.num_beams
-        self.beams = [()] * width
-        # The beams start alike, so only the first may put forward candidates.
-        self.scores = [0.0] + [-1e9] * (width - 1)
-        self.random = random.Random(self.request.seed)
-
-    @property
-    def length(self) -> int:
-        return self.forced + len(self.beams[0])
-
-    def ended(self, tokens: TokenIds) -> bool:
-        options = self.request.options
-        if (
-            tokens[-1] in self.request.eos_ids
-            or self.forced + len(tokens) >= options.max_new_tokens
-        ):
-            return True
-        # A token is at least a byte, so a new match lies within this many of them.
-        return any(
-            stop in self.decode(tokens[-1 - len(stop.encode()) :]) for stop in options.stop_strings
-        )
-
-    def cancel(self) -> None:
-        self.answer = ()
-
-    def extend(self, token: int) -> None:
-        self.beams = [(*self.beams[0], token)]
-        if self.ended(self.beams[0]):
-            self.answer = self.beams[0]
-
-    def branch(self, candidates: Sequence[tuple[float, int, int]]) -> list[int]:
-        """Take a step of beam search from (score, beam, token), best first; return the parents.
-
-        The rules for ranking and stopping are those of transformers.
-        """
-        options, width = self.request.options, len(self.beams)
-        scale = (self.length + 1) ** options.length_penalty
-        running = []
-        for rank, (score, parent, token) in enumerate(candidates):
-            tokens = (*self.beams[parent], token)
-            if not self.ended(tokens):
-                running.append((score, parent, tokens))
-            elif rank < width:
-                self.finished.append((score / scale, tokens))
-        self.finished = sorted(self.finished, key=lambda entry: -entry[0])[:width]
-        if not running or (
-            len(self.finished) == width
-            and (options.early_stopping or running[0][0] / scale <= self.finished[-1][0])
-        ):
-            self.answer = self.finished[0][1]
-            return [0] * width
-        running = (running + [(-1e9, *running[0][1:])] * width)[:width]
-        self.scores, parents, self.beams = map(list, zip(*running, strict=True))
-        return parents
+def _extend_sequences(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
+    _apply_penalties(groups, logits)
+    sampled = np.flatnonzero([group.options.do_sample for group in groups])
+    if len(sampled) == len(groups):
+        tokens = _sample(groups, logits)
+    else:
+        tokens = logits.argmax(1)
+        if len(sampled):
+            drawn = _sample([groups[row] for row in sampled], _select_rows(logits, sampled))
+            tokens[to_device(sampled, logits.device)] = drawn
+    for group, token in zip(groups, tokens.tolist(), strict=True):
+        group.append(token)
 
 
-def advance(searches: Sequence[SequenceGroup], logits: Tensor) -> Tensor | None:
-    """Take one step from `[rows, beams, vocabulary]` logits; with beams, return their parents."""
-    options = searches[0].request.options
-    if options.num_beams == 1:
-        logits = _constrain(searches, logits)[:, 0]
-        tokens = _sample(searches, logits) if options.do_sample else logits.argmax(1)
-        for search, token in zip(searches, tokens.tolist(), strict=True):
-            search.extend(token)
-        return None
-    so_far = logits.new_tensor([search.scores for search in searches])
-    totals = _constrain(searches, logits.log_softmax(2)).add_(so_far[..., None]).flatten(1)
+def _extend_beams(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
+    """Every group has the same number of beams."""
+    vocabulary_size = logits.shape[1]
+    log_probs = logits.log_softmax(1)
+    _apply_penalties(groups, log_probs)
+    beam_scores = [score for group in groups for score in group.scores]
+    log_probs += _column(beam_scores, logits)
+    totals = log_probs.view(len(groups), -1)  # [groups, beams * vocabulary]
+
     # Enough candidates that the beams can be refilled even if every one of them ends.
-    count = max(2, 1 + len(searches[0].request.eos_ids)) * options.num_beams
-    best, index = totals.topk(min(count, totals.shape[1]))
-    size = logits.shape[2]
-    columns = zip(best.tolist(), (index // size).tolist(), (index % size).tolist(), strict=True)
-    parents = [
-        search.branch(list(zip(*column, strict=True)))
-        for search, column in zip(searches, columns, strict=True)
-    ]
-    return torch.tensor(parents, device=logits.device)
+    counts = [max(2, 1 + len(group.request.eos_ids)) * group.num_beams for group in groups]
+    best = totals.topk(min(max(counts), totals.shape[1]))
+    best_scores, best_indices = best.values.tolist(), best.indices.tolist()
+    for group, count, scores, indices in zip(
+        groups, counts, best_scores, best_indices, strict=True
+    ):
+        candidates = [
+            BeamCandidate(score, index // vocabulary_size, index % vocabulary_size)
+            for score, index in zip(scores[:count], indices[:count], strict=True)
+        ]
+        group.extend_beams(candidates)
 
 
-def _constrain(searches: Sequence[SequenceGroup], scores: Tensor) -> Tensor:
-    request = searches[0].request
-    options = request.options
-    processors: list[Callable[..., Tensor]] = []
-    if options.repetition_penalty != 1:
-        processors.append(RepetitionPenaltyLogitsProcessor(options.repetition_penalty))
-    if options.no_repeat_ngram_size:
-        processors.append(NoRepeatNGramLogitsProcessor(options.no_repeat_ngram_size))
-    if processors:
-        scores = scores.clone()
-        for index, search in enumerate(searches):
-            example = search.request.row.example
-            before = [token for token in example.decoder_start_ids or example.tokens if token >= 0]
-            history = torch.tensor([[*before, *beam] for beam in search.beams], dtype=torch.long)
-            for processor in processors:
-                scores[index] = processor(history.to(scores.device), scores[index])
-    if searches[0].length < options.min_new_tokens:
-        eos_ids = [end for end in request.eos_ids if end < scores.shape[2]]
-        scores = scores.index_fill(
-            2, torch.tensor(eos_ids, device=scores.device).long(), -torch.inf
-        )
-    return scores
+def _apply_penalties(groups: Sequence[SequenceGroup], scores: Tensor) -> None:
+    """Change `[beams, vocabulary]` scores in place."""
+    widths = [group.num_beams for group in groups]
+    penalties = np.repeat([group.options.repetition_penalty for group in groups], widths)
+    ngram_sizes = np.repeat([group.options.no_repeat_ngram_size for group in groups], widths)
+    if (penalties != 1).any() or ngram_sizes.any():
+        history = _token_history(groups)
+        _penalize_repetition(scores, history, penalties)
+        for size in np.unique(ngram_sizes[ngram_sizes > 0]).tolist():
+            rows = np.flatnonzero(ngram_sizes == size)
+            found_rows, tokens = _repeated_ngram_endings(history[rows], size)
+            _forbid(scores, rows[found_rows], tokens)
+    _forbid_early_ends(groups, scores)
 
 
-def _sample(searches: Sequence[SequenceGroup], logits: Tensor) -> Tensor:
-    options = searches[0].request.options
-    warpers: list[Callable[..., Tensor]] = []
-    if options.top_k:
-        warpers.append(TopKLogitsWarper(options.top_k))
-    if options.top_p < 1:
-        warpers.append(TopPLogitsWarper(options.top_p))
-    logits = logits / options.temperature
-    for warper in warpers:
-        logits = warper(None, logits)
+def _token_history(groups: Sequence[SequenceGroup]) -> np.ndarray:
+    """`[beams, length]`: each beam's input and new tokens, padded on the left."""
+    beams = [(group.input_ids, beam) for group in groups for beam in group.beams]
+    length = max(len(input_ids) + len(beam) for input_ids, beam in beams)
+    history = np.full((len(beams), length), PADDING, np.int64)
+    for row, (input_ids, beam) in zip(history, beams, strict=True):
+        input_end = length - len(beam)
+        row[input_end - len(input_ids) : input_end] = input_ids
+        row[input_end:] = beam
+    return history
+
+
+def _penalize_repetition(scores: Tensor, history: np.ndarray, penalties: np.ndarray) -> None:
+    rows, columns = np.nonzero((history != PADDING) & (penalties != 1)[:, None])
+    if not len(rows):
+        return
+    index = tuple(to_device(np.stack([rows, history[rows, columns]]), scores.device))
+    penalty = to_device(penalties[rows], scores.device, scores.dtype)
+    seen = scores[index]
+    # A token that came twice is written twice, with the same value.
+    scores[index] = torch.where(seen < 0, seen * penalty, seen / penalty)
+
+
+def _repeated_ngram_endings(history: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and tokens that would complete an n-gram that the row already has."""
+    num_starts = max(history.shape[1] - size + 1, 0)
+    matches = history[:, :num_starts] != PADDING  # [rows, starts]
+    if num_starts:
+        # An n-gram matches if all but its last token are the row's latest tokens.
+        for offset in range(size - 1):
+            latest = history[:, num_starts + offset, None]  # [rows, 1]
+            matches &= history[:, offset : offset + num_starts] == latest
+    rows, starts = np.nonzero(matches)
+    return rows, history[rows, starts + size - 1]
+
+
+def _forbid_early_ends(groups: Sequence[SequenceGroup], scores: Tensor) -> None:
+    rows: list[int] = []
+    tokens: list[int] = []
+    first_beam = 0
+    for group in groups:
+        if group.num_new_tokens < group.options.min_new_tokens:
+            for eos_id in group.request.eos_ids:
+                if eos_id < scores.shape[1]:
+                    rows += range(first_beam, first_beam + group.num_beams)
+                    tokens += [eos_id] * group.num_beams
+        first_beam += group.num_beams
+    _forbid(scores, np.array(rows), np.array(tokens))
+
+
+def _forbid(scores: Tensor, rows: np.ndarray, tokens: np.ndarray) -> None:
+    if len(rows):
+        scores[tuple(to_device(np.stack([rows, tokens]), scores.device))] = -torch.inf
+
+
+def _sample(groups: Sequence[SequenceGroup], logits: Tensor) -> Tensor:
+    """From `[rows, vocabulary]` logits to `[rows]` tokens."""
+    options = [group.options for group in groups]
+    logits = logits / _column([option.temperature for option in options], logits)
+    _keep_top_k(logits, np.array([option.top_k for option in options]))
+    _keep_top_p(logits, np.array([option.top_p for option in options]))
     # The Gumbel trick: unlike a cumulative sum, rounding changes the draw only at a near tie.
+    # A generator has one stream, so each row's noise is drawn apart, from that row's seed.
     noise = torch.empty_like(logits)
     generator = torch.Generator(logits.device)
-    for row, search in zip(noise, searches, strict=True):
-        row.uniform_(1e-20, generator=generator.manual_seed(search.random.getrandbits(63)))
+    for row_noise, group in zip(noise, groups, strict=True):
+        generator.manual_seed(group.rng.getrandbits(63))
+        row_noise.uniform_(1e-20, generator=generator)
     return (logits - noise.log_().neg_().log_()).argmax(1)
+
+
+def _keep_top_k(logits: Tensor, top_k: np.ndarray) -> None:
+    """`top_k` is `[rows]`, with 0 to keep every token."""
+    limited = (top_k > 0) & (top_k < logits.shape[1])
+    if not limited.any():
+        return
+    ranks = np.where(limited, top_k - 1, 0)[:, None]  # [rows, 1]
+    best = logits.topk(int(ranks.max()) + 1).values
+    thresholds = best.gather(1, to_device(ranks, logits.device))
+    thresholds.masked_fill_(to_device(~limited[:, None], logits.device), -torch.inf)
+    logits.masked_fill_(logits < thresholds, -torch.inf)
+
+
+def _keep_top_p(logits: Tensor, top_p: np.ndarray) -> None:
+    """`top_p` is `[rows]`, with 1 to keep every token."""
+    rows = np.flatnonzero(top_p < 1)
+    if not len(rows):
+        return
+    selected = _select_rows(logits, rows)
+    ascending, order = selected.sort(1)
+    in_tail = ascending.softmax(1).cumsum(1) <= _column(1 - top_p[rows], logits)
+    in_tail[:, -1] = False  # The likeliest token always stays.
+    selected.masked_fill_(in_tail.scatter(1, order, in_tail), -torch.inf)
+    if selected is not logits:
+        logits[to_device(rows, logits.device)] = selected
+
+
+def _select_rows(logits: Tensor, rows: np.ndarray) -> Tensor:
+    """The tensor itself if `rows` are all of its rows, and otherwise a copy of those."""
+    if len(rows) == len(logits):
+        return logits
+    return logits[to_device(rows, logits.device)]
+
+
+def _column(values: Sequence[float] | np.ndarray, like: Tensor) -> Tensor:
+    return to_device(values, like.device, like.dtype)[:, None]

@@ -16,38 +16,46 @@ BODY_SECONDS = 10
 
 
 def is_loopback(host: str | None) -> bool:
+    """Whether only this machine can reach the host."""
     with suppress(ValueError):
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     return False
 
 
 class AccessMiddleware:
+    """Checks a request's key or origin, its size, and the time that its body takes."""
+
     def __init__(self, app: ASGIApp, api_key: str | None, body_bytes: int) -> None:
-        self.app, self.api_key, self.body_bytes = app, api_key, body_bytes
+        self.app = app
+        self.api_key = api_key
+        self.body_bytes = body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._check(scope) if scope["type"] == "http" else None
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
         deadline: float | None = asyncio.get_running_loop().time() + BODY_SECONDS
 
-        async def promptly() -> Message:
-            """Or a client that stalls in mid-body would hold up a shutdown for ever."""
+        async def receive_in_time() -> Message:
+            """A client that stalls in mid-body would otherwise hold up a shutdown for ever."""
             nonlocal deadline
             try:
                 async with asyncio.timeout_at(deadline):
                     message = await receive()
             except TimeoutError:
                 raise HTTPException(408, f"The body took over {BODY_SECONDS} seconds") from None
-            deadline = deadline if message.get("more_body") else None
+            if not message.get("more_body"):
+                deadline = None
             return message
 
-        await (refusal.response() if refusal else self.app)(scope, promptly, send)
+        error = self._check(scope)
+        respond = self.app if error is None else error.response()
+        await respond(scope, receive_in_time, send)
 
     def _check(self, scope: Scope) -> RequestError | None:
         headers = Headers(scope=scope)
         if self.api_key:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            right = secrets.compare_digest(key.encode("latin-1"), self.api_key.encode())
-            if not (right and scheme.lower() == "bearer") and scope["path"] != "/health":
+            if not _has_key(headers, self.api_key) and scope["path"] != "/health":
                 return RequestError(401, "Send the server's key, as `Authorization: Bearer KEY`.")
         elif not _is_local(scope, headers):
             return RequestError(
@@ -55,11 +63,18 @@ class AccessMiddleware:
             )
         if "transfer-encoding" in headers:
             return RequestError(411, "Send the body whole, with a Content-Length.")
-        if (size := int(headers.get("content-length", 0))) > self.body_bytes:
+        size = int(headers.get("content-length", 0))
+        if size > self.body_bytes:
             return RequestError(
                 413, f"The body has {size:,} bytes, and the limit is {self.body_bytes:,}. Split it."
             )
         return None
+
+
+def _has_key(headers: Headers, api_key: str) -> bool:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    matches = secrets.compare_digest(key.encode("latin-1"), api_key.encode())
+    return matches and scheme.lower() == "bearer"
 
 
 def _is_local(scope: Scope, headers: Headers) -> bool:

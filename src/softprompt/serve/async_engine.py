@@ -3,173 +3,169 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from functools import partial
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from fastapi import Request
 
-from softprompt import engine, inference
+from softprompt import inference
+from softprompt.bound_task import BoundTask
 from softprompt.errors import SoftpromptError, format_list, short_repr
-from softprompt.inference import Job, Probabilities, ScoringRequest
+from softprompt.inference import RequestOutput, Submission
 from softprompt.model import PromptModel
 from softprompt.serve.limits import Limits, RequestError
-from softprompt.serve.worker import QueuedRequest, StepOutput, Worker
+from softprompt.serve.worker import RowResult, Worker
 from softprompt.tasks import GenerationOptions, TruncationStats
 from softprompt.tasks.rows import Row
 
-MOST_STOPS, LONGEST_STOP = 16, 64
+RowOutputs = AsyncIterator[tuple[int, RequestOutput]]
+"""Outputs as they come, each with the index of its row."""
 
-
-@dataclass(frozen=True)
-class Update:
-    """A row's answer or, while it is streamed, the part of it that can no longer change."""
-
-    index: int
-    prediction: Any
-    probs: Probabilities | None = None
-    finish_reason: str | None = None
-    prompt_tokens: int = 0
-    new_tokens: int = 0
+MAX_STOP_STRINGS = 16
+MAX_STOP_LENGTH = 64
+MAX_UNSENT_STEPS = 32
+"""For a client that reads more slowly than this, the pieces of a stream are merged."""
 
 
 class AsyncEngine:
     """Apart from `_prepare`, this runs on the event loop, and so needs no lock."""
 
     def __init__(self, model: PromptModel, limits: Limits) -> None:
-        self.model, self.limits, self.pending = model, limits, 0
-        self.worker = Worker(model.runner, model.vocabulary.decode)
+        self.model = model
+        self.limits = limits
+        self.pending_rows = 0
+        self.worker = Worker(model.runner)
         # Few, since each thread that tokenises fills caches of its own.
-        self._readers = ThreadPoolExecutor(2)
+        self._tokenizing_pool = ThreadPoolExecutor(2)
 
-    def check_task(self, name: str) -> None:
+    def find_task(self, name: str) -> BoundTask:
+        """The task called `name`, or a 404."""
         try:
-            self.model.bound_task(name)
+            return self.model.bound_task(name)
         except SoftpromptError:
-            raise RequestError(
-                404,
-                f"No task is named {short_repr(name)}. Choose from {format_list(self.model.tasks)}.",
-            ) from None
+            names = format_list(self.model.tasks)
+            message = f"No task is named {short_repr(name)}. Choose from {names}."
+            raise RequestError(404, message) from None
 
-    def check_size(self, rows: int) -> None:
-        if rows > (most := min(self.limits.rows, self.limits.queue)):
+    def check_size(self, num_rows: int) -> None:
+        """Refuse a request that has too many rows."""
+        max_rows = min(self.limits.rows, self.limits.queue)
+        if num_rows > max_rows:
             raise RequestError(
-                413, f"The request has {rows:,} rows, and the limit is {most}. Split it."
+                413, f"The request has {num_rows:,} rows, and the limit is {max_rows}. Split it."
             )
 
     @asynccontextmanager
-    async def running(
+    async def submit(
         self,
         request: Request,
         rows: Sequence[Row],
-        tasks: Sequence[str],
+        task_names: Sequence[str],
         options: Mapping[str, Any],
         streams: bool = False,
-    ) -> AsyncIterator[AsyncIterator[Update]]:
-        """The rows' updates, as they come. Leaving the block frees the rows that remain."""
+    ) -> AsyncIterator[RowOutputs]:
+        """Run the rows, and give their outputs. Leaving the block frees the rows that remain."""
         self.check_size(len(rows))
-        for name in tasks:
-            self.check_task(name)
-        if self.pending + len(rows) > self.limits.queue:
+        bound_tasks = [self.find_task(name) for name in task_names]
+        if self.pending_rows + len(rows) > self.limits.queue:
             raise RequestError(
                 429, f"The queue is full, at {self.limits.queue:,} rows. Try again soon."
             )
         loop = asyncio.get_running_loop()
-        inbox: asyncio.Queue[tuple[int, StepOutput] | None] = asyncio.Queue()
+        # The results of each step, or None once the client has gone.
+        inbox: asyncio.Queue[list[RowResult] | None] = asyncio.Queue()
 
-        def tell(index: int, news: StepOutput) -> None:
-            if not tickets[index].cancelled:
-                loop.call_soon_threadsafe(inbox.put_nowait, (index, news))
+        def deliver(results: list[RowResult]) -> None:
+            if inbox.qsize() >= MAX_UNSENT_STEPS:  # A later output holds the earlier text too.
+                results = [result for result in results if not _is_partial(result)]
+            if results:
+                inbox.put_nowait(results)
 
-        async def watch() -> None:
+        def deliver_from_worker(results: list[RowResult]) -> None:
+            with suppress(RuntimeError):  # A forced shutdown has closed the loop.
+                loop.call_soon_threadsafe(deliver, results)
+
+        async def watch_for_disconnect() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
+            submission.cancelled = True
             inbox.put_nowait(None)
 
-        tickets: list[QueuedRequest] = []
-        watcher = asyncio.create_task(watch())
-        self.pending += len(rows)
+        submission = Submission([], streams)
+        watcher = asyncio.create_task(watch_for_disconnect())
+        self.pending_rows += len(rows)
         try:
-            jobs = await loop.run_in_executor(self._readers, self._prepare, rows, tasks, options)
-            tickets += (QueuedRequest(job, partial(tell, n), streams) for n, job in enumerate(jobs))
-            self.worker.submit(tickets)
-            yield self._updates(jobs, inbox)
+            submission.requests = await loop.run_in_executor(
+                self._tokenizing_pool, self._prepare, rows, bound_tasks, options
+            )
+            self.worker.submit(submission, deliver_from_worker)
+            yield _outputs(inbox, len(rows))
         finally:
-            self.pending -= len(rows)
+            self.pending_rows -= len(rows)
+            submission.cancelled = True
             watcher.cancel()
-            for ticket in tickets:
-                ticket.cancelled = True
 
     def _prepare(
-        self, rows: Sequence[Row], tasks: Sequence[str], options: Mapping[str, Any]
-    ) -> list[Job]:
-        self._check_options(GenerationOptions.parse(options), options.get("max_new_tokens") or 0)
-        if options.get("max_new_tokens") is None:
+        self, rows: Sequence[Row], bound_tasks: Sequence[BoundTask], options: Mapping[str, Any]
+    ) -> list[inference.Request]:
+        max_new_tokens = options.get("max_new_tokens")
+        self._check_options(GenerationOptions.parse(options), max_new_tokens or 0)
+        renderers = {bound_task.renderer for bound_task in bound_tasks}
+        if max_new_tokens is None:
             # The limit stands in for a default that is beyond it.
-            usual = (
-                self.model.bound_task(name).renderer.generation(options) for name in set(tasks)
-            )
-            if any(own.max_new_tokens > self.limits.new_tokens for own in usual):
+            defaults = [renderer.generation(options).max_new_tokens for renderer in renderers]
+            if max(defaults, default=0) > self.limits.new_tokens:
                 options = {**options, "max_new_tokens": self.limits.new_tokens}
         stats = TruncationStats()
-        jobs = inference.prepare(rows, [*map(self.model.bound_task, tasks)], stats, options)
+        requests = inference.prediction_requests(rows, bound_tasks, stats, options)
         if stats.cut:
-            limit = min(self.model.bound_task(name).renderer.limit for name in tasks)
+            limit = min(renderer.limit for renderer in renderers)
             raise RequestError(
                 413,
                 f"{stats.cut} of {len(rows)} rows don't fit in {limit:,} tokens, with the template "
                 "and the answer. Shorten the text, or ask for fewer new tokens.",
             )
-        for job in jobs:
-            if not isinstance(job, ScoringRequest):  # A prompt file has options of its own.
-                self._check_options(job.options, job.options.max_new_tokens)
-        return jobs
+        # A prompt file has options of its own.
+        in_use = {r.generation.options for r in requests if isinstance(r, inference.TextRequest)}
+        for task_options in in_use:
+            self._check_options(task_options, task_options.max_new_tokens)
+        return requests
 
     def _check_options(self, options: GenerationOptions, new_tokens: int) -> None:
         stops = options.stop_strings
-        for what, found, most in (
+        for what, found, limit in (
             ("new tokens", max(new_tokens, options.min_new_tokens), self.limits.new_tokens),
             ("beams", options.num_beams, self.limits.beams),
-            ("stop strings", len(stops), MOST_STOPS),
-            ("characters in a stop string", max(map(len, stops), default=0), LONGEST_STOP),
+            ("stop strings", len(stops), MAX_STOP_STRINGS),
+            ("characters in a stop string", max(map(len, stops), default=0), MAX_STOP_LENGTH),
         ):
-            if found > most:
-                raise RequestError(413, f"The limit is {most} {what}, but {found:,} are asked for.")
-
-    async def _updates(
-        self, jobs: list[Job], inbox: asyncio.Queue[tuple[int, StepOutput] | None]
-    ) -> AsyncIterator[Update]:
-        left = len(jobs)
-        while left:
-            if (entry := await inbox.get()) is None:
-                raise RequestError(499, "The client has gone.")
-            index, news = entry
-            if news.failed:
+            if found > limit:
                 raise RequestError(
-                    500, f"The model failed on row {index + 1}. The log has the cause."
+                    413, f"The limit is {limit} {what}, but {found:,} are asked for."
                 )
-            left -= news.done
-            yield self._update(index, jobs[index], news)
-
-    def _update(self, index: int, job: Job, news: StepOutput) -> Update:
-        given = len(job.row.example.tokens)
-        if isinstance(job, ScoringRequest):
-            return Update(index, job.scored.decide(news.probs or {}), news.probs, "stop", given)
-        text, closed = inference.written(job, news.tokens, self.model.vocabulary.decode)
-        if not news.done:
-            return Update(index, _settled(job, text))
-        return Update(index, text, None, "stop" if closed else "length", given, len(news.tokens))
 
 
-def _settled(request: engine.GenerationRequest, text: str) -> str:
-    """Hold back half a character, and whatever may turn out to begin a stop string."""
-    text = text.rstrip("\ufffd")
-    # The text has been stripped, so a stop string may already run on into its lost spaces.
-    openings = {
-        stop[:length].strip()
-        for stop in request.options.stop_strings
-        for length in range(1, len(stop) + 1)
-    }
-    held = max((len(opening) for opening in openings if text.endswith(opening)), default=0)
-    return text[: len(text) - held].rstrip()
+def _is_partial(result: RowResult) -> bool:
+    _, output = result
+    return isinstance(output, RequestOutput) and output.finish_reason is None
+
+
+async def _outputs(inbox: asyncio.Queue[list[RowResult] | None], num_rows: int) -> RowOutputs:
+    unfinished = num_rows
+    while unfinished:
+        results = await inbox.get()
+        if results is None:
+            raise RequestError(499, "The client has gone.")
+        for index, output in results:
+            if isinstance(output, Exception):
+                message = f"The model failed on row {index + 1}. The log has the cause."
+                raise RequestError(500, message)
+            if output.finish_reason is not None:
+                unfinished -= 1
+            yield index, output
+
+
+async def collect(outputs: RowOutputs) -> list[RequestOutput]:
+    """Wait for every row, and return their final outputs in the rows' order."""
+    latest = {index: output async for index, output in outputs}
+    return [latest[index] for index in range(len(latest))]

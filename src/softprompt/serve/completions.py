@@ -3,7 +3,8 @@
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections import Counter
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack
 from typing import Any, Literal
 
@@ -12,10 +13,11 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.types import Receive, Scope, Send
 
-from softprompt.serve.async_engine import AsyncEngine, Update
+from softprompt.inference import RequestOutput
+from softprompt.serve.async_engine import AsyncEngine, RowOutputs, collect
 from softprompt.serve.limits import RequestError
 
-NEUTRAL = (
+UNSUPPORTED = (
     "best_of",
     "echo",
     "logprobs",
@@ -31,7 +33,9 @@ class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class Completion(BaseModel):
+class CompletionRequest(BaseModel):
+    """The body of `POST /v1/completions`."""
+
     model_config = ConfigDict(extra="forbid")
 
     model: str
@@ -54,6 +58,7 @@ class Completion(BaseModel):
     presence_penalty: float | None = Field(None, ge=0, le=0)
 
     def options(self) -> dict[str, Any]:
+        """The options for generating that were given, under transformers' names."""
         named = {
             "max_new_tokens": self.max_tokens,
             "temperature": self.temperature,
@@ -65,74 +70,80 @@ class Completion(BaseModel):
 
 
 def router(async_engine: AsyncEngine) -> APIRouter:
-    routes, started = APIRouter(prefix="/v1"), int(time.time())
+    """The routes under `/v1`."""
+    routes = APIRouter(prefix="/v1")
+    started = int(time.time())
 
-    def entry(name: str) -> dict[str, Any]:
+    def describe(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": started, "owned_by": "softprompt"}
 
     @routes.get("/models")
-    async def models() -> Any:
-        return {"object": "list", "data": [entry(name) for name in async_engine.model.tasks]}
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [describe(name) for name in async_engine.model.tasks]}
 
     @routes.get("/models/{name}")
-    async def model(name: str) -> Any:
-        async_engine.check_task(name)
-        return entry(name)
+    async def get_model(name: str) -> dict[str, Any]:
+        async_engine.find_task(name)
+        return describe(name)
 
     @routes.post("/completions")
-    async def complete(body: Completion, request: Request) -> Response:
+    async def complete(body: CompletionRequest, request: Request) -> Response:
         prompts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
-        async_engine.check_task(body.model)
-        async_engine.check_size(len(prompts) * (body.n or 1))
-        rows = [prompt for prompt in prompts for _ in range(body.n or 1)]
-        head = {
+        num_samples = body.n or 1
+        async_engine.find_task(body.model)
+        async_engine.check_size(len(prompts) * num_samples)
+        rows = [prompt for prompt in prompts for _ in range(num_samples)]
+        envelope = {
             "id": f"cmpl-{secrets.token_hex(12)}",
             "object": "text_completion",
             "created": int(time.time()),
             "model": body.model,
         }
-        tasks, streams = [body.model] * len(rows), bool(body.stream)
-        async with AsyncExitStack() as stack:
-            running = async_engine.running(request, rows, tasks, body.options(), streams)
-            updates = await stack.enter_async_context(running)
-            if streams:
-                counts = bool(body.stream_options and body.stream_options.include_usage)
-                return _Stream(_events(head, updates, counts), stack.pop_all())
-            done = sorted([update async for update in updates], key=lambda update: update.index)
-        choices = [_choice(update, str(update.prediction)) for update in done]
-        return JSONResponse({**head, "choices": choices, "usage": _usage(done)})
+        submission = async_engine.submit(
+            request, rows, [body.model] * len(rows), body.options(), streams=bool(body.stream)
+        )
+        async with AsyncExitStack() as cleanup:
+            outputs = await cleanup.enter_async_context(submission)
+            if body.stream:
+                include_usage = (body.stream_options or StreamOptions()).include_usage
+                return _EventStream(_events(envelope, outputs, include_usage), cleanup.pop_all())
+            finished = await collect(outputs)
+        choices = [
+            _choice(index, output, str(output.prediction)) for index, output in enumerate(finished)
+        ]
+        return JSONResponse({**envelope, "choices": choices, "usage": _usage(finished)})
 
     return routes
 
 
-class _Stream(StreamingResponse):
-    """Holds its rows' place until it has been sent, however that ends."""
+class _EventStream(StreamingResponse):
+    """Holds its rows' place in the queue until it has been sent, however that ends."""
 
-    def __init__(self, events: AsyncIterator[str], held: AsyncExitStack) -> None:
+    def __init__(self, events: AsyncIterator[str], cleanup: AsyncExitStack) -> None:
         super().__init__(events, media_type="text/event-stream")
-        self._held = held
+        self._cleanup = cleanup
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._held:
+        async with self._cleanup:
             await self.stream_response(send)
 
 
 async def _events(
-    head: dict[str, Any], updates: AsyncIterator[Update], counts: bool
+    envelope: dict[str, Any], outputs: RowOutputs, include_usage: bool
 ) -> AsyncIterator[str]:
-    latest: dict[int, Update] = {}
-    sent: dict[int, int] = {}
+    latest: dict[int, RequestOutput] = {}
+    characters_sent: Counter[int] = Counter()
     try:
-        async for update in updates:
-            latest[update.index] = update
-            new = str(update.prediction)[sent.setdefault(update.index, 0) :]
-            sent[update.index] += len(new)
-            if new or update.finish_reason:
-                yield _event({**head, "choices": [_choice(update, new)]})
-        if counts:
-            yield _event({**head, "choices": [], "usage": _usage(latest.values())})
-    except RequestError as refusal:
-        yield _event(refusal.body)
+        async for index, output in outputs:
+            latest[index] = output
+            new_text = str(output.prediction)[characters_sent[index] :]
+            characters_sent[index] += len(new_text)
+            if new_text or output.finish_reason:
+                yield _event({**envelope, "choices": [_choice(index, output, new_text)]})
+        if include_usage:
+            yield _event({**envelope, "choices": [], "usage": _usage(latest.values())})
+    except RequestError as error:
+        yield _event(error.body)
     yield "data: [DONE]\n\n"
 
 
@@ -140,12 +151,15 @@ def _event(values: dict[str, Any]) -> str:
     return f"data: {json.dumps(values)}\n\n"
 
 
-def _choice(update: Update, text: str) -> dict[str, Any]:
-    reason = update.finish_reason
-    return {"index": update.index, "text": text, "logprobs": None, "finish_reason": reason}
+def _choice(index: int, output: RequestOutput, text: str) -> dict[str, Any]:
+    return {"index": index, "text": text, "logprobs": None, "finish_reason": output.finish_reason}
 
 
-def _usage(updates: Iterable[Update]) -> dict[str, int]:
-    counts = [(update.prompt_tokens, update.new_tokens) for update in updates]
-    given, new = sum(count[0] for count in counts), sum(count[1] for count in counts)
-    return {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
+def _usage(outputs: Collection[RequestOutput]) -> dict[str, int]:
+    prompt_tokens = sum(output.num_prompt_tokens for output in outputs)
+    completion_tokens = sum(output.num_new_tokens for output in outputs)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }

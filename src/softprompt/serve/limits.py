@@ -13,11 +13,11 @@ class Limits:
     """The most that a server accepts.
 
     Attributes:
-        body_bytes: Of one request.
-        rows: In one request.
-        new_tokens: For one row.
-        beams: For one row.
-        queue: Rows that have been accepted and not yet answered.
+        body_bytes: The size of one request's body.
+        rows: The rows in one request.
+        new_tokens: The tokens generated for one row.
+        beams: The beams of one row.
+        queue: The rows that have been accepted and not yet answered.
     """
 
     body_bytes: int = 2**20

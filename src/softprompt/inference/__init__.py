@@ -1,0 +1,45 @@
+"""The one route from rows to their answers, for `PromptModel`, the server and validation.
+
+`rendering` turns rows into `requests`, the `scheduler` runs those within its budgets, and each
+request turns what the model computed into its output.
+"""
+
+from softprompt.inference.offline import first_token_logits, run, validate
+from softprompt.inference.rendering import (
+    label_requests,
+    map_by_task,
+    prediction_requests,
+    text_requests,
+)
+from softprompt.inference.requests import (
+    LabelRequest,
+    Probabilities,
+    Request,
+    RequestOutput,
+    TextRequest,
+)
+from softprompt.inference.scheduler import Scheduler
+from softprompt.inference.submission import StepOutput, Submission
+
+__all__ = [
+    "LabelRequest",
+    "Probabilities",
+    "Request",
+    "RequestOutput",
+    "Scheduler",
+    "StepOutput",
+    "Submission",
+    "TextRequest",
+    "first_token_logits",
+    "label_requests",
+    "map_by_task",
+    "prediction_requests",
+    "run",
+    "text_requests",
+    "validate",
+]
+
+
+def answer(runner, rows, bound_tasks, stats, options):  # type: ignore[no-untyped-def]
+    requests = prediction_requests(rows, bound_tasks, stats, options)
+    return run(runner, requests, lambda output: (output.prediction, output.probabilities))

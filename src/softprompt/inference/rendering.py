@@ -1,0 +1,125 @@
+"""From rows to requests. Whatever is wrong with a row shows here, before the model runs."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from softprompt import engine
+from softprompt.bound_task import BoundTask
+from softprompt.data.records import row_locations
+from softprompt.errors import SoftpromptError
+from softprompt.inference.requests import LabelRequest, Request, TextRequest
+from softprompt.tasks import GenerationOptions, TruncationStats
+from softprompt.tasks.rows import Row
+
+T = TypeVar("T")
+
+
+def prediction_requests(
+    rows: Sequence[Row],
+    bound_tasks: Sequence[BoundTask],
+    stats: TruncationStats,
+    options: Mapping[str, Any],
+) -> list[Request]:
+    """A request for each row's answer, by the route that its task takes.
+
+    `bound_tasks` has each row's task, `stats` counts the rows that were cut, and `options`
+    override the tasks' options for generating.
+    """
+
+    def render(bound_task: BoundTask, rows: list[Row], locations: list[str]) -> Sequence[Request]:
+        if bound_task.task.scored:
+            return _label_requests(bound_task, rows, locations, stats)
+        return _text_requests(bound_task, rows, locations, stats, options)
+
+    GenerationOptions.parse(options)  # A wrong option is refused even if no row generates.
+    return map_by_task(rows, bound_tasks, render)
+
+
+def label_requests(
+    rows: Sequence[Row], bound_tasks: Sequence[BoundTask], stats: TruncationStats
+) -> list[LabelRequest]:
+    """A request to score each row's candidates. A task that has none is refused."""
+    return map_by_task(rows, bound_tasks, partial(_label_requests, stats=stats))
+
+
+def text_requests(
+    rows: Sequence[Row],
+    bound_tasks: Sequence[BoundTask],
+    stats: TruncationStats,
+    options: Mapping[str, Any],
+) -> list[TextRequest]:
+    """A request to generate from each row, even if its task has labels."""
+    GenerationOptions.parse(options)
+    return map_by_task(rows, bound_tasks, partial(_text_requests, stats=stats, overrides=options))
+
+
+def map_by_task(
+    rows: Sequence[Row],
+    bound_tasks: Sequence[BoundTask],
+    render: Callable[[BoundTask, list[Row], list[str]], Sequence[T]],
+) -> list[T]:
+    """Call `render` once on each task's rows and their locations, and restore the rows' order."""
+    indices_of: dict[BoundTask, list[int]] = {}
+    for index, bound_task in enumerate(bound_tasks):
+        indices_of.setdefault(bound_task, []).append(index)
+    locations = row_locations(rows)
+    results: dict[int, T] = {}
+    for bound_task, indices in indices_of.items():
+        task_rows = [rows[index] for index in indices]
+        task_locations = [locations[index] for index in indices]
+        rendered = render(bound_task, task_rows, task_locations)
+        results.update(zip(indices, rendered, strict=True))
+    return [results[index] for index in range(len(rows))]
+
+
+# Without gradients, an encoder makes its prompt with no dropout.
+@torch.no_grad()
+def _label_requests(
+    bound_task: BoundTask, rows: list[Row], locations: list[str], stats: TruncationStats
+) -> list[LabelRequest]:
+    answers = bound_task.task.scored
+    if answers is None:
+        raise SoftpromptError(
+            f"{locations[0]}: its task has no labels to give probabilities for. Use predict."
+        )
+    prompts = bound_task.prompts()
+    encoded = bound_task.renderer.encode_for_scoring(rows, locations, stats)
+    return [
+        LabelRequest(answers, row, prompts, draws) for row, draws in zip(rows, encoded, strict=True)
+    ]
+
+
+@torch.no_grad()
+def _text_requests(
+    bound_task: BoundTask,
+    rows: list[Row],
+    locations: list[str],
+    stats: TruncationStats,
+    overrides: Mapping[str, Any],
+) -> list[TextRequest]:
+    renderer = bound_task.renderer
+    prompt = bound_task.prompt()
+    options = renderer.generation(overrides)
+    seed = options.seed
+    if seed is None:
+        seed = int(torch.randint(2**62, ())) if options.do_sample else 0
+    requests = []
+    times_seen: Counter[int] = Counter()
+    for example in renderer.encode_for_generation(rows, locations, stats, options.max_new_tokens):
+        # A row's sample depends on its text, and repeating a row gives further samples.
+        text_hash = hash(example.tokens)
+        times_seen[text_hash] += 1
+        generation = engine.GenerationRequest(
+            engine.ModelInput(prompt, example),
+            options,
+            renderer.layout.eos_ids,
+            renderer.vocabulary.decode,
+            seed=hash((seed, text_hash, times_seen[text_hash])),
+            num_forced_tokens=len(bound_task.spec.decoder_start_ids[1:]),
+        )
+        requests.append(TextRequest(generation, renderer))
+    return requests

@@ -1,0 +1,86 @@
+"""Decide which rows the model runs next, within its budgets of tokens and of keys."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from softprompt import engine
+from softprompt.inference.generation_queue import DecodeBudget, GenerationQueue
+from softprompt.inference.requests import ScoringRequest, TextRequest
+from softprompt.inference.scoring_queue import ScoringQueue
+from softprompt.inference.submission import StepOutput, Submission
+
+TOKENS_PER_BEAM = 16
+"""A beam has a whole vocabulary of logits, and so counts as this many tokens of a pass."""
+
+
+class Scheduler:
+    """Runs requests of any tasks together. One thread adds submissions and takes the steps.
+
+    No pass has more than the runner's `max_batch_tokens`, and the running rows never need more
+    than its `max_cache_tokens()`, unless one row alone does. A request that fails ends its own
+    submission, and no other.
+
+    Args:
+        runner: The model.
+        online: Whether submissions will arrive while others run, as on a server. Room is then
+            kept for them.
+        new_decode_batch: Makes the running batch, through which alone generation uses the model.
+    """
+
+    def __init__(
+        self,
+        runner: engine.PackedRunner,
+        *,
+        online: bool = False,
+        new_decode_batch: Callable[[], engine.DecodeBatch] | None = None,
+    ) -> None:
+        max_tokens = runner.max_batch_tokens
+        max_keys = runner.max_cache_tokens()
+        # Half a pass runs as fast per row, and lets its clients ask again while the next runs.
+        self._scoring = ScoringQueue(runner, max_tokens // 2 if online else max_tokens)
+        budget = DecodeBudget(
+            beams=max_tokens // TOKENS_PER_BEAM,
+            keys=max_keys,
+            reserved_keys=max_keys // 4 if online else 0,
+        )
+        new_decode_batch = new_decode_batch or partial(engine.PackedDecodeBatch, runner)
+        self._generation = GenerationQueue(runner, budget, new_decode_batch)
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is unfinished."""
+        return bool(self._scoring or self._generation)
+
+    @property
+    def generating(self) -> bool:
+        """Whether any request for text is unfinished."""
+        return bool(self._generation)
+
+    @torch.no_grad()
+    def add(self, submission: Submission) -> None:
+        """Queue a submission's requests. Their outputs come from later steps, in any order."""
+        to_score: list[tuple[int, ScoringRequest]] = []
+        to_generate: list[tuple[int, TextRequest]] = []
+        for index, request in enumerate(submission.requests):
+            if isinstance(request, TextRequest):
+                to_generate.append((index, request))
+            else:
+                to_score.append((index, request))
+        self._scoring.add(submission, to_score)
+        self._generation.add(submission, to_generate)
+
+    def step(self) -> list[StepOutput]:
+        """Take a step of each kind."""
+        return self.scoring_step() + self.generation_step()
+
+    @torch.no_grad()
+    def scoring_step(self) -> list[StepOutput]:
+        """Score one pass of the waiting inputs, if there are any."""
+        return self._scoring.step() if self._scoring else []
+
+    @torch.no_grad()
+    def generation_step(self) -> list[StepOutput]:
+        """Generate one more token for the running rows, and start those that there is room for."""
+        return self._generation.step() if self._generation else []
