@@ -134,18 +134,18 @@ def _score_tokens(runner: ModelRunner, hidden: HiddenStates, tokens: _AnswerToke
     if len(vector_tokens):
         states, state_index = _distinct_states(hidden, vector_tokens)
         logits = runner.head.against(states, torch.cat(tokens.label_vectors))  # [states, vectors]
-        parts.append(_index(logits, state_index, -1 - tokens.token_ids[vector_tokens]))
+        parts.append(_select_cells(logits, state_index, -1 - tokens.token_ids[vector_tokens]))
     if len(logit_tokens):
         states, state_index = _distinct_states(hidden, logit_tokens)
         distinct_ids, id_index = np.unique(tokens.token_ids[logit_tokens], return_inverse=True)
         logits = runner.head(states, to_device(distinct_ids, states.device))  # [states, ids]
-        parts.append(_index(logits, state_index, id_index))
+        parts.append(_select_cells(logits, state_index, id_index))
     if len(softmax_tokens):
         states, state_index = _distinct_states(hidden, softmax_tokens)
         parts += _log_probs(runner, states, state_index, tokens.token_ids[softmax_tokens])
 
     order = np.concatenate([vector_tokens, logit_tokens, softmax_tokens])
-    return _index(torch.cat(parts), np.argsort(order))
+    return _select(torch.cat(parts), np.argsort(order))
 
 
 def _normaliser_cancels(hidden: HiddenStates, tokens: _AnswerTokens) -> NDArray[np.bool_]:
@@ -172,7 +172,7 @@ def _log_probs(
 
     def of_chunk(chunk: Tensor, chunk_index: Array, chunk_ids: Array) -> Tensor:
         log_probs = runner.head(chunk).log_softmax(1)  # [chunk, vocabulary]
-        return _index(log_probs, chunk_index, chunk_ids)
+        return _select_cells(log_probs, chunk_index, chunk_ids)
 
     chunk_size = max(runner.max_batch_tokens // 8, 1)
     max_kept_states = MAX_KEPT_LOGITS // len(runner.embedding.weight)
@@ -205,9 +205,13 @@ def _sum_by_label(token_scores: Tensor, tokens: _AnswerTokens, num_rows: int) ->
 def _distinct_states(hidden: HiddenStates, token_index: Array) -> tuple[Tensor, Array]:
     """The `[states, hidden]` that predict some answer tokens, and which is each token's."""
     distinct, state_index = np.unique(hidden.answer_index[token_index], return_inverse=True)
-    return _index(hidden.states, distinct), state_index
+    return _select(hidden.states, distinct), state_index
 
 
-def _index(tensor: Tensor, *indices: Array) -> Tensor:
-    """`tensor[indices]`, with one copy to the device."""
-    return tensor[tuple(to_device(np.stack(indices), tensor.device))]
+def _select(tensor: Tensor, index: Array) -> Tensor:
+    return tensor.index_select(0, to_device(index, tensor.device))
+
+
+def _select_cells(matrix: Tensor, row_index: Array, column_index: Array) -> Tensor:
+    """`matrix[row_index, column_index]`, whose own backward pass isn't deterministic on a CPU."""
+    return _select(matrix.flatten(), row_index * matrix.shape[1] + column_index)
