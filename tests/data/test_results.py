@@ -40,3 +40,21 @@ def test_a_list_is_valid_json_and_a_text_that_holds_json_is_left_alone():
     assert json.loads(encode_cell(["a", "b"])) == ["a", "b"]
     assert encode_cell('["a", "b"]') == '["a", "b"]'
     assert encode_cell('[ "a", "b" ]') == """'[ "a", "b" ]"""
+
+
+@pytest.mark.parametrize("table", ["out.csv", "out.tsv"])
+def test_a_written_table_is_read_back_as_its_input(run, table):
+    rows = [
+        {"text": "    return x", "options": ["+", "-"], "label": "+"},
+        {"text": "'=1+1", "options": ["-", "@a", "b"], "label": "@a"},
+    ]
+    Path("in.json").write_text(json.dumps(rows))
+    run("write --model gpt2 --template {text} --choices options --output p")
+    run(f"predict --prompt p --data in.json --output {table}")
+
+    again = run(f"predict --prompt p --data {table}").out.splitlines()
+    for row, answered in zip(rows, map(json.loads, again), strict=True):
+        assert answered.items() >= row.items()
+        assert answered["earlier prediction"] == answered["prediction"]
+    evaluate = "evaluate --prompt p --data"
+    assert run(f"{evaluate} {table}").out == run(f"{evaluate} in.json").out

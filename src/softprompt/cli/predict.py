@@ -206,10 +206,7 @@ class PredictionJob:
         return hashlib.sha256(self._settings_digest + json_line(chunk)).hexdigest()
 
     def _check_row(self, row: Row) -> None:
-        task = self.files[self._task_name(row)].task
-        task.fields(row)
-        if task.scored:
-            task.scored.candidates(row)
+        self.files[self._task_name(row)].task.check_input(row)
 
     def _task_name(self, row: Row) -> str:
         if len(self.files) == 1:

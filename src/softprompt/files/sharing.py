@@ -206,7 +206,7 @@ def _check_fits_peft(file: PromptFile, bound_task: BoundTask, runner: ModelRunne
 
 def _check_embeddings_come_first(file: PromptFile, bound_task: BoundTask) -> None:
     soft_ids = tuple(range(-1, -1 - file.length, -1))  # Learned tokens have negative ids.
-    if bound_task.renderer.layout.lead[: file.length] == soft_ids:
+    if bound_task.renderer.layout.shared_prefix[: file.length] == soft_ids:
         return
     if any(isinstance(piece, Soft) for piece in file.task.pieces):
         raise SoftpromptError(
