@@ -1,11 +1,11 @@
-"""Logits for chosen states and tokens, by the model's own head."""
+"""Logits for chosen hidden states and tokens, by the model's own language-modelling head."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from softprompt.engine.cpu.linear import is_plain_linear
 from softprompt.engine.patching import clone, override
@@ -13,78 +13,89 @@ from softprompt.errors import SoftpromptError
 
 
 class Head:
-    """The whole model with its layers cut out.
+    """The whole model with its stacks of layers cut out.
 
-    Whatever it does after them (a transform, a scale, a cap, a bias) is then done by its own
-    code, with no list of architectures to keep.
+    Whatever the model does after them (a transform, a scale, a cap, a bias) is then done by its
+    own code, with no list of architectures to keep.
     """
 
-    def __init__(self, patched_model: Any, stacks: Sequence[nn.Module]) -> None:
+    def __init__(self, patched_model: PreTrainedModel, stacks: Sequence[nn.Module]) -> None:
         self._model = clone(patched_model)
         for name, child in patched_model.named_children():
             if any(module in stacks for module in child.modules()):
-                self._model._modules[name] = _Echo()
+                self._model._modules[name] = _SkippedStack()
         projection = patched_model.get_output_embeddings()
-        self._projection = next(
-            name for name, m in patched_model.named_modules() if m is projection
+        self._projection_name = next(
+            name for name, module in patched_model.named_modules() if module is projection
         )
         self.features: int = projection.in_features
+        """The size of an output embedding."""
+        self.gradient_error: str | None = None
+        """Why nothing can be trained, if the probe found the backbone's own gradient wrong."""
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """From `[n, hidden]` to fp32 logits: `[n, vocabulary]`, or `[n, tokens]`."""
+        """From `[n, hidden]` to fp32 logits: `[n, vocabulary]` or, for some ids, `[n, tokens]`."""
         if tokens is None:
-            return _run(self._model, states)
-        projection = self._model.get_submodule(self._projection)
-        if not _has_rows(projection):
-            return _run(self._model, states).index_select(1, tokens)
+            return self._run(self._model, states)
+        projection = self._projection()
+        if not _has_readable_rows(projection):
+            return self._run(self._model, states).index_select(1, tokens)
         tokens = tokens.to(projection.weight.device)
+        weight = projection.weight.detach()[tokens]  # [tokens, features]
         bias = None if projection.bias is None else projection.bias.detach()[tokens]
-        model = self._projecting_onto(projection.weight.detach()[tokens], bias)
-        # BART adds a bias of its own after the projection.
-        model._buffers = {name: extra[..., tokens] for name, extra in model._buffers.items()}
-        return _run(model, states)
+        model = self._with_projection(weight, bias)
+        # BART adds a bias of its own after the projection, which it keeps as a buffer.
+        model._buffers = {name: buffer[..., tokens] for name, buffer in model._buffers.items()}
+        return self._run(model, states)
 
     def against(self, states: Tensor, vectors: Tensor) -> Tensor:
-        """Logits for output embeddings that aren't in the vocabulary."""
-        model = self._projecting_onto(vectors, None)
-        model._buffers = {name: extra.new_zeros(()) for name, extra in model._buffers.items()}
-        return _run(model, states)
+        """`[n, vectors]`: logits for output embeddings that aren't in the vocabulary."""
+        model = self._with_projection(vectors, None)
+        model._buffers = {name: buffer.new_zeros(()) for name, buffer in model._buffers.items()}
+        return self._run(model, states)
 
     @torch.no_grad()
     def embed(self, tokens: list[int]) -> Tensor:
-        """These tokens' output embeddings."""
-        projection = self._model.get_submodule(self._projection)
-        if not _has_rows(projection):
+        """`[tokens, features]`: these tokens' output embeddings."""
+        projection = self._projection()
+        if not _has_readable_rows(projection):
             raise SoftpromptError(
-                "Label vectors start from the output layer, which is quantised or offloaded here. "
-                "Pass label_vectors=False."
+                "Label vectors start from the output layer, which is quantised, offloaded or has "
+                "an adapter here. Pass label_vectors=False."
             )
         return projection.weight[tokens]
 
-    def _projecting_onto(self, weight: Tensor, bias: Tensor | None) -> Any:
+    def _projection(self) -> nn.Linear:
+        return self._model.get_submodule(self._projection_name)
+
+    def _with_projection(self, weight: Tensor, bias: Tensor | None) -> PreTrainedModel:
         model = clone(self._model)
-        override(model.get_submodule(self._projection), _project, weight, bias)
+        override(model.get_submodule(self._projection_name), _project_in_fp32, weight, bias)
         return model
 
+    def _run(self, model: PreTrainedModel, states: Tensor) -> Tensor:
+        if self.gradient_error is not None and states.requires_grad:
+            raise SoftpromptError(self.gradient_error)
+        batch = states[None]  # [1, n, hidden]
+        logits = model(inputs_embeds=batch, stack_output=_StackOutput(batch)).logits
+        return logits.squeeze(0).float().to(states.device)
 
-def _has_rows(projection: nn.Module) -> bool:
+
+def _has_readable_rows(projection: nn.Module) -> bool:
     return is_plain_linear(projection) and not projection.weight.is_meta
 
 
-def _run(model: Any, states: Tensor) -> Tensor:
-    logits = model(inputs_embeds=states[None], echo=_Output(states[None])).logits
-    return logits.squeeze(0).float().to(states.device)
-
-
-def _project(projection: nn.Module, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+def _project_in_fp32(
+    projection: nn.Module, weight: Tensor, bias: Tensor | None, states: Tensor
+) -> Tensor:
     # So few columns cost nothing in fp32, and bf16 would round GPT-2's logits to halves.
-    x = x.float()
-    with torch.autocast(x.device.type, enabled=False):
-        return F.linear(x, weight.to(x), None if bias is None else bias.to(x))
+    states = states.float()
+    with torch.autocast(states.device.type, enabled=False):
+        return F.linear(states, weight.to(states), None if bias is None else bias.to(states))
 
 
-class _Output:
-    """A model's output that holds only its last hidden state."""
+class _StackOutput:
+    """A model's output that holds its last hidden state, and None for anything else."""
 
     def __init__(self, states: Tensor) -> None:
         self.last_hidden_state = states
@@ -97,11 +108,13 @@ class _Output:
             raise AttributeError(name)
 
 
-class _Echo(nn.Module):
-    def forward(self, *args: Any, echo: _Output, **kwargs: Any) -> _Output:
-        return echo
+class _SkippedStack(nn.Module):
+    """Takes the place of a stack of layers, and returns the output that it is handed."""
+
+    def forward(self, *args: object, stack_output: _StackOutput, **kwargs: object) -> _StackOutput:
+        return stack_output
 
     @property
-    def decoder(self) -> "_Echo":
-        """OPT reaches one level down."""
+    def decoder(self) -> "_SkippedStack":
+        """OPT calls its stack's `decoder`, not the stack."""
         return self

@@ -1,7 +1,7 @@
 """A second tree of modules over the backbone's own weights.
 
-The engine changes how modules run. It does so on a twin, so the user's model stays as it was
-and no weight is copied.
+The engine changes how modules run. It does so on a copy of the tree, so the user's model stays
+as it was and no weight is copied.
 """
 
 import copy
@@ -10,7 +10,7 @@ from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 M = TypeVar("M", bound=nn.Module)
@@ -22,43 +22,80 @@ def clone(module: M) -> M:
     The dicts of parameters and buffers are shared, so the copy follows the original to another
     device or dtype. A module that the tree holds twice becomes two.
     """
-    patched_model = object.__new__(type(module))
-    state = patched_model.__dict__
-    state.update(module.__dict__, training=False, _compiled_call_impl=None)
-    state["_modules"] = {n: m if m is None else clone(m) for n, m in module._modules.items()}
+    cloned = object.__new__(type(module))
+    attributes = cloned.__dict__
+    attributes.update(module.__dict__, training=False, _compiled_call_impl=None)
+    attributes["_modules"] = {
+        name: None if child is None else clone(child) for name, child in module._modules.items()
+    }
+    # A forward that was set on the instance is bound to the original, so bind it again.
     for name in ("forward", "_old_forward"):
-        call = state.get(name)
-        if isinstance(call, partial) and call.args and call.args[0] is module:
-            state[name] = partial(call.func, patched_model, *call.args[1:], **call.keywords)
-        elif isinstance(call, MethodType) and call.__self__ is module:
-            state[name] = MethodType(call.__func__, patched_model)
-    return patched_model
+        forward = attributes.get(name)
+        if isinstance(forward, partial) and forward.args and forward.args[0] is module:
+            attributes[name] = partial(forward.func, cloned, *forward.args[1:], **forward.keywords)
+        elif isinstance(forward, MethodType) and forward.__self__ is module:
+            attributes[name] = MethodType(forward.__func__, cloned)
+    return cloned
 
 
-def with_attention(runner: M, implementation: str) -> M:
-    """A twin that calls another attention function."""
-    patched_model = clone(runner)
-    configs: dict[int, Any] = {}
+def with_attention(model: M, implementation: str) -> M:
+    """A clone of the model that calls another attention function, and no kernel from the Hub."""
+    patched_model = clone(model)
+    copied_configs: dict[int, Any] = {}  # So that modules that shared a config still do.
     for module in patched_model.modules():
         config = module.__dict__.get("config")
         if isinstance(config, PreTrainedConfig):
-            config = module.__dict__["config"] = copy.deepcopy(config, configs)
-            config.output_attentions = config.output_hidden_states = False
+            config = copy.deepcopy(config, copied_configs)
+            config.output_attentions = False
+            config.output_hidden_states = False
             config.return_dict = True
             config._attn_implementation = implementation
-        if hasattr(module, "rope_type"):
-            # Dynamic RoPE rewrites its frequencies when the user's model reads a long input.
-            module._buffers = dict(module._buffers)
+            module.__dict__["config"] = config
+        if getattr(model, "use_kernels", False):
+            _remove_hub_kernels(module)
+        # A model with several types of layer has a dict of RoPE types.
+        rope_types = str(getattr(module, "rope_type", ""))
+        if "dynamic" in rope_types or "longrope" in rope_types:
+            override(module, _rope_with_original_frequencies)
     return patched_model
 
 
-def override(module: nn.Module, forward: Callable[..., Any], *args: Any) -> None:
-    """Make a twin's module call `forward(module, *args, ...)`."""
+def override(module: nn.Module, forward: Callable[..., Any], *args: object) -> None:
+    """Make a cloned module call `forward(module, *args, ...)` in place of its own."""
     # Under a `device_map`, accelerate owns `forward` and calls `_old_forward`.
     name = "_old_forward" if "_old_forward" in module.__dict__ else "forward"
     module.__dict__[name] = partial(forward, module, *args)
 
 
 def current_forward(module: nn.Module) -> Callable[..., Any]:
-    """What `override` would replace."""
+    """The function that `override` would replace."""
     return module.__dict__.get("_old_forward", module.forward)
+
+
+def _remove_hub_kernels(module: nn.Module) -> None:
+    """Undo `use_kernels` on a cloned module. Some of those kernels have no backward pass."""
+    attributes = module.__dict__
+    if hasattr(type(module), "kernel_layer_name"):
+        if "_old_forward" in attributes:
+            attributes["_old_forward"] = MethodType(type(module).forward, module)
+        else:
+            attributes.pop("forward", None)
+    if "_kernel_funcs" in attributes:
+        # A function such as RoPE's is held as a module, and a fresh one runs the torch code.
+        functions = attributes["_kernel_funcs"]
+        attributes["_kernel_funcs"] = {name: type(held)() for name, held in functions.items()}
+
+
+def _rope_with_original_frequencies(
+    rope: nn.Module, *args: object, **kwargs: object
+) -> tuple[Tensor, Tensor]:
+    """Run a RoPE that rewrites its frequencies whenever the user's model reads a long input.
+
+    The engine's rows are never that long. It neither reads nor writes the changing buffers.
+    """
+    private = clone(rope)
+    private._buffers = {
+        name: rope._buffers.get(name.replace("inv_freq", "original_inv_freq"), buffer)
+        for name, buffer in rope._buffers.items()
+    }
+    return type(rope).forward(private, *args, **kwargs)

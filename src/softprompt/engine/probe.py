@@ -1,67 +1,241 @@
-"""Check on a tiny batch that the engine computes what the model itself does."""
+"""Check on a tiny batch that a runner computes what the model itself does, and its gradient too.
+
+No tolerance is a guess. The model's own pass is also run on an input that differs only by
+rounding, and the runner may be a few times as far off as that pass is.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from softprompt.encoders import Prompt
-from softprompt.engine.patching import with_attention
+from softprompt.engine import quirks
+from softprompt.engine.patching import current_forward, override, with_attention
 from softprompt.engine.runner import ModelInput, ModelRunner
 from softprompt.engine.stack import UnsupportedModel
-from softprompt.tasks import Example
+from softprompt.errors import SoftpromptError
+from softprompt.tasks import Example, TokenIds
+
+ATTEMPTS = 3
+"""Rounding can send a token to another expert, so a model fails only if it does on each input."""
+ROUNDING_MARGIN = 3
+"""How many times the measured rounding a result may be off."""
+SLOPE_TOLERANCE = 0.05
+"""The share of a finite difference that the gradient may leave unexplained, beyond rounding."""
+
+_INPUT_LENGTH = 6
+_LEARNED = slice(1, 4)
+"""The positions in the input at which the runner is given embeddings in place of ids."""
+_MASK_INDEX = 4
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """What the model's own forward and backward passes give for one row."""
+
+    logits: Tensor
+    """`[answer tokens, vocabulary]`."""
+    logits_rounding: float
+    logits_gradient: Tensor
+    """`[answer tokens, vocabulary]`: what is passed backward."""
+    gradient: Tensor
+    """`[learned tokens, width]`: what then reaches the learned tokens."""
+    gradient_rounding: float
+    gradient_is_true: bool
+    """Whether that gradient agrees with a finite difference of the logits."""
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
 def probe(runner: ModelRunner) -> None:
-    stack = runner.stacks[0]
-    size = len(stack.embedding.weight)
-    ids = tuple((size // 3 + index) % size for index in range(12))
-    neighbour = stack.embed(ids[:3]).float().requires_grad_()
-    row = Example(ids[3:9], mask_index=2, decoder_start_ids=ids[9:10], answers=(ids[10:12],))
-    before = Example((-1, -2, -3), mask_index=1, decoder_start_ids=ids[:1])
-    reading = runner.forward([ModelInput(Prompt(neighbour), before), ModelInput(Prompt(), row)])
-    states = reading.states[reading.answer_index[1:]]
+    """Raise `UnsupportedModel` unless the runner's logits and gradient are the model's own.
+
+    If the model's own gradient is wrong, the runner can still predict, but refuses to train.
+    """
+    mismatches = []
+    with torch.autocast(runner.device.type, enabled=False):
+        for attempt in range(ATTEMPTS):
+            example = _make_example(runner, attempt)
+            reference = _run_reference(runner, example, seed=attempt)
+            mismatch = _compare(runner, example, reference)
+            if mismatch is None and reference.gradient_is_true:
+                return
+            mismatches.append(mismatch)
+    if None not in mismatches:
+        raise UnsupportedModel(mismatches[0])
+    runner.head.gradient_error = (
+        f"{type(runner.model).__name__} can predict, but no prompt can be trained on it: its "
+        "gradient doesn't agree with how its logits change. One of its layers has no true "
+        "backward pass, as with quantised activations or a kernel made for inference. Train on "
+        "the model without those; the prompt will then load on this one."
+    )
+
+
+def _make_example(runner: ModelRunner, attempt: int) -> Example:
+    """A row of ordinary tokens, from the middle of the vocabulary, with a two-token answer."""
+    vocabulary_size = runner.model.config.get_text_config().vocab_size
+    first_id = vocabulary_size // 3 + 16 * attempt
+    ids = tuple((first_id + index) % vocabulary_size for index in range(_INPUT_LENGTH + 3))
+    return Example(
+        ids[:_INPUT_LENGTH],
+        mask_index=_MASK_INDEX,
+        decoder_start_ids=ids[-3:-2],
+        answers=(ids[-2:],),
+    )
+
+
+def _compare(runner: ModelRunner, example: Example, reference: _Reference) -> str | None:
+    """Run the row behind another, with some of its tokens as a prompt. Say what is wrong."""
+    learned = _embed(runner, example.tokens[_LEARNED]).requires_grad_()
+    neighbour = learned.detach().flip(0).requires_grad_()
+    learned_ids = tuple(range(-1, -1 - len(learned), -1))
+    tokens = example.tokens[: _LEARNED.start] + learned_ids + example.tokens[_LEARNED.stop :]
+    neighbour_example = Example(learned_ids, mask_index=1, decoder_start_ids=example.tokens[:1])
+    output = runner.forward(
+        [
+            ModelInput(Prompt(neighbour), neighbour_example),
+            ModelInput(Prompt(learned), replace(example, tokens=tokens)),
+        ]
+    )
+    states = output.states[output.answer_index[1:]]  # [answer tokens, hidden]
+    logits = runner.head(states)  # [answer tokens, vocabulary]
+    gradient, leak = _backward(logits, reference.logits_gradient, [learned, neighbour])
 
     # In half precision a small leak hides in the rounding, but a gradient is zero or it isn't.
-    [leak] = torch.autograd.grad(
-        (states * torch.arange(states.shape[1]).to(states).cos()).sum(), neighbour
-    )
     if (leak.nan_to_num() != 0).any():
         raise UnsupportedModel(
             "it mixes tokens outside attention, so rows of a batch would affect each other"
         )
 
+    # Labels are scored by another route, which projects onto their tokens alone.
+    some_ids = torch.tensor(example.tokens, device=states.device)
     with torch.no_grad():
-        expected = _plain(runner, row)
-        chosen = torch.tensor(ids, device=states.device)
-        errors = [
-            runner.head(states) - expected,
-            runner.head(states, chosen) - expected[:, chosen],
-        ]
-        error = max(e.square().mean().sqrt().item() for e in errors) / expected.std(1).mean().item()
-    exact = states.dtype == torch.float32 and not getattr(runner.model, "is_quantized", False)
-    if not error <= (2e-3 if exact and states.is_cpu else 0.02 if exact else 0.25):
-        raise UnsupportedModel(
-            f"its logits for a packed batch differ from its own by {error:.1%} of their spread"
+        some_logits = runner.head(states, some_ids)
+        spread = reference.logits.std(1).mean()
+        error = max(
+            _relative_size(logits - reference.logits, spread),
+            _relative_size(some_logits - reference.logits[:, some_ids], spread),
+        )
+    # A GPU may multiply float32 matrices in TF32, whose rounding a small change doesn't show.
+    min_tolerance = 2e-3 if states.is_cpu else 0.02
+    if not error <= max(min_tolerance, ROUNDING_MARGIN * reference.logits_rounding):
+        return (
+            f"its logits for a batch differ from its own by {error:.1%} of their spread, "
+            f"where rounding explains {reference.logits_rounding:.1%}"
         )
 
+    error = _relative_size(gradient - reference.gradient, _rms(reference.gradient))
+    tolerance = max(5 * min_tolerance, ROUNDING_MARGIN * reference.gradient_rounding)
+    if reference.gradient_is_true and not error <= tolerance:
+        return (
+            f"its gradient for a batch differs from its own by {error:.1%}, "
+            f"where rounding explains {reference.gradient_rounding:.1%}"
+        )
+    return None
 
-def _plain(runner: ModelRunner, row: Example) -> Tensor:
+
+def _run_reference(runner: ModelRunner, example: Example, seed: int) -> _Reference:
+    """Run four copies of the row: as it is, rounded otherwise, and a step to either side."""
+    inputs, answer_positions = _model_inputs(runner, example)
+    embeddings = _embed(runner, inputs["input_ids"])  # [seq, width]
+    if not embeddings.any():
+        raise SoftpromptError(
+            f"{type(runner.model).__name__} has no weights in this process, as happens under "
+            "FSDP's RAM-efficient loading. Load it with PromptModel.from_pretrained."
+        )
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(2, *embeddings.shape, generator=generator, device="cpu").to(embeddings)
+    epsilon = _machine_epsilon(runner.model)
+    step = torch.zeros_like(embeddings)
+    # This size balances a finite difference's rounding against its curvature.
+    step[_LEARNED] = noise[0, _LEARNED] * _rms(embeddings) * epsilon ** (1 / 3)
+    rounding = noise[1] * embeddings * epsilon / 2
+    offsets = torch.stack([torch.zeros_like(step), rounding, step, -step])  # [4, seq, width]
+    offsets.requires_grad_()
+
     # Only eager attention is complete: transformers' SDPA path ignores Gemma's cap on scores.
     model = with_attention(runner.model, "eager")
+    reader = model.get_encoder() if runner.kind == "encoder-decoder" else model
+    embedding = reader.get_input_embeddings()
+    override(embedding, _add_offsets, current_forward(embedding), offsets)
+    batch = {key: torch.tensor([ids] * 4, device=runner.device) for key, ids in inputs.items()}
+    logits = model(**batch, use_cache=False).logits[:, answer_positions].float()
+    logits = logits.to(runner.device)  # [4, answer tokens, vocabulary]
+    if not logits.isfinite().all():
+        raise SoftpromptError(
+            f"{type(runner.model).__name__} gives NaN or infinite logits in {runner.model.dtype}. "
+            "Load it with dtype='float32' or, if it already is, check its weights."
+        )
 
-    def batch(*ids: int) -> Tensor:
-        return torch.tensor([ids], device=runner.device)
+    unchanged, rounded, ahead, behind = logits.detach()
+    difference = _centre(ahead - behind)
+    curvature = _centre(ahead + behind - 2 * unchanged)  # With rounding, which counts the same.
+    # Passing the difference itself backward projects the model's Jacobian onto it. If the two
+    # agree, the slope below is 1.
+    logits_gradient = difference / _rms(difference).clamp(min=1e-12) / difference.numel() ** 0.5
+    [gradients] = _backward(logits[:2], logits_gradient.expand(2, -1, -1), [offsets])
+    slope = (gradients[0] * 2 * step).sum() / (logits_gradient * difference).sum()
+    uncertainty = _relative_size(curvature, _rms(difference)) ** 2
+    gradient, rounded_gradient = gradients[:2, _LEARNED]
+    # A model whose logits don't move at all shows nothing either way.
+    gradient_is_true = not difference.any() or abs(slope - 1) <= SLOPE_TOLERANCE + 2 * uncertainty
+    return _Reference(
+        logits=unchanged,
+        logits_rounding=_relative_size(rounded - unchanged, unchanged.std(1).mean()),
+        logits_gradient=logits_gradient,
+        gradient=gradient,
+        gradient_rounding=_relative_size(rounded_gradient - gradient, _rms(gradient)),
+        gradient_is_true=bool(gradient_is_true),
+    )
 
-    tokens, given = row.tokens, row.answers[0][0]
+
+def _model_inputs(runner: ModelRunner, example: Example) -> tuple[dict[str, TokenIds], slice]:
+    """The row as transformers takes it, and the positions whose logits predict its answer."""
+    tokens, first_answer_token = example.tokens, example.answers[0][:1]
     if runner.kind == "masked":
-        doubled = batch(*tokens[: row.mask_index + 1], *tokens[row.mask_index :])
-        return model(input_ids=doubled).logits[0, row.mask_index : row.mask_index + 2].float()
+        two_masks = tokens[: _MASK_INDEX + 1] + tokens[_MASK_INDEX:]
+        return {"input_ids": two_masks}, slice(_MASK_INDEX, _MASK_INDEX + 2)
     if runner.kind == "decoder":
-        inputs = {"input_ids": batch(*tokens, given)}
-    else:
-        inputs = {
-            "input_ids": batch(*tokens),
-            "decoder_input_ids": batch(*row.decoder_start_ids, given),
-        }
-    return model(**inputs, use_cache=False).logits[0, -2:].float()
+        return {"input_ids": tokens + first_answer_token}, slice(-2, None)
+    decoder_ids = example.decoder_start_ids + first_answer_token
+    return {"input_ids": tokens, "decoder_input_ids": decoder_ids}, slice(-2, None)
+
+
+def _embed(runner: ModelRunner, ids: TokenIds) -> Tensor:
+    return runner.stacks[0].embed(ids).float()
+
+
+def _machine_epsilon(model: nn.Module) -> float:
+    """The relative rounding of the model's coarsest arithmetic."""
+    if quirks.precision(model) == "quantized":
+        return torch.finfo(torch.bfloat16).eps  # Activations in 8 bits round about as much.
+    return max(torch.finfo(weight.dtype).eps for weight in model.parameters())
+
+
+def _add_offsets(
+    module: nn.Module, forward: Callable[[Tensor], Tensor], offsets: Tensor, ids: Tensor
+) -> Tensor:
+    embeddings = forward(ids)
+    return (embeddings + offsets.to(embeddings.device)).to(embeddings.dtype)
+
+
+def _backward(output: Tensor, output_gradient: Tensor, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    """The gradient of each input, which is zero where no backward pass leads to it."""
+    if not output.requires_grad:
+        return tuple(torch.zeros_like(tensor) for tensor in inputs)
+    return torch.autograd.grad(output, inputs, output_gradient, materialize_grads=True)
+
+
+def _centre(logits: Tensor) -> Tensor:
+    """A softmax ignores each row's mean."""
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def _rms(tensor: Tensor) -> Tensor:
+    return tensor.square().mean().sqrt()
+
+
+def _relative_size(tensor: Tensor, scale: Tensor) -> float:
+    return (_rms(tensor) / scale.clamp(min=1e-30)).item()
