@@ -38,7 +38,7 @@ class Head:
         if tokens is None:
             return self._run(self._model, states)
         projection = self._projection()
-        if not _has_readable_rows(projection):
+        if not has_readable_rows(projection):
             return self._run(self._model, states).index_select(1, tokens)
         tokens = tokens.to(projection.weight.device)
         weight = projection.weight.detach()[tokens]  # [tokens, features]
@@ -58,7 +58,7 @@ class Head:
     def embed(self, tokens: list[int]) -> Tensor:
         """`[tokens, features]`: these tokens' output embeddings."""
         projection = self._projection()
-        if not _has_readable_rows(projection):
+        if not has_readable_rows(projection):
             raise SoftpromptError(
                 "Label vectors start from the output layer, which is quantised, offloaded or has "
                 "an adapter here. Pass label_vectors=False."
@@ -70,7 +70,7 @@ class Head:
 
     def _with_projection(self, weight: Tensor, bias: Tensor | None) -> PreTrainedModel:
         model = clone(self._model)
-        override(model.get_submodule(self._projection_name), _project_in_fp32, weight, bias)
+        override(model.get_submodule(self._projection_name), project_in_fp32, weight, bias)
         return model
 
     def _run(self, model: PreTrainedModel, states: Tensor) -> Tensor:
@@ -81,14 +81,15 @@ class Head:
         return logits.squeeze(0).float().to(states.device)
 
 
-def _has_readable_rows(projection: nn.Module) -> bool:
+def has_readable_rows(projection: nn.Module) -> bool:
+    """Whether a few tokens' logits can be computed from their rows of the weight alone."""
     return is_plain_linear(projection) and not projection.weight.is_meta
 
 
-def _project_in_fp32(
+def project_in_fp32(
     projection: nn.Module, weight: Tensor, bias: Tensor | None, states: Tensor
 ) -> Tensor:
-    # So few columns cost nothing in fp32, and bf16 would round GPT-2's logits to halves.
+    """A few logits. They cost nothing in fp32, and bf16 would round GPT-2's to halves."""
     states = states.float()
     with torch.autocast(states.device.type, enabled=False):
         return F.linear(states, weight.to(states), None if bias is None else bias.to(states))

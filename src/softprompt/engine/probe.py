@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from softprompt.encoders import Prompt
 from softprompt.engine import quirks
+from softprompt.engine.attention import UnsupportedModel
+from softprompt.engine.head import has_readable_rows, project_in_fp32
 from softprompt.engine.patching import current_forward, override, with_attention
 from softprompt.engine.runner import ModelInput, ModelRunner
-from softprompt.engine.stack import UnsupportedModel
 from softprompt.errors import SoftpromptError
 from softprompt.tasks import Example, TokenIds
 
@@ -22,27 +23,43 @@ ATTEMPTS = 3
 """Rounding can send a token to another expert, so a model fails only if it does on each input."""
 ROUNDING_MARGIN = 3
 """How many times the measured rounding a result may be off."""
-SLOPE_TOLERANCE = 0.05
+FINITE_DIFFERENCE_TOLERANCE = 0.05
 """The share of a finite difference that the gradient may leave unexplained, beyond rounding."""
 
 _INPUT_LENGTH = 6
 _LEARNED = slice(1, 4)
 """The positions in the input at which the runner is given embeddings in place of ids."""
 _MASK_INDEX = 4
+_NUM_LABEL_IDS = 128
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    """One result of the model's own computation."""
+
+    value: Tensor
+    rounded: Tensor
+    """The same from an input that differs only by rounding."""
+    scale: Tensor
+    """What a difference is a share of."""
+
+    def distance(self, other: Tensor) -> float:
+        return _relative_size(other.detach() - self.value, self.scale)
 
 
 @dataclass(frozen=True)
 class _Reference:
     """What the model's own forward and backward passes give for one row."""
 
-    logits: Tensor
+    logits: _Measurement
     """`[answer tokens, vocabulary]`."""
-    logits_rounding: float
-    logits_gradient: Tensor
-    """`[answer tokens, vocabulary]`: what is passed backward."""
-    gradient: Tensor
+    label_ids: Tensor
+    label_logits: _Measurement
+    """`[answer tokens, label ids]`, projected in fp32, as labels' logits are."""
+    upstream_gradient: Tensor
+    """`[answer tokens, label ids]`: what is passed backward from those."""
+    gradient: _Measurement
     """`[learned tokens, width]`: what then reaches the learned tokens."""
-    gradient_rounding: float
     gradient_is_true: bool
     """Whether that gradient agrees with a finite difference of the logits."""
 
@@ -75,7 +92,7 @@ def probe(runner: ModelRunner) -> None:
 
 def _make_example(runner: ModelRunner, attempt: int) -> Example:
     """A row of ordinary tokens, from the middle of the vocabulary, with a two-token answer."""
-    vocabulary_size = runner.model.config.get_text_config().vocab_size
+    vocabulary_size = _vocabulary_size(runner)
     first_id = vocabulary_size // 3 + 16 * attempt
     ids = tuple((first_id + index) % vocabulary_size for index in range(_INPUT_LENGTH + 3))
     return Example(
@@ -100,8 +117,8 @@ def _compare(runner: ModelRunner, example: Example, reference: _Reference) -> st
         ]
     )
     states = output.states[output.answer_index[1:]]  # [answer tokens, hidden]
-    logits = runner.head(states)  # [answer tokens, vocabulary]
-    gradient, leak = _backward(logits, reference.logits_gradient, [learned, neighbour])
+    label_logits = runner.head(states, reference.label_ids)
+    gradient, leak = _backward(label_logits, reference.upstream_gradient, [learned, neighbour])
 
     # In half precision a small leak hides in the rounding, but a gradient is zero or it isn't.
     if (leak.nan_to_num() != 0).any():
@@ -109,37 +126,73 @@ def _compare(runner: ModelRunner, example: Example, reference: _Reference) -> st
             "it mixes tokens outside attention, so rows of a batch would affect each other"
         )
 
-    # Labels are scored by another route, which projects onto their tokens alone.
-    some_ids = torch.tensor(example.tokens, device=states.device)
-    with torch.no_grad():
-        some_logits = runner.head(states, some_ids)
-        spread = reference.logits.std(1).mean()
-        error = max(
-            _relative_size(logits - reference.logits, spread),
-            _relative_size(some_logits - reference.logits[:, some_ids], spread),
-        )
     # A GPU may multiply float32 matrices in TF32, whose rounding a small change doesn't show.
     min_tolerance = 2e-3 if states.is_cpu else 0.02
-    if not error <= max(min_tolerance, ROUNDING_MARGIN * reference.logits_rounding):
-        return (
-            f"its logits for a batch differ from its own by {error:.1%} of their spread, "
-            f"where rounding explains {reference.logits_rounding:.1%}"
-        )
-
-    error = _relative_size(gradient - reference.gradient, _rms(reference.gradient))
-    tolerance = max(5 * min_tolerance, ROUNDING_MARGIN * reference.gradient_rounding)
-    if reference.gradient_is_true and not error <= tolerance:
-        return (
-            f"its gradient for a batch differs from its own by {error:.1%}, "
-            f"where rounding explains {reference.gradient_rounding:.1%}"
-        )
+    checks = [
+        ("logits", label_logits, reference.label_logits, min_tolerance),
+        ("logits", runner.head(states.detach()), reference.logits, min_tolerance),
+    ]
+    if reference.gradient_is_true:
+        checks.append(("gradients", gradient, reference.gradient, 5 * min_tolerance))
+    for name, found, expected, tolerance in checks:
+        error = expected.distance(found)
+        rounding = expected.distance(expected.rounded)
+        if not error <= max(tolerance, ROUNDING_MARGIN * rounding):
+            return (
+                f"its {name} for a batch differ from those for one row by {error:.1%}, "
+                f"where rounding explains {rounding:.1%}"
+            )
     return None
 
 
 def _run_reference(runner: ModelRunner, example: Example, seed: int) -> _Reference:
     """Run four copies of the row: as it is, rounded otherwise, and a step to either side."""
     inputs, answer_positions = _model_inputs(runner, example)
-    embeddings = _embed(runner, inputs["input_ids"])  # [seq, width]
+    offsets = _make_offsets(runner, inputs["input_ids"], seed)  # [4, seq, width]
+    label_ids = torch.arange(_NUM_LABEL_IDS, device=runner.device) + example.tokens[0]
+    label_ids = (label_ids % _vocabulary_size(runner)).unique()
+
+    model = _reference_model(runner, offsets, label_ids)
+    batch = {key: torch.tensor([ids] * 4, device=runner.device) for key, ids in inputs.items()}
+    logits = model(**batch, use_cache=False).logits[:, answer_positions]
+    logits = logits.float().to(runner.device)  # [4, answer tokens, vocabulary]
+    if not logits.isfinite().all():
+        raise SoftpromptError(
+            f"{type(runner.model).__name__} gives NaN or infinite logits in {runner.model.dtype}. "
+            "Load it with dtype='float32' or, if it already is, check its weights."
+        )
+    label_logits = logits[..., label_ids]  # [4, answer tokens, label ids]
+    logits = logits.detach()
+
+    unchanged, rounded, ahead, behind = label_logits.detach()
+    difference = _centre(ahead - behind)
+    curvature = _centre(ahead + behind - 2 * unchanged)  # Rounding shows up here too.
+    upstream_gradient = difference / difference.norm().clamp(min=1e-12)
+    [gradients] = _backward(label_logits[:2], upstream_gradient.expand(2, -1, -1), [offsets])
+    # The change that the gradient predicts along the difference, over the change that was found.
+    step = (offsets[2] - offsets[3]).detach()
+    ratio = (gradients[0] * step).sum() / difference.norm()
+    uncertainty = _relative_size(curvature, _rms(difference)) ** 2
+    # However noisy the model, a gradient that predicts none of the change is wrong.
+    tolerance = min(FINITE_DIFFERENCE_TOLERANCE + 1.5 * uncertainty, 0.97)
+    # Logits that don't move at all show nothing either way.
+    gradient_is_true = not difference.any() or abs(ratio - 1) <= tolerance
+
+    spread = logits[0].std(1).mean()
+    gradient, rounded_gradient = gradients[:2, _LEARNED]
+    return _Reference(
+        logits=_Measurement(logits[0], logits[1], spread),
+        label_ids=label_ids,
+        label_logits=_Measurement(unchanged, rounded, spread),
+        upstream_gradient=upstream_gradient,
+        gradient=_Measurement(gradient, rounded_gradient, _rms(gradient)),
+        gradient_is_true=bool(gradient_is_true),
+    )
+
+
+def _make_offsets(runner: ModelRunner, ids: TokenIds, seed: int) -> Tensor:
+    """`[4, seq, width]`, to add to the embeddings: zero, rounding noise, a step, its negative."""
+    embeddings = _embed(runner, ids)  # [seq, width]
     if not embeddings.any():
         raise SoftpromptError(
             f"{type(runner.model).__name__} has no weights in this process, as happens under "
@@ -148,47 +201,24 @@ def _run_reference(runner: ModelRunner, example: Example, seed: int) -> _Referen
     generator = torch.Generator().manual_seed(seed)
     noise = torch.randn(2, *embeddings.shape, generator=generator, device="cpu").to(embeddings)
     epsilon = _machine_epsilon(runner.model)
+    rounding = noise[0] * embeddings * epsilon / 2
     step = torch.zeros_like(embeddings)
     # This size balances a finite difference's rounding against its curvature.
-    step[_LEARNED] = noise[0, _LEARNED] * _rms(embeddings) * epsilon ** (1 / 3)
-    rounding = noise[1] * embeddings * epsilon / 2
-    offsets = torch.stack([torch.zeros_like(step), rounding, step, -step])  # [4, seq, width]
-    offsets.requires_grad_()
+    step[_LEARNED] = noise[1, _LEARNED] * _rms(embeddings) * epsilon ** (1 / 3) / 2
+    return torch.stack([torch.zeros_like(step), rounding, step, -step]).requires_grad_()
 
+
+def _reference_model(runner: ModelRunner, offsets: Tensor, label_ids: Tensor) -> nn.Module:
+    """The model's own code, but for offsets to its embeddings and fp32 logits for `label_ids`."""
     # Only eager attention is complete: transformers' SDPA path ignores Gemma's cap on scores.
     model = with_attention(runner.model, "eager")
-    reader = model.get_encoder() if runner.kind == "encoder-decoder" else model
-    embedding = reader.get_input_embeddings()
+    first_stack = model.get_encoder() if runner.kind == "encoder-decoder" else model
+    embedding = first_stack.get_input_embeddings()
     override(embedding, _add_offsets, current_forward(embedding), offsets)
-    batch = {key: torch.tensor([ids] * 4, device=runner.device) for key, ids in inputs.items()}
-    logits = model(**batch, use_cache=False).logits[:, answer_positions].float()
-    logits = logits.to(runner.device)  # [4, answer tokens, vocabulary]
-    if not logits.isfinite().all():
-        raise SoftpromptError(
-            f"{type(runner.model).__name__} gives NaN or infinite logits in {runner.model.dtype}. "
-            "Load it with dtype='float32' or, if it already is, check its weights."
-        )
-
-    unchanged, rounded, ahead, behind = logits.detach()
-    difference = _centre(ahead - behind)
-    curvature = _centre(ahead + behind - 2 * unchanged)  # With rounding, which counts the same.
-    # Passing the difference itself backward projects the model's Jacobian onto it. If the two
-    # agree, the slope below is 1.
-    logits_gradient = difference / _rms(difference).clamp(min=1e-12) / difference.numel() ** 0.5
-    [gradients] = _backward(logits[:2], logits_gradient.expand(2, -1, -1), [offsets])
-    slope = (gradients[0] * 2 * step).sum() / (logits_gradient * difference).sum()
-    uncertainty = _relative_size(curvature, _rms(difference)) ** 2
-    gradient, rounded_gradient = gradients[:2, _LEARNED]
-    # A model whose logits don't move at all shows nothing either way.
-    gradient_is_true = not difference.any() or abs(slope - 1) <= SLOPE_TOLERANCE + 2 * uncertainty
-    return _Reference(
-        logits=unchanged,
-        logits_rounding=_relative_size(rounded - unchanged, unchanged.std(1).mean()),
-        logits_gradient=logits_gradient,
-        gradient=gradient,
-        gradient_rounding=_relative_size(rounded_gradient - gradient, _rms(gradient)),
-        gradient_is_true=bool(gradient_is_true),
-    )
+    projection = model.get_output_embeddings()
+    if has_readable_rows(projection):
+        override(projection, _project_labels_in_fp32, current_forward(projection), label_ids)
+    return model
 
 
 def _model_inputs(runner: ModelRunner, example: Example) -> tuple[dict[str, TokenIds], slice]:
@@ -203,8 +233,12 @@ def _model_inputs(runner: ModelRunner, example: Example) -> tuple[dict[str, Toke
     return {"input_ids": tokens, "decoder_input_ids": decoder_ids}, slice(-2, None)
 
 
+def _vocabulary_size(runner: ModelRunner) -> int:
+    return runner.model.config.get_text_config().vocab_size
+
+
 def _embed(runner: ModelRunner, ids: TokenIds) -> Tensor:
-    return runner.stacks[0].embed(ids).float()
+    return runner.embed(ids).float()
 
 
 def _machine_epsilon(model: nn.Module) -> float:
@@ -219,6 +253,16 @@ def _add_offsets(
 ) -> Tensor:
     embeddings = forward(ids)
     return (embeddings + offsets.to(embeddings.device)).to(embeddings.dtype)
+
+
+def _project_labels_in_fp32(
+    projection: nn.Module, forward: Callable[[Tensor], Tensor], label_ids: Tensor, states: Tensor
+) -> Tensor:
+    """GPT-2's logits lie near -100, where their own rounding in bf16 would hide any mismatch."""
+    label_ids = label_ids.to(projection.weight.device)
+    bias = None if projection.bias is None else projection.bias[label_ids]
+    label_logits = project_in_fp32(projection, projection.weight[label_ids], bias, states)
+    return forward(states.detach()).float().index_copy(-1, label_ids, label_logits)
 
 
 def _backward(output: Tensor, output_gradient: Tensor, inputs: list[Tensor]) -> tuple[Tensor, ...]:

@@ -9,15 +9,15 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from softprompt.engine.pretrained import AutoClass, quiet_transformers
-from softprompt.engine.probe import probe
+from softprompt.engine.attention import UnsupportedModel
 from softprompt.engine.packed_runner import (
     DecoderRunner,
     EncoderDecoderRunner,
     MaskedLMRunner,
 )
+from softprompt.engine.pretrained import AutoClass, quiet_transformers
+from softprompt.engine.probe import probe
 from softprompt.engine.runner import ModelRunner
-from softprompt.engine.stack import UnsupportedModel
 from softprompt.errors import SoftpromptError, first_line, format_list
 from softprompt.tasks.example import Kind
 
@@ -59,7 +59,8 @@ def wrap(model: nn.Module) -> ModelRunner:
             f"{name} can't be run exactly: {reason}. Choose a backbone from a supported family, "
             "such as Llama, Qwen 2 or 3, GPT-2, T5, BART, BERT or RoBERTa."
         ) from reason
-    model.eval()
+    # transformers' own eval() would fetch the Hub's kernels for that mode.
+    nn.Module.train(model, False)
     return runner
 
 

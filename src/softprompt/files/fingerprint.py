@@ -38,7 +38,7 @@ def identify(runner: ModelRunner, tokenizer: PreTrainedTokenizerBase) -> Identit
     config = runner.model.config
     stamp = getattr(config, STAMP, "")
     version = (
-        tuple(w._version for w in runner.model.parameters()),
+        runner.weights_version(),
         config.name_or_path,
         stamp,
         id(tokenizer),
