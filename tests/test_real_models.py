@@ -1,0 +1,77 @@
+"""Real checkpoints and tokenizers against plain transformers.
+
+Each test skips unless its checkpoint is in the Hub's cache. `hf download NAME` puts it there.
+"""
+
+import pytest
+import tiny
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoTokenizer
+
+import softprompt as sp
+
+TEXTS = ["The film was a joy from start to finish.", "Dull,  slow, and far too long."]
+
+
+def require(name, filename):
+    if not isinstance(try_to_load_from_cache(name, filename), str):
+        pytest.skip(f"{name} has not been downloaded.")
+
+
+def load(name, dtype=None):
+    require(name, "model.safetensors")
+    return sp.PromptModel.from_pretrained(name, dtype, "cpu", local_files_only=True)
+
+
+def encode(model, text):
+    return model.tokenizer(text, return_tensors="pt")
+
+
+def test_distilgpt2_generates_as_transformers_does():
+    model = load("distilbert/distilgpt2")
+    model.add_task("t", sp.Task("Review: {text} In short, it was"))
+    for text, logits in zip(TEXTS, model.logits(TEXTS), strict=True):
+        expected = model.backbone(**encode(model, f"Review: {text} In short, it was")).logits
+        torch.testing.assert_close(logits, expected[0, -1], atol=1e-3, rtol=0)
+
+    inputs = encode(model, f"Review: {TEXTS[0]} In short, it was")
+    ids = model.backbone.generate(**inputs, max_new_tokens=4, do_sample=False)[0, -4:]
+    assert model.generate(TEXTS, max_new_tokens=4)[0] == model.tokenizer.decode(ids).strip()
+
+
+def test_flan_t5_scores_labels_as_transformers_does():
+    model = load("google/flan-t5-small")
+    labels = ["positive", "negative"]
+    model.add_task("t", sp.Task("Is this review positive or negative? {text}", labels))
+    label_ids = [model.tokenizer(label).input_ids[0] for label in labels]
+    for text, probabilities in zip(TEXTS, model.predict_proba(TEXTS), strict=True):
+        inputs = encode(model, f"Is this review positive or negative? {text}")
+        logits = model.backbone(**inputs, decoder_input_ids=torch.tensor([[0]])).logits[0, 0]
+        expected = logits[label_ids].softmax(0).tolist()
+        assert list(probabilities.values()) == pytest.approx(expected, abs=1e-4)
+
+    assert load("google/flan-t5-small", "bfloat16").identity.matches(model.identity)
+
+
+def test_distilbert_fills_a_mask_as_transformers_does():
+    model = load("distilbert/distilbert-base-uncased")
+    model.add_task("t", sp.Task("{text} It was {mask}.", ["great", "terrible"]))
+    label_ids = model.tokenizer.convert_tokens_to_ids(["great", "terrible"])
+    for text, probabilities in zip(TEXTS, model.predict_proba(TEXTS), strict=True):
+        logits = model.backbone(encode(model, f"{text} It was [MASK].").input_ids).logits[0, -3]
+        expected = logits[label_ids].softmax(0).tolist()
+        assert list(probabilities.values()) == pytest.approx(expected, abs=1e-4)
+
+
+def test_smollm2s_chat_is_tokenised_as_its_template_says():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    require(name, "tokenizer.json")
+    tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True)
+    backbone, _ = tiny.backbone("llama", vocab_size=len(tokenizer))
+    model = sp.PromptModel(backbone, tokenizer)
+    model.add_task("t", sp.Task("{text}", chat=True))
+    for text, row in zip(TEXTS, model.inputs(TEXTS), strict=True):
+        messages = [{"role": "user", "content": text}]
+        expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        assert list(row.example.tokens) == expected["input_ids"]
