@@ -79,6 +79,9 @@ def test_a_text_file_of_one_column_keeps_its_commas(tmp_path):
     (tmp_path / "a.txt").write_text("well, yes\nno, not; now\n")
     rows = read_rows(DataFile(tmp_path / "a.txt", columns=["text"]))
     assert rows == [{"text": "well, yes"}, {"text": "no, not; now"}]
+    (tmp_path / "a.txt").write_text("well\tup\nno\tdown\n")
+    with pytest.raises(sp.SoftpromptError, match="found 2"):
+        read_rows(DataFile(tmp_path / "a.txt", columns=["text"]))
 
 
 @pytest.mark.parametrize(

@@ -116,10 +116,11 @@ def _kind_of_nested(column: Column) -> AnswerKind:
     """Lists are alternative answers only where the column's name says so."""
     example = next(value for value in column.values if not isinstance(value, Label))
     found = f"{column.name!r} holds values such as {short_repr(example)}"
-    if isinstance(example, Mapping) and all(isinstance(p, int | float) for p in example.values()):
-        raise doubt(
-            f"{found}.", [Reading(["--labels", *example], "they are the labels' probabilities")]
-        )
+    objects = [value for value in column.values if isinstance(value, Mapping)]
+    entries = {str(name): value for cell in objects for name, value in cell.items()}
+    if entries and all(isinstance(value, int | float) for value in entries.values()):
+        reading = Reading(["--labels", *entries], "they are the labels' probabilities")
+        raise doubt(f"{found}.", [reading])
     items = [item for value in column.values for item in _as_list(value)]
     if not all(isinstance(item, Label) for item in items):
         raise SoftpromptError(

@@ -4,7 +4,7 @@ import inspect
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from softprompt.errors import SoftpromptError
 from softprompt.files.prompt_file import PromptFile
@@ -67,7 +67,7 @@ def build_encoder(arguments: Namespace) -> "PromptEncoder":
     return method(**options)
 
 
-def decoding(arguments: Namespace) -> dict[str, int]:
-    """Return the decoding options that were given, to override each task's."""
+def decoding(arguments: Namespace) -> dict[str, Any]:
+    """Return the decoding options that were given, as keyword arguments for the model."""
     options = {"num_beams": arguments.num_beams, "max_new_tokens": arguments.max_new_tokens}
     return {name: value for name, value in options.items() if value is not None}

@@ -13,6 +13,7 @@ from softprompt.errors import SoftpromptError
 from softprompt.files import hub
 from softprompt.files.prompt_file import PromptFile, check_prompt_output
 from softprompt.tasks import GenerationOptions, Task
+from softprompt.tasks.answers import Text
 from softprompt.tasks.rows import Row
 
 if TYPE_CHECKING:
@@ -128,7 +129,7 @@ def _model_with_new_task(
 def _allow_long_answers(model: "PromptModel", name: str, rows: Sequence[Row]) -> None:
     """Let the task generate a quarter more than its longest training answer."""
     task = model.tasks[name]
-    if task.scored:
+    if not isinstance(task.answers, Text):
         return
     renderer = model.bound_task(name).renderer
     longest = max((text for row in rows for text in task.answers.reference(row)), key=len)

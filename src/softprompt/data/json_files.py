@@ -76,6 +76,8 @@ def _rows_in_object(document: dict[str, Any], key: str | None, wanted: Sequence[
     if row_keys:
         return lists[row_keys[0]]
 
+    if not document:
+        return []
     is_pandas_split = {"columns", "data"} <= document.keys()
     if is_pandas_split or all(isinstance(value, dict) for value in document.values()):
         raise SoftpromptError(

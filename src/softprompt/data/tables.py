@@ -64,6 +64,9 @@ def _choose_separator(file: DataFile, wanted: Sequence[str]) -> Dialect:
 
     # A tie goes to the first, which is the one that the suffix suggests.
     separators = ",\t;|" if format_suffix(file) == ".csv" else "\t,;|"
+    if file.columns and len(file.columns) == 1:
+        # Any separator that the file lacks would fit, and join its columns into one.
+        separators = separators[0]
     return max((Dialect(separator, quoted=separator != "\t") for separator in separators), key=fit)
 
 
