@@ -111,7 +111,7 @@ class PackedRunner(ModelRunner):
         encoder_states = None
         if "cross" in decoder.sites:
             # The encoder's keys are cached, but the layers still want something to project.
-            encoder_states = embeddings.new_zeros(1, self.stacks[0].hidden)
+            encoder_states = embeddings.new_zeros(1, self.stacks[0].hidden_size)
         context = ForwardContext({site: AttentionMetadata(layouts[site]) for site in decoder.sites})
         return self.head(decoder(embeddings, positions.to(decoder.device), context, encoder_states))
 
@@ -252,7 +252,10 @@ class EncoderDecoderRunner(PackedRunner):
     def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
         encoder = Stack(patched_model.get_encoder(), "encoder", add_positions=True)
         decoder = Stack(
-            patched_model.get_decoder(), "decoder", add_positions=True, encoder_size=encoder.hidden
+            patched_model.get_decoder(),
+            "decoder",
+            add_positions=True,
+            encoder_size=encoder.hidden_size,
         )
         return [encoder, decoder]
 

@@ -34,7 +34,7 @@ class Stack:
     Attributes:
         sites: `(layers, key heads, head size)` of each attention site.
         width: The size of an input embedding.
-        hidden: The size of a last hidden state.
+        hidden_size: The size of a last hidden state.
         folds: Whether cross-attention's keys and values are plain projections of the encoder's
             states, as `cpu/folding.py` needs.
     """
@@ -52,7 +52,7 @@ class Stack:
         self.first_position = quirks.first_position(patched_model)
         self._position_table = quirks.detach_positions(patched_model) if add_positions else None
 
-        tracer, self.width, self.hidden = self._trace(encoder_size)
+        tracer, self.width, self.hidden_size = self._trace(encoder_size)
         self.sites = tracer.sites()
         is_offloaded = any(weight.is_meta for weight in patched_model.parameters())
         self.folds = tracer.can_fold and not is_offloaded
