@@ -216,28 +216,3 @@ def _check_embeddings_come_first(file: PromptFile, bound_task: BoundTask) -> Non
         "its learned tokens follow the model's first token (BOS), but would have to precede it. "
         "Train it with before_bos=True or --before-bos."
     )
-
-
-# Earlier names, until their callers have moved.
-def to_file(name: str, bound_task: BoundTask, runner: ModelRunner) -> PromptFile:
-    return to_prompt_file(name, bound_task, runner, runner.identity)
-
-
-def is_foreign(path: Path) -> bool:
-    return path.is_dir() or _names_array(path)
-
-
-def read_foreign(
-    path: Path, name: str, task: Task | None, runner: ModelRunner, vouched: bool
-) -> PromptFile:
-    return replace(
-        read_prompt(path, task, runner, runner.identity, same_backbone=vouched), name=name
-    )
-
-
-def vet(file: PromptFile, backbone: ModelRunner) -> None:
-    _check_compatible(file, backbone, backbone.identity)
-
-
-def to_encoder(file: PromptFile, task: Task, runner: ModelRunner) -> PromptEncoder | None:
-    return build_encoder(file, task, runner, runner.identity)
