@@ -39,7 +39,7 @@ _STORAGE_BY_DTYPE = {"F32": _Storage(1, False), "I8": _Storage(1, True), "U8": _
 
 def encode(members: Sequence[Tensors]) -> dict[str, np.ndarray]:
     """What to store for one prompt, or an ensemble's: each tensor in the fewest exact bits."""
-    stored = {}
+    stored: dict[str, np.ndarray] = {}
     for name in members[0]:
         tensor = np.stack([member[name] for member in members], dtype=np.float32)
         if len(members) == 1:
