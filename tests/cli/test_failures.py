@@ -73,7 +73,7 @@ WITHOUT_TORCH = """
 import contextlib, sys
 from softprompt.cli import main
 from softprompt.cli.parser import COMMANDS
-for command in COMMANDS.keys() - {"serve"}:
+for command in COMMANDS:
     with contextlib.suppress(SystemExit):
         main([command, "--help"])
     assert "torch" not in sys.modules, command
