@@ -6,24 +6,25 @@ import pytest
 import tiny
 import torch
 import transformers
+from accelerate import Accelerator
 from mixed import close, rows_for
 
 import softprompt as sp
-from softprompt import SoftpromptError, recipes
-from softprompt.training import padded
+from softprompt import SoftpromptError, engine, recipes
+from softprompt.training.full_tuning import trainable_copy
 
 TASK = sp.Task("{text} it was", {"up": "good", "down": "bad"})
 
 
-@pytest.mark.parametrize("family", [*tiny.KINDS, "bart", "roberta", "gemma2"])
-def test_the_padded_loss_is_the_engines(family):
+@pytest.mark.parametrize("family", ["t5", "gemma2"])
+def test_the_copy_that_is_tuned_has_the_packed_loss(family):
     model = tiny.model(family)
     model.add_task("mood", tiny.MOOD)
     model.add_task("echo", tiny.ECHO)
     batch = model.collate(rows_for(family) * 2, ["mood"] * 5 + ["echo"] * 5)
-    own = padded.copy_of(model.backbone)
-    head = own.get_output_embeddings()
-    close(padded.loss(own, head, model.runner.kind, batch.examples), model(batch).loss)
+    padded = engine.PaddedRunner(trainable_copy(model.backbone), model.kind)
+    rows = [engine.ModelInput(sp.Prompt(), example) for example in batch.examples]
+    close(engine.losses(rows, engine.scores(padded, rows)), model(batch).losses)
 
 
 @pytest.mark.parametrize("family", tiny.KINDS)
@@ -74,6 +75,17 @@ def test_the_best_weights_are_kept_and_accumulating_changes_nothing():
     assert loss(flipped, metrics="loss") > last
     thrifty = loss(gradient_accumulation_steps=2, gradient_checkpointing=True)
     torch.testing.assert_close(thrifty, last, atol=1e-3, rtol=0)
+
+
+def test_tuning_keeps_the_start_if_no_step_is_better_and_leaves_accelerate_alone():
+    model, rows = tiny.model("gpt2"), tiny.moods()
+    model.add_task("mood", TASK)
+    accelerator = Accelerator(cpu=True)
+    values = iter([1, 0, 0])
+    options = {"steps": 2, "learning_rate": 0.01, "bf16": True, "metrics": lambda *_: next(values)}
+    tuned = recipes.tune_backbone(model, "mood", rows, rows, progress=False, **options)
+    torch.testing.assert_close(tuned.backbone.state_dict(), model.backbone.state_dict())
+    assert accelerator.mixed_precision == Accelerator(cpu=True).mixed_precision == "no"
 
 
 def source(name, size, cluster="any"):

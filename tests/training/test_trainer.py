@@ -1,39 +1,14 @@
-import os
-import signal
-
-import datasets
 import pytest
 import tiny
 import torch
+from accelerate.state import AcceleratorState, PartialState
+from runs import FLIPPED, ROWS, crash, fit, fresh, interrupt_at, same, tensors
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import softprompt as sp
-from softprompt.training import sampler
+from softprompt.training.outputs import Outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*for every row")
-MOOD = sp.Task("{text}", {"up": "yes", "down": "no"})
-ROWS = tiny.moods()
-
-
-def fresh(family="gpt2", encoder=None):
-    model = tiny.model(family)
-    model.add_task("mood", MOOD, encoder or sp.PrefixTuning(3))
-    model.add_task("echo", tiny.ECHO, sp.PTuning(3, hidden=8))
-    return model
-
-
-def fit(model, tasks="mood", train=ROWS, validation=None, **options):
-    options = {"steps": 8, "batch_size": 5, "progress": False, **options}
-    return sp.Trainer(model, tasks, **options).fit(train, validation)
-
-
-def tensors(model, name="mood"):
-    with torch.no_grad():
-        return model.bound_task(name).prompt().tensors()
-
-
-def same(first, second, name="mood", within=0.0):
-    torch.testing.assert_close(tensors(first, name), tensors(second, name), atol=within, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "t5", "modernbert"])
@@ -47,15 +22,15 @@ def test_every_method_learns_on_every_kind(family, method):
 def test_the_best_step_is_kept_and_patience_ends_the_run():
     model, seen = fresh(), []
 
-    def peaks_second(predictions, references):
+    def peaks_third(predictions, references):
         seen.append(tensors(model))
-        return -abs(len(seen) - 2)
+        return -abs(len(seen) - 3)
 
     history = fit(
-        model, validation=ROWS, steps=50, metrics=peaks_second, validate_every=2, patience=3
+        model, validation=ROWS, steps=50, metrics=peaks_third, validate_every=2, patience=3
     )
     assert history.best["mood"]["step"] == 4 and len(history.steps) == 10
-    torch.testing.assert_close(tensors(model), seen[1], atol=0, rtol=0)
+    torch.testing.assert_close(tensors(model), seen[2], atol=0, rtol=0)
 
 
 def test_tasks_trained_together_learn_what_they_would_apart(tmp_path):
@@ -92,68 +67,6 @@ def test_mixed_precision_keeps_the_prompt_in_fp32(family, precision):
     assert {p.dtype for p in model.prompts.parameters()} == {torch.float32}
 
 
-def interrupt_at(model, call, how):
-    """Act at the start of the given forward pass."""
-    calls = []
-    model.register_forward_pre_hook(
-        lambda *_: calls.append(0) or (how() if len(calls) == call else None)
-    )
-
-
-def crash():
-    raise MemoryError
-
-
-@pytest.mark.parametrize(
-    ("how", "raised"),
-    [
-        (lambda: os.kill(os.getpid(), signal.SIGINT), KeyboardInterrupt),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM), SystemExit),
-        (crash, MemoryError),
-    ],
-)
-def test_a_broken_run_resumes_to_the_same_prompt(how, raised, tmp_path):
-    whole, broken, resumed = fresh(), fresh(), fresh()
-    data = dict.fromkeys(["mood", "echo"], ROWS)
-    options = {"tasks": list(data), "train": data, "validation": data, "validate_every": 3}
-    expected = fit(whole, **options)
-    options |= {"output": tmp_path, "checkpoint_seconds": 0 if how is crash else 999}
-    interrupt_at(broken, 6, how)
-    with pytest.raises(raised):
-        fit(broken, **options)
-    for change, named in (
-        ({"steps": 9}, "the steps"),
-        ({"train": data | {"echo": ROWS[1:]}}, "training data of 'echo'"),
-    ):
-        with pytest.raises(sp.SoftpromptError, match=f"unfinished run.*{named}"):
-            fit(fresh(), **options | change)
-    with pytest.raises(sp.SoftpromptError, match="the start of 'mood'"):
-        fit(fresh(encoder=sp.PrefixTuning(3, init=sp.init.text("red"))), **options)
-    interrupt_at(resumed, 4, crash)  # It would get there only by starting again.
-    history = fit(resumed, **options)
-    same(whole, resumed)
-    same(whole, resumed, "echo")
-    assert [r["loss"] for r in history.steps] == [r["loss"] for r in expected.steps]
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
-        "echo.safetensors",
-        "mood.safetensors",
-    ]
-
-
-def test_a_run_is_not_resumed_from_another_saved_prompt(tmp_path):
-    model = fresh()
-    for name in ("first", "second"):
-        fit(model, steps=1, learning_rate=1e-4, output=tmp_path / name)
-    model.load_task(tmp_path / "first", replace=True)
-    interrupt_at(model, 2, crash)
-    with pytest.raises(MemoryError):
-        fit(model, output=tmp_path / "out", checkpoint_seconds=0)
-    other = fresh()
-    other.load_task(tmp_path / "second", replace=True)
-    with pytest.raises(sp.SoftpromptError, match="starting prompt"):
-        fit(other, output=tmp_path / "out")
-
-
 def test_the_output_is_never_the_data(tmp_path):
     (path := tmp_path / "rows.csv").write_text("text,label\na,up\n")
     with pytest.raises(sp.SoftpromptError, match="overwrite"):
@@ -161,7 +74,7 @@ def test_the_output_is_never_the_data(tmp_path):
 
 
 def test_a_nan_is_never_best_and_no_metric_hides_another():
-    values = iter([float("nan"), 1, 2])
+    values = iter([float("nan"), float("nan"), 1, 2])
     metrics = [lambda *_: next(values), lambda *_: 0, lambda *_: {"step": 77}]
     best = fit(fresh(), validation=ROWS, steps=3, validate_every=1, metrics=metrics).best["mood"]
     assert (best["step"], best["<lambda>"], best["<lambda>_"], best["step_"]) == (3, 2, 0, 77)
@@ -181,29 +94,12 @@ def test_a_non_finite_loss_stops_the_run_and_loses_nothing(tmp_path):
     model, path = fresh(), tmp_path / "mood.safetensors"
     model.save_task("mood", path)
     earlier = path.read_bytes()
-    interrupt_at(
-        model, 4, lambda: next(model.prompts.parameters()).data.fill_(torch.nan) is None or None
-    )
+    interrupt_at(model, 4, lambda: next(model.prompts.parameters()).data.fill_(torch.nan))
     with pytest.raises(sp.SoftpromptError, match=r"not finite after 3 steps.*last-good"):
         fit(model, output=path)
     assert path.read_bytes() == earlier
     model.load_task(tmp_path / "mood.last-good.safetensors", "spare")
     torch.testing.assert_close(tensors(model), tensors(model, "spare"))
-
-
-def test_a_stream_is_read_a_window_at_a_time(monkeypatch):
-    monkeypatch.setattr(sampler, "WINDOW", 10)
-    read = []
-
-    class Endless(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            while True:
-                read.append(0)
-                yield ROWS[len(read) % 24]
-
-    assert len(fit(fresh(), train=Endless()).steps) == 8 and len(read) <= 50
-    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset()
-    assert len(fit(fresh(), train=stream, steps=12).steps) == 12
 
 
 @pytest.mark.parametrize("validation", [ROWS, None])
@@ -246,3 +142,76 @@ def test_mistakes_are_found_before_the_first_step(options, message):
     interrupt_at(model, 1, crash)
     with pytest.raises(sp.SoftpromptError, match=message):
         fit(model, **options)
+
+
+def test_training_never_replaces_a_prompt_by_a_worse_one(tmp_path):
+    model, path = fresh(), tmp_path / "mood.safetensors"
+    fit(model, steps=40, batch_size=12, output=path)
+    model.load_task(path, replace=True)
+    start = tensors(model)
+    history = fit(model, train=FLIPPED, validation=ROWS, validate_every=2, output=path)
+    assert history.best["mood"] == history.validations[0] and history.best["mood"]["step"] == 0
+    model.load_task(path, "saved")
+    for name in ("mood", "saved"):
+        torch.testing.assert_close(tensors(model, name), start, atol=0, rtol=0)
+
+
+def test_a_good_start_does_not_use_up_the_patience():
+    values = iter([5, 1, 2, 3, 6])
+    options = {"steps": 4, "validate_every": 1, "patience": 2, "metrics": lambda *_: next(values)}
+    assert fit(fresh(), validation=ROWS, **options).best["mood"]["step"] == 4
+
+
+def test_an_fp16_overflow_halves_the_loss_scale_and_takes_the_step_again():
+    def gradients_seen(largest_scale):
+        model, scales = fresh(), []
+
+        def overflow(gradient):
+            scales.append(round(gradient[0].item() * 5))  # Each of 5 rows has a fifth of the scale.
+            return gradient * torch.inf if scales[-1] > largest_scale else gradient
+
+        def watch(module, inputs, output):
+            output.losses.register_hook(overflow)
+
+        model.register_forward_hook(watch)
+        fit(model, steps=3, mixed_precision="fp16")
+        return model, scales
+
+    unbroken, scales = gradients_seen(1024)
+    assert scales == [1024] * 3
+    backed_off, scales = gradients_seen(256)
+    assert scales == [1024, 512, 256, 256, 256]
+    same(unbroken, backed_off, within=1e-3)
+    with pytest.raises(sp.SoftpromptError, match="not finite after 0 steps"):
+        gradients_seen(0)
+
+
+def test_a_lone_process_leaves_accelerate_alone_but_obeys_its_launcher(monkeypatch):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    asked, launched = fresh(), fresh()
+    fit(asked, mixed_precision="bf16", accumulation=2)
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "2")
+    fit(launched)
+    same(asked, launched)
+    assert not PartialState._shared_state
+
+
+def test_a_task_too_large_to_save_is_refused_before_the_first_step(tmp_path, monkeypatch):
+    def too_large(file):
+        raise sp.SoftpromptError("too large")
+
+    monkeypatch.setattr("softprompt.files.prompt_file.PromptFile.check_size", too_large)
+    model = fresh()
+    interrupt_at(model, 1, crash)
+    with pytest.raises(sp.SoftpromptError, match="too large"):
+        fit(model, output=tmp_path / "mood.safetensors")
+
+
+def test_a_closing_slash_names_a_folder_on_windows_too(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("os.sep", "\\")
+        chosen = [Outputs.choose(output, "mood") for output in ("out/", "out\\", "out")]
+    assert [outputs.prompts["mood"].name for outputs in chosen] == ["mood.safetensors"] * 2 + [
+        "out"
+    ]

@@ -39,7 +39,3 @@ class Reparameterized(nn.Module):
 
     def forward(self) -> Tensor:
         return torch.addcmul(self.origin, self.scale, self.network(self.delta))
-
-    @property
-    def seeds(self) -> Tensor:
-        return self.delta

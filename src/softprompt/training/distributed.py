@@ -1,112 +1,170 @@
-"""What several processes, or one that can be signalled, have to agree on."""
+"""Work with the other processes that `accelerate launch` or `torchrun` started.
+
+A lone process never touches accelerate's state. That state is global and can be set only once, so
+setting it here would decide the device and the precision for the rest of the user's program.
+"""
 
 import os
-import signal
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, PartialState
-from accelerate.utils import broadcast_object_list, gather_object
-from torch import Tensor, nn
+from accelerate.utils import get_int_from_env, parse_flag_from_env
+from torch import Tensor
 
-from softprompt.errors import SoftpromptError
+from softprompt.errors import SoftpromptError, first_line
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+
+PEER_TIMEOUT = timedelta(minutes=10)
+"""How long to wait for a process that has gone silent. One that has died is noticed at once."""
+_WORLD_SIZE_VARIABLES = ["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"]
 
 
-def start_accelerator(log_with: Any, folder: str | None) -> Accelerator:
-    # Unless told that it is on a CPU, accelerate leaves each process to train alone.
+class PeerLost(SoftpromptError):
+    """Another process of the run has died, or can't be reached."""
+
+
+@dataclass(frozen=True)
+class Processes:
+    """The processes that were launched together, and this one's place among them."""
+
+    process_index: int = 0
+    num_processes: int = 1
+    device: torch.device | None = None
+    """Where tensors must be for an exchange. A lone process has no such device."""
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.process_index == 0
+
+    def shard(self, items: Sequence[T]) -> list[T]:
+        """Return this process's part of the items."""
+        return list(items[self.process_index :: self.num_processes])
+
+
+def join_processes(
+    device: torch.device | str | None = None, accelerator: Accelerator | None = None
+) -> Processes:
+    """Connect to the processes that were launched with this one, if there are any.
+
+    Args:
+        device: Where the model runs, by default on a GPU if there is one. On a CPU, the
+            processes are joined over gloo and leave any GPU alone.
+        accelerator: The user's own, which has joined them already.
+    """
+    launched = get_int_from_env(_WORLD_SIZE_VARIABLES, 1)
+    if launched == 1 and not (dist.is_available() and dist.is_initialized()):
+        return Processes()
     try:
-        return Accelerator(
-            cpu=not torch.accelerator.is_available(), log_with=log_with, project_dir=folder
-        )
-    except ValueError as error:
-        raise SoftpromptError(f"Can't set up accelerate: {error}") from error
-
-
-def join_processes() -> PartialState:
-    """The processes that were launched together, for work that needs no `Accelerator`."""
-    processes = PartialState(cpu=not torch.accelerator.is_available())
-    check_joined(processes)
-    return processes
-
-
-def check_joined(accelerator: Accelerator | PartialState) -> None:
-    if (launched := int(os.environ.get("WORLD_SIZE", 1))) > accelerator.num_processes:
+        state = accelerator or PartialState(cpu=_runs_on_cpu(device), timeout=PEER_TIMEOUT)
+    except (ValueError, RuntimeError) as error:
+        raise SoftpromptError(
+            f"Can't join the {launched} processes that were launched: {first_line(error)}"
+        ) from error
+    if int(os.environ.get("WORLD_SIZE", 1)) > state.num_processes:
         raise SoftpromptError(
             f"{launched} processes were launched, but accelerate has not joined them. On a CPU, "
             "set ACCELERATE_USE_CPU=true, or create your Accelerator with cpu=True."
         )
+    return Processes(state.process_index, state.num_processes, state.device)
 
 
-def run_on_main(accelerator: Accelerator | PartialState, work: Callable[[], T]) -> T:
-    """Do file work once, and give every process its result or its error."""
-    outcome: list[Any] = [None]
-    if accelerator.is_main_process:
+def _runs_on_cpu(device: torch.device | str | None) -> bool:
+    # `PartialState` doesn't read the variable, and unless it is told that it is on a CPU, it
+    # leaves each process to work alone.
+    if parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available():
+        return True
+    return str(device).startswith("cpu")
+
+
+def run_on_main(processes: Processes, work: Callable[[], T]) -> T:
+    """Do some work in the main process only, and give every process its result or its error."""
+    if processes.num_processes == 1:
+        return work()
+    outcome: list[T | SoftpromptError | None] = [None]
+    if processes.is_main_process:
         try:
             outcome = [work()]
         except SoftpromptError as error:
             outcome = [error]
-    [result] = broadcast_object_list(outcome)
-    if isinstance(result, SoftpromptError):
-        raise result
-    return result
+    with _exchange():
+        dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], SoftpromptError):
+        raise outcome[0]
+    return cast(T, outcome[0])
+
+
+def all_gather(processes: Processes, value: T) -> list[T]:
+    """Return every process's `value`, in the order of the processes."""
+    values = [value] * processes.num_processes
+    if processes.num_processes > 1:
+        with _exchange():
+            dist.all_gather_object(values, value)
+    return values
 
 
 def distributed_map(
-    processes: PartialState, items: list[Any], work: Callable[[list[Any]], list[T]]
+    processes: Processes, items: Sequence[Item], work: Callable[[list[Item]], list[T]]
 ) -> list[T]:
-    """Each process does its share, and gets every result in order, or the first error."""
-    count = processes.num_processes
+    """Let each process `work` on its shard, and give all of them every result, in order.
+
+    A warning or a `SoftpromptError` from any process is raised in all of them.
+    """
+    if processes.num_processes == 1:
+        return work(list(items))
     outcome: list[T] | SoftpromptError
     with warnings.catch_warnings(record=True) as caught:
         try:
-            outcome = work(items[processes.process_index :: count])
+            outcome = work(processes.shard(items))
         except SoftpromptError as error:
             outcome = error
-    shares = gather_object([(outcome, [warning.message for warning in caught])])
-    for share, messages in shares:
-        if isinstance(share, SoftpromptError):
-            raise share
+    shards = []
+    for shard, messages in all_gather(processes, (outcome, [w.message for w in caught])):
+        if isinstance(shard, SoftpromptError):
+            raise shard
         for message in messages:
             warnings.warn(message, stacklevel=2)
-    return [shares[index % count][0][index // count] for index in range(len(items))]
+        shards.append(shard)
+    count = processes.num_processes
+    return [shards[index % count][index // count] for index in range(len(items))]
 
 
-def all_reduce_gradients(
-    accelerator: Accelerator, parameters: Sequence[nn.Parameter], figures: Tensor
-) -> Tensor:
-    """Sum the prompts' gradients and a few figures over the processes, in one exchange."""
-    for parameter in parameters:
-        if parameter.grad is None:  # This process had none of the task's rows.
-            parameter.grad = torch.zeros_like(parameter)
-    if accelerator.num_processes == 1:
-        return figures
-    parts = [*(p.grad for p in parameters if p.grad is not None), figures]
-    total = accelerator.reduce(torch.cat([part.flatten() for part in parts]), "sum")
-    for part, summed in zip(parts, total.split([part.numel() for part in parts]), strict=True):
-        part.copy_(summed.view_as(part))
-    return figures
+def all_reduce_sum(processes: Processes, tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over the processes, in one exchange."""
+    if processes.num_processes == 1:
+        return
+    # The copy is contiguous, as NCCL demands, even where a tensor isn't.
+    flat = torch.cat([tensor.flatten() for tensor in tensors]).to(processes.device)
+    with _exchange():
+        dist.all_reduce(flat)
+    sums = flat.split([tensor.numel() for tensor in tensors])
+    for tensor, summed in zip(tensors, sums, strict=True):
+        tensor.copy_(summed.view(tensor.shape))
+
+
+def any_process(processes: Processes, condition: bool) -> bool:
+    """Whether the condition holds in at least one process."""
+    count = torch.tensor([float(condition)])
+    all_reduce_sum(processes, [count])
+    return count.item() > 0
 
 
 @contextmanager
-def deferring_signals(enabled: bool) -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, so that the step is saved. A second Ctrl-C acts at once."""
-    caught: list[int] = []
-
-    def note(number: int, spec: Any) -> None:
-        if number == signal.SIGINT and number in caught:
-            raise KeyboardInterrupt
-        caught.append(number)
-
-    enabled &= threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if enabled}
+def _exchange() -> Iterator[None]:
     try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # gloo has no class of its own for a closed connection.
+        raise PeerLost(
+            f"Lost contact with another process of this run ({first_line(error)[:300]}). "
+            "See that process's own output, and then launch them all again."
+        ) from error

@@ -2,39 +2,57 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from softprompt.files import charts
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Record = dict[str, Any]
+"""A JSON object with the keys in `RECORD_KEYS` and, for a validation, each metric's name."""
+RECORD_KEYS = ("task", "step", "seconds", "loss")
 
 
 @dataclass
 class History:
-    """Each record is a dict with `task`, `step`, `seconds` and `loss`."""
+    """What `Trainer.fit` returns. Each record is a dict with `task`, `step`, `seconds` and `loss`.
 
-    steps: list[dict[str, Any]] = field(default_factory=list)
-    """A record per task and training step."""
-    validations: list[dict[str, Any]] = field(default_factory=list)
-    """A record per task and validation, with its metrics too."""
-    best: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Per validated task, the record of the step that was kept."""
+    Attributes:
+        steps: A record for each task and training step.
+        validations: A record for each task and validation, which holds its metrics too. The
+            first, at step 0, is of the prompt before training.
+        best: For each task that was validated, the record of the step that was kept.
+    """
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """Draw the losses and the validation metrics; return the matplotlib figure."""
-        panels = [("training loss", self.steps, "loss")]
-        for name in dict.fromkeys(key for record in self.validations for key in record):
-            if name not in ("task", "step", "seconds"):
-                panels.append((f"validation {name}", self.validations, name))
+    steps: list[Record] = field(default_factory=list)
+    validations: list[Record] = field(default_factory=list)
+    best: dict[str, Record] = field(default_factory=dict)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the losses and the validation metrics, and return the matplotlib figure.
+
+        Args:
+            path: An image file to save the figure to as well.
+        """
+        panels = [("training loss", self.steps, "loss", "-")]
+        for key in dict.fromkeys(key for record in self.validations for key in scores(record)):
+            panels.append((f"validation {key}", self.validations, key, "o-"))
+        tasks = dict.fromkeys(record["task"] for record in self.steps)
+
         figure = charts.figure(4 * len(panels), 3)
-        for axes, (title, records, name) in zip(
-            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-        ):
-            for task in dict.fromkeys(record["task"] for record in self.steps):
-                own = [r for r in records if r["task"] == task and name in r]
-                style = "-" if records is self.steps else "o-"
-                points = [r["step"] for r in own], [r[name] for r in own]
-                axes.plot(*points, style, label=charts.label(task))
+        [all_axes] = figure.subplots(1, len(panels), squeeze=False)
+        for axes, (title, records, key, line_style) in zip(all_axes, panels, strict=True):
+            for task in tasks:
+                points = {r["step"]: r[key] for r in records if r["task"] == task and key in r}
+                axes.plot(list(points), list(points.values()), line_style, label=charts.label(task))
             axes.set(title=title, xlabel="step")
-        figure.axes[0].legend()
+        all_axes[0].legend()
         if path is not None:
             charts.save(figure, path)
         return figure
+
+
+def scores(record: Record) -> dict[str, float]:
+    """Return a record's loss and metrics, without its task, step and time."""
+    return {key: value for key, value in record.items() if key not in ("task", "step", "seconds")}

@@ -1,217 +1,187 @@
-"""The loop itself."""
+"""The training loop. `TrainingLoop.run` is all of it, from top to bottom."""
 
 import math
-import signal
-import sys
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from accelerate import Accelerator
-from tqdm.auto import tqdm
+from torch import Tensor
 
 from softprompt import engine
 from softprompt.errors import SoftpromptError
 from softprompt.model import Batch, PromptModel
-from softprompt.training.checkpoint import Checkpoint, other_run
-from softprompt.training.distributed import all_reduce_gradients, deferring_signals, run_on_main
-from softprompt.training.history import History
-from softprompt.training.task_state import Progress, TaskState
+from softprompt.tasks import Example
+from softprompt.training.checkpoint import Checkpoint, RunConfig
+from softprompt.training.distributed import PeerLost, Processes, all_reduce_sum, any_process
+from softprompt.training.logger import Logger
+from softprompt.training.signals import deferred_signals, interruption
+from softprompt.training.task_state import TaskState
 
 
 class Diverged(SoftpromptError):
-    """A loss or gradient is no longer finite."""
+    """A loss or a gradient is no longer finite."""
 
 
 @dataclass
-class Run:
+class TrainingLoop:
+    """Trains the tasks in `states` until each has taken its steps or run out of patience.
+
+    Other threads may be using the model, so the loop changes nothing but its own tasks' encoders.
+    """
+
     model: PromptModel
-    accelerator: Accelerator
-    task_states: list[TaskState]
-    settings: dict[str, Any]
-    autocast: torch.dtype | None
+    states: list[TaskState]
+    processes: Processes
+    logger: Logger
+    config: RunConfig
+    autocast_dtype: torch.dtype | None
+    loss_scale: float
     accumulation: int
-    checkpoint: Path | None
+    gradient_checkpointing: bool
+    checkpoint_path: Path | None
     checkpoint_seconds: float
-    progress: bool
-    history: History = field(default_factory=History)
 
-    def __post_init__(self) -> None:
-        self.device = self.model.runner.device
-        # Small gradients vanish in fp16 unless the loss is scaled up first.
-        halves = torch.float16 in (self.autocast, self.model.backbone.dtype)
-        self.scale = 2.0**10 if halves else 1.0
-        self._began = time.monotonic()
-
-    def train(self) -> None:
-        self._resume()
-        first = max(task_state.progress.step for task_state in self.task_states)
-        steps = max(task_state.steps for task_state in self.task_states)
-        quiet = not (self.progress and self.accelerator.is_main_process)
-        saved = time.monotonic()
+    def run(self) -> None:
+        last_saved = time.monotonic()
         with (
-            tqdm(
-                total=steps, initial=first, unit="step", disable=quiet, mininterval=_redraw()
-            ) as bar,
-            deferring_signals(self.checkpoint is not None) as caught,
+            self.logger.progress_bar(self.states),
+            deferred_signals(enabled=self.checkpoint_path is not None) as signals,
+            engine.deterministic(self.model.device),
+            torch.enable_grad(),
         ):
-            while active := [task_state for task_state in self.task_states if task_state.active]:
-                began = time.monotonic()
-                losses, interrupted = self._step(active, bool(caught))
-                rate = sum(task_state.batch_size for task_state in active) / (
-                    time.monotonic() - began
-                )
-                bar.set_postfix_str(
-                    f"loss {sum(losses) / len(losses):.3f}, {rate:.1f} rows/s", False
-                )
-                bar.update()
-                for task_state, loss in zip(active, losses, strict=True):
-                    self._note(self.history.steps, task_state, "train", {"loss": loss})
-                    if task_state.due:
-                        self._validate(task_state)
-                if interrupted or time.monotonic() - saved >= self.checkpoint_seconds:
-                    self._save()
-                    saved = time.monotonic()
-                if interrupted:
-                    self._say(f"Stopped, and saved to {self.checkpoint}. Run it again to resume.")
-                    raise (
-                        KeyboardInterrupt
-                        if signal.SIGINT in caught
-                        else SystemExit(128 + signal.SIGTERM)
-                    )
+            try:
+                while True:
+                    for state in self.states:
+                        if state.needs_validation:
+                            self._validate(state)
 
-    def _step(self, active: list[TaskState], signalled: bool) -> tuple[list[float], bool]:
-        """Update each task from one batch; return the losses, and whether to stop."""
-        owners, rows = [], []
-        for index, task_state in enumerate(active):
-            batch = task_state.next_batch()
-            owners += [index] * len(batch)
-            rows += [(task_state.name, example) for example in batch]
-        own = slice(self.accelerator.process_index, None, self.accelerator.num_processes)
-        parameters = [parameter for task_state in active for parameter in task_state.parameters]
-        while True:
-            self.model.prompts.zero_grad()
-            sums = self._backward(rows[own], owners[own], active)
-            sums[-1] = signalled
-            *losses, signals = all_reduce_gradients(self.accelerator, parameters, sums).tolist()
-            broken = [
-                task_state
-                for task_state, loss in zip(active, losses, strict=True)
-                if not math.isfinite(loss + task_state.gradient_norm())
-            ]
-            if not broken:
-                break
-            if self.scale == 1:
-                raise Diverged(_divergence(broken[0], "loss or gradient"))
-            self.scale /= 2  # It may only have overflowed, so take the same step again.
-        for task_state in active:
-            task_state.update(self.scale)
-        self.model.prompts.zero_grad()
-        return losses, signals > 0
+                    if any_process(self.processes, bool(signals)):
+                        self._save_before_stopping()
+                        raise interruption(signals)
+                    if time.monotonic() - last_saved >= self.checkpoint_seconds:
+                        self._save_checkpoint()
+                        last_saved = time.monotonic()
 
-    def _backward(
-        self, rows: list[Any], owners: list[int], active: list[TaskState]
-    ) -> torch.Tensor:
-        """Accumulate gradients a pass at a time, and return each task's share of its mean loss."""
-        sums = torch.zeros(len(active) + 1, device=self.device)
-        costs = [self.model.runner.num_tokens(example) for _, example in rows]
-        budget = min(self.model.runner.max_batch_tokens, math.ceil(sum(costs) / self.accumulation))
-        for part in engine.split(costs, budget):
-            names, examples = zip(*rows[part], strict=True)
-            with self._precision():
-                shares = self.model(Batch(names, examples)).losses / active[0].batch_size
-            if not shares.requires_grad:
+                    active = [state for state in self.states if state.is_active]
+                    if not active:
+                        return
+                    self._train_step(active)
+            except PeerLost:
+                self._save_before_stopping()  # No prompt changes until its exchange is complete.
+                raise
+
+    def check_not_replaced(self) -> None:
+        """Refuse to go on if a name no longer stands for the task that is being trained."""
+        for state in self.states:
+            name = state.name
+            if name not in self.model.tasks or self.model.bound_task(name) is not state.bound_task:
+                self._save_before_stopping()
                 raise SoftpromptError(
-                    f"No gradient reaches the prompt of {names[0]!r}. Its method's forward must "
-                    "compute the tensors from its parameters, without detaching them."
+                    f"The task {name!r} was replaced or removed while it was being trained. "
+                    "Leave it in the model until fit has returned."
                 )
-            (shares.sum() * self.scale).backward()
-            sums.index_add_(0, torch.tensor(owners[part], device=self.device), shares.detach())
-        return sums
 
-    def _validate(self, task_state: TaskState) -> None:
-        assert task_state.validation is not None
-        with self._precision():
-            verdict = task_state.validation.run(self.accelerator)
-        if not math.isfinite(verdict.metrics["loss"]):
-            raise Diverged(_divergence(task_state, "validation loss"))
-        record = self._note(self.history.validations, task_state, "validation", verdict.metrics)
-        if best := task_state.consider(verdict):
-            self.history.best[task_state.name] = record
-        figures = ", ".join(f"{name} {value:.4g}" for name, value in verdict.metrics.items())
-        self._say(
-            f"{task_state.name}, step {record['step']}: validation {figures}{' (best)' * best}"
+    def _train_step(self, states: list[TaskState]) -> None:
+        """Update each task's prompt from one batch of its rows."""
+        start_time = time.perf_counter()
+        rows = [(state, example) for state in states for example in state.next_batch()]
+        while True:
+            losses = self._compute_gradients(states, self.processes.shard(rows))
+            overflowed = [
+                state
+                for state, loss in zip(states, losses, strict=True)
+                if not math.isfinite(loss + _gradient_norm(state))
+            ]
+            if not overflowed:
+                break
+            if self.loss_scale == 1:
+                raise _diverged(overflowed[0], "loss or gradient")
+            self.loss_scale /= 2  # The scale may be to blame, so try the same batch again.
+
+        for state in states:
+            state.take_step(self.loss_scale)
+        self.logger.log_step(states, losses, time.perf_counter() - start_time)
+
+    def _compute_gradients(
+        self, states: list[TaskState], rows: list[tuple[TaskState, Example]]
+    ) -> list[float]:
+        """Leave each prompt with its gradient over all processes, and return each task's loss."""
+        self.check_not_replaced()
+        for state in states:
+            state.optimizer.zero_grad()
+        with torch.no_grad():
+            prompts = {state.name: state.bound_task.prompt() for state in states}
+        inputs = [engine.ModelInput(prompts[state.name], example) for state, example in rows]
+
+        losses = torch.zeros(len(states), device=self.model.device)  # [tasks]
+        for micro_batch in engine.split_rows(self.model.runner, inputs, self.accumulation):
+            losses += self._backward(states, rows[micro_batch])
+
+        gradients = [gradient for state in states for gradient in state.optimizer.gradients()]
+        all_reduce_sum(self.processes, [*gradients, losses])
+        return losses.tolist()
+
+    def _backward(self, states: list[TaskState], rows: list[tuple[TaskState, Example]]) -> Tensor:
+        """Run one pass forward and back. Return `[tasks]`: its part of each task's mean loss."""
+        names = [state.name for state, _ in rows]
+        batch = Batch(names, [example for _, example in rows])
+        with self._autocast():
+            output = self.model(batch, gradient_checkpointing=self.gradient_checkpointing)
+        self.check_not_replaced()
+        losses = output.losses / states[0].batch_size  # [rows]
+        if not losses.requires_grad:
+            raise SoftpromptError(
+                f"No gradient reaches the prompt of {names[0]!r}. Its method's forward must "
+                "compute the tensors from its parameters, without detaching them."
+            )
+        (losses.sum() * self.loss_scale).backward()
+
+        # The rows are in the order of their tasks. Unlike `index_add`, a sum is deterministic.
+        by_task = losses.detach().split([names.count(state.name) for state in states])
+        return torch.stack([task_losses.sum() for task_losses in by_task])
+
+    def _validate(self, state: TaskState) -> None:
+        assert state.validation is not None
+        with self._autocast():
+            result = state.validation.run(self.processes)
+        if not math.isfinite(result.metrics["loss"]):
+            raise _diverged(state, "validation loss")
+        is_best = state.record_validation(result)
+        self.logger.log_validation(state, result.metrics, is_best)
+
+    def _autocast(self) -> torch.autocast:
+        enabled = self.autocast_dtype is not None
+        return torch.autocast(self.model.device.type, self.autocast_dtype, enabled=enabled)
+
+    def _save_checkpoint(self) -> bool:
+        """Write the checkpoint if there is anything to keep, and say whether this process did."""
+        history = self.logger.history
+        if self.checkpoint_path is None or not history.steps or not self.processes.is_main_process:
+            return False
+        progress = [state.progress for state in self.states]
+        tensors = [state.state_dict() for state in self.states]
+        path = self.checkpoint_path
+        Checkpoint(path, self.config, history, self.loss_scale, progress, tensors).write()
+        return True
+
+    def _save_before_stopping(self) -> None:
+        if self._save_checkpoint():
+            self.logger.say(
+                f"Stopped, and saved to {self.checkpoint_path}. Run it again to resume."
+            )
+
+
+def _gradient_norm(state: TaskState) -> float:
+    return torch.nn.utils.get_total_norm(state.optimizer.gradients()).item()
+
+
+def _diverged(state: TaskState, quantity: str) -> Diverged:
+    step = state.progress.step
+    if step == 0:
+        cause = "Nothing was learned yet, so the backbone overflows: load it in bfloat16 or float32"
+    else:
+        cause = (
+            f"The learning rate, {state.learning_rate:g}, may be too high, or the dtype too narrow"
         )
-
-    def _precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
-
-    def _note(
-        self,
-        records: list[dict[str, Any]],
-        task_state: TaskState,
-        split: str,
-        figures: dict[str, float],
-    ) -> dict[str, Any]:
-        step, seconds = task_state.progress.step, time.monotonic() - self._began
-        records.append({"task": task_state.name, "step": step, "seconds": seconds, **figures})
-        self.accelerator.log(
-            {f"{task_state.name}/{split}/{k}": v for k, v in figures.items()}, step=step
-        )
-        return records[-1]
-
-    def _say(self, message: str) -> None:
-        if self.progress and self.accelerator.is_main_process:
-            tqdm.write(message, file=sys.stderr)
-
-    def _save(self) -> None:
-        if self.checkpoint is None or not self.accelerator.is_main_process:
-            return
-        state = {
-            "progress": [asdict(task_state.progress) for task_state in self.task_states],
-            "history": vars(self.history),
-            "scale": self.scale,
-        }
-        tensors = {
-            f"{index}/{name}": tensor
-            for index, task_state in enumerate(self.task_states)
-            for name, tensor in task_state.tensors().items()
-        }
-        Checkpoint(self.settings, state, tensors).write(self.checkpoint)
-
-    def _resume(self) -> None:
-        path = self.checkpoint
-        saved = (
-            run_on_main(self.accelerator, lambda: Checkpoint.read(path, self.settings))
-            if path
-            else None
-        )
-        if saved is None:
-            return
-        for index, task_state in enumerate(self.task_states):
-            own = f"{index}/"
-            tensors = {
-                k.removeprefix(own): t for k, t in saved.tensors.items() if k.startswith(own)
-            }
-            if not task_state.began_like(tensors):
-                raise other_run(path, [f"the start of {task_state.name!r}"])
-            task_state.restore(tensors, Progress(**saved.state["progress"][index]))
-        self.history, self.scale = History(**saved.state["history"]), saved.state["scale"]
-        self._began -= self.history.steps[-1]["seconds"]
-        self._say(f"Resuming after step {self.history.steps[-1]['step']}, from {path}.")
-
-
-def _redraw() -> float:
-    return 0.1 if sys.stderr.isatty() else 5.0  # A log keeps every redraw.
-
-
-def _divergence(task_state: TaskState, what: str) -> str:
-    step = task_state.progress.step
-    cause = (
-        f"The learning rate, {task_state.learning_rate:g}, may be too high, or the dtype too narrow."
-        if step
-        else "Nothing was learned yet, so the backbone overflows: load it in bfloat16 or float32."
-    )
-    return f"The {what} of {task_state.name!r} is not finite after {step} steps. {cause}"
+    return Diverged(f"The {quantity} of {state.name!r} is not finite after {step} steps. {cause}.")

@@ -1,41 +1,50 @@
-"""One task's share of a run: its data, optimiser, schedule and best step."""
+"""One task's part of a run: its data, its optimiser and its best step."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from softprompt.bound_task import BoundTask
 from softprompt.encoders import PromptEncoder
 from softprompt.encoders.reparameterization import Reparameterized
-from softprompt.errors import SoftpromptError, short_repr
-from softprompt.tasks import Example
+from softprompt.tasks import Example, Label
+from softprompt.training.optimizer import PromptOptimizer
 from softprompt.training.sampler import Sampler
-from softprompt.training.validation import EvalResult, Validation
-from softprompt.training.whitened import Whitened
+from softprompt.training.validation import BestStep, EvalResult, Validation
 
-WARM_UP_STEPS = 10
-BETAS = (0.8, 0.95)
-"""Runs are short, and learn faster with a shorter memory than Adam usually has."""
+START_TOLERANCE = 0.05
+"""A prefix's start is computed by the backbone, so it repeats only up to rounding."""
 
 
 @dataclass
 class Progress:
-    """The part of a learner's state that isn't tensors."""
+    """The part of a task's state that a checkpoint holds as JSON.
+
+    Attributes:
+        step: How many steps have been taken.
+        validated_step: The last step that was validated.
+        best_rank: The rank of the best step.
+        only_label: The label that the best step predicted for every row, if it did so.
+        best_trained_rank: The rank of the best step after step 0.
+        validations_without_gain: How many validations in a row have not beaten that.
+    """
 
     step: int = 0
+    validated_step: int | None = None
     best_rank: list[float] | None = None
-    only_label: Any = None
-    setbacks: int = 0
-    stopped: bool = False
+    only_label: Label | None = None
+    best_trained_rank: list[float] | None = None
+    validations_without_gain: int = 0
 
 
 @dataclass
 class TaskState:
+    """Tasks share a run's forward passes and nothing else, so each learns what it would alone."""
+
     name: str
+    bound_task: BoundTask
     encoder: PromptEncoder
     sampler: Sampler
     validation: Validation | None
@@ -45,105 +54,94 @@ class TaskState:
     validate_every: int
     patience: int | None
     progress: Progress = field(default_factory=Progress)
-    best: dict[str, Tensor] = field(default_factory=dict)
-    """The best validated state."""
-    sound: dict[str, Tensor] = field(default_factory=dict)
-    """The last state that gave a finite loss."""
-    _examples: Iterator[Example] | None = None
+    best: BestStep = field(default_factory=BestStep)
 
     def __post_init__(self) -> None:
-        self.parameters = [p for p in self.encoder.parameters() if p.requires_grad]
-        tokens = list(self.encoder.token_parameters())
-        if not all(isinstance(p, nn.Parameter) and p.ndim in (2, 5) for p in tokens):
-            raise SoftpromptError(
-                f"{self.encoder.method}.token_parameters must return parameters that are shaped "
-                f"as embeddings or as a prefix, but returned {short_repr(tokens)}."
-            )
-        tokens = [p for p in tokens if p.requires_grad]
-        others = [p for p in self.parameters if all(p is not token for token in tokens)]
-        self.optimizers: dict[str, torch.optim.Optimizer] = {}
-        if tokens:
-            self.optimizers["whitened"] = Whitened(tokens, self.learning_rate)
-        if others:
-            # The usual epsilon would blow a gradient's rounding error up into a step.
-            self.optimizers["adam"] = torch.optim.Adam(others, betas=BETAS, eps=1e-6, fused=True)
-        self.sound = self.snapshot()
+        self.optimizer = PromptOptimizer(self.encoder, self.learning_rate, self.steps)
+        self.last_finite_weights = self.copy_weights()
+        self._examples: Iterator[Example] | None = None
 
     @property
-    def active(self) -> bool:
-        return self.progress.step < self.steps and not self.progress.stopped
+    def is_active(self) -> bool:
+        """Whether it has steps left to take."""
+        if self.patience is not None and self.progress.validations_without_gain >= self.patience:
+            return False
+        return self.progress.step < self.steps
 
     @property
-    def due(self) -> bool:
+    def needs_validation(self) -> bool:
         step = self.progress.step
+        if self.validation is None or step == self.progress.validated_step:
+            return False
+        if step in (0, self.steps):
+            return True
         # A validation just before the last would tell little.
-        early = step % self.validate_every == 0 and self.steps - step >= self.validate_every / 2
-        return self.validation is not None and (early or step == self.steps)
+        return step % self.validate_every == 0 and self.steps - step >= self.validate_every / 2
 
     def next_batch(self) -> list[Example]:
         if self._examples is None:
             self._examples = self.sampler.examples(skip=self.progress.step * self.batch_size)
         return list(islice(self._examples, self.batch_size))
 
-    def gradient_norm(self) -> float:
-        return torch.nn.utils.get_total_norm(self._gradients()).item()
-
-    def update(self, loss_scale: float) -> None:
-        """Take a step. The rate warms up, holds, and falls to zero over the second half."""
-        for gradient in self._gradients():
-            gradient /= loss_scale
-        self.sound = self.snapshot()
-        step = self.progress.step
-        warm_up = min(WARM_UP_STEPS, math.ceil(self.steps / 10))
-        factor = min((step + 1) / warm_up, 1, 2 * (self.steps - step) / self.steps)
-        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
-        for optimizer in self.optimizers.values():
-            optimizer.param_groups[0]["lr"] = self.learning_rate * factor
-            optimizer.step()
+    def take_step(self, loss_scale: float) -> None:
+        """Update the prompt from its gradients, which have been found to be finite."""
+        self.last_finite_weights = self.copy_weights()
+        self.optimizer.step(self.progress.step, loss_scale)
         self.progress.step += 1
 
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-
-    def consider(self, verdict: EvalResult) -> bool:
-        """Keep this step if it is the best so far, and say whether it was."""
+    def record_validation(self, result: EvalResult) -> bool:
+        """Keep this step if it is the best so far, and say whether it is."""
         progress = self.progress
-        if progress.best_rank is None or verdict.rank > progress.best_rank:
-            progress.best_rank, progress.only_label = verdict.rank, verdict.only_label
-            progress.setbacks = 0
-            self.best = self.snapshot()
-            return True
-        progress.setbacks += 1
-        progress.stopped = self.patience is not None and progress.setbacks >= self.patience
-        return False
+        progress.validated_step = progress.step
+        # Patience ignores the start, since a prompt may dip below a good one before it passes it.
+        if progress.step > 0:
+            if progress.best_trained_rank is None or result.rank > progress.best_trained_rank:
+                progress.best_trained_rank = result.rank
+                progress.validations_without_gain = 0
+            else:
+                progress.validations_without_gain += 1
 
-    def snapshot(self) -> dict[str, Tensor]:
-        return {name: tensor.detach().clone() for name, tensor in self.encoder.state_dict().items()}
+        is_best = self.best.update(result, self.encoder)
+        if is_best:
+            progress.best_rank = result.rank
+            progress.only_label = result.only_label
+        return is_best
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Everything that a checkpoint needs beside `progress`."""
-        parts = {"now": self.snapshot(), "best": self.best}
-        for kind, optimizer in self.optimizers.items():
-            parts |= {f"{kind}.{n}": state for n, state in optimizer.state_dict()["state"].items()}
-        return {f"{part}/{name}": t for part, named in parts.items() for name, t in named.items()}
+    def copy_weights(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.encoder.state_dict().items()}
 
-    def began_like(self, tensors: Mapping[str, Tensor]) -> bool:
-        """Whether a checkpoint's prompt had this start, which repeats only up to rounding."""
-        return all(
-            module.origin.cpu().dist(tensors[f"now/{name}.origin"])
-            <= 0.05 * module.origin.norm().item()
-            for name, module in self.encoder.named_modules()
-            if isinstance(module, Reparameterized)
-        )
+    def state_dict(self) -> dict[str, Tensor]:
+        """The tensors that a checkpoint holds beside `progress`, as `{"part/name": tensor}`."""
+        parts = {"now": self.copy_weights(), "best": self.best.weights}
+        return flatten(parts | self.optimizer.state_dict())
 
-    def restore(self, tensors: Mapping[str, Tensor], progress: Progress) -> None:
-        parts: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in tensors.items():
-            part, _, name = key.partition("/")
-            parts.setdefault(part, {})[name] = tensor
+    def load_state_dict(self, tensors: Mapping[str, Tensor], progress: Progress) -> None:
+        parts = unflatten(tensors)
         self.progress = progress
-        self.sound, self.best = parts.pop("now"), parts.pop("best", {})
-        self.encoder.load_state_dict(self.sound)
-        for kind, optimizer in self.optimizers.items():
-            own = {int(k.split(".")[1]): state for k, state in parts.items() if k.startswith(kind)}
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": own})
+        self.best = BestStep(progress.best_rank, parts.pop("best", {}))
+        self.last_finite_weights = parts.pop("now")
+        self.encoder.load_state_dict(self.last_finite_weights)
+        self.optimizer.load_state_dict(parts)
+
+    def has_same_start(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether the prompt in a checkpoint's `state_dict` began where this one does."""
+        for name, module in self.encoder.named_modules():
+            if isinstance(module, Reparameterized):
+                origin = module.origin.cpu()
+                if origin.dist(tensors[f"now/{name}.origin"]) > START_TOLERANCE * origin.norm():
+                    return False
+        return True
+
+
+def flatten(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Turn `{part: {name: tensor}}` into `{"part/name": tensor}`, which safetensors can hold."""
+    return {f"{part}/{name}": t for part, tensors in parts.items() for name, t in tensors.items()}
+
+
+def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Undo `flatten`."""
+    parts: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        part, _, name = key.partition("/")
+        parts.setdefault(part, {})[name] = tensor
+    return parts

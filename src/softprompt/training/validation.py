@@ -1,94 +1,122 @@
-"""Score a task on held-out rows, each counted once over all processes."""
+"""Score a task on held-out rows, and keep the weights of the step that scores best."""
 
 import math
 import statistics
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
-import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object
+from torch import Tensor, nn
 
-from softprompt import engine, inference, metrics
+from softprompt import inference
 from softprompt.data.records import row_locations
-from softprompt.data.sources import read_rows
+from softprompt.data.sources import Data, read_labelled_rows
 from softprompt.errors import SoftpromptError
+from softprompt.metrics import Metric, choose, measure
 from softprompt.model import PromptModel
-from softprompt.tasks import TruncationStats
+from softprompt.tasks import Label, TruncationStats
 from softprompt.tasks.rows import map_rows
-from softprompt.training.distributed import start_accelerator
+from softprompt.training.distributed import Processes, distributed_map, join_processes
+from softprompt.training.history import RECORD_KEYS
 from softprompt.training.sampler import digest
-
-_RECORD = ("task", "step", "seconds", "loss")
 
 
 @dataclass(frozen=True)
 class EvalResult:
+    """A task's scores on some held-out rows.
+
+    Attributes:
+        metrics: Each metric's value by its name, and then the mean `loss`.
+        rank: What results are compared by, the higher the better: the first metric, and then the
+            negated loss.
+        only_label: The one label that was predicted for rows that have several, or None.
+    """
+
     metrics: dict[str, float]
     rank: list[float]
-    """Higher is better: the first metric, and then the lower loss."""
-    only_label: Any
-    """The one label that was predicted for rows of several, or None."""
-
-    @property
-    def figures(self) -> dict[str, float]:
-        return self.metrics
+    only_label: Label | None
 
 
 class Validation:
-    """By default a classifier is judged by accuracy, and a generator by its loss."""
+    """Held-out rows, checked and rendered once so that they can be scored again and again.
+
+    With no `metrics`, a task that chooses its answer is judged by its first default metric, such
+    as accuracy, and a task that generates is judged by its loss.
+    """
 
     def __init__(
-        self, model: PromptModel, name: str, data: Any, wanted: Any, stats: TruncationStats
+        self,
+        model: PromptModel,
+        name: str,
+        data: Data,
+        metrics: Metric | None,
+        stats: TruncationStats,
     ) -> None:
-        self._backbone, self._bound_task = model.runner, model.bound_task(name)
-        task, renderer = self._bound_task.task, self._bound_task.renderer
-        usual = metrics.choose(task, None)[:1] if task.scored else []
-        wanted = [] if wanted == "loss" else wanted  # It is always measured.
-        self.metrics = metrics.choose(task, usual if wanted is None else wanted)
-        self.rows = read_rows(data, task.needs)
+        self._runner = model.runner
+        self._bound_task = model.bound_task(name)
+        task = self._bound_task.task
+        if metrics is None:
+            self.metrics = choose(task, None)[:1] if task.scored else []
+        elif metrics == "loss":
+            self.metrics = []  # The loss is always measured.
+        else:
+            self.metrics = choose(task, metrics)
+
+        self.rows = read_labelled_rows(data, task)
         if not self.rows:
             raise SoftpromptError("The validation data has no rows.")
-        self.size = len(self.rows)
-        where = row_locations(self.rows)
-        self._references = map_rows(task.answers.reference, self.rows, where)
-        self._examples = renderer.encode_for_training(self.rows, where, stats, exact=True)
+        locations = row_locations(self.rows)
+        self._references = map_rows(task.answers.reference, self.rows, locations)
+        renderer = self._bound_task.renderer
+        self._examples = renderer.encode_for_training(self.rows, locations, stats, exact=True)
         self.digest = digest(self._examples)
-        self.tokens = sum(map(self._backbone.num_tokens, self._examples)) * (task.draws or 1)
+        self.num_tokens = sum(map(self._runner.num_tokens, self._examples)) * (task.draws or 1)
 
-    @torch.no_grad()
-    def run(self, accelerator: Accelerator) -> EvalResult:
-        own = range(len(self.rows))[accelerator.process_index :: accelerator.num_processes]
-        prompt, task = self._bound_task.prompt(), self._bound_task.task
-        rows = [engine.ModelInput(prompt, self._examples[index]) for index in own]
-        texts = [self.rows[index] for index in own]
-        losses: list[float] = []
-        probs: list[list[float]] = []
-        for batch in engine.batches(self._backbone, rows):
-            table = engine.scores(self._backbone, [rows[index] for index in batch])
-            losses += engine.losses([rows[index] for index in batch], table).tolist()
-            probs += table.softmax(1).tolist()
-        answers: list[Any] = [None] * len(own)
-        if (scored := task.scored) and not (task.calibrate or task.draws):
-            named = map(zip, map(scored.candidates, texts), probs)
-            answers = [scored.decide(dict(pairs)) for pairs in named]
-        elif self.metrics:
-            pairs = inference.answer(
-                self._backbone, texts, [self._bound_task] * len(own), TruncationStats(), {}
-            )
-            answers = [answer for answer, _ in pairs]
+    def run(self, processes: Processes) -> EvalResult:
+        """Score the prompt as it is now. Each row is run by one process, and all get the result."""
+        outputs = distributed_map(processes, range(len(self.rows)), self._run_rows)
+        predictions = [output.prediction for output in outputs]
+        loss = statistics.fmean(output.loss for output in outputs)
+        scores = {}
+        if not math.isnan(loss):  # After an overflow there are no predictions to measure.
+            scores = measure(self.metrics, predictions, self._references, RECORD_KEYS)
 
-        results = sorted(gather_object(list(zip(own, losses, answers, strict=True))))
-        predictions = [answer for _, _, answer in results]
-        scores = metrics.measure(self.metrics, predictions, self._references, _RECORD)
-        loss = statistics.fmean(loss for _, loss, _ in results)
-        stuck = task.labels and len(set(predictions)) == 1 and len(set(self._references)) > 1
-        first = [-math.inf if math.isnan(value) else value for value in scores.values()][:1]
-        rank = [*first, -loss]
-        return EvalResult({**scores, "loss": loss}, rank, predictions[0] if stuck else None)
+        rank = [-math.inf if math.isnan(value) else value for value in scores.values()][:1]
+        rank.append(-loss)
+        only_label = None
+        if self._bound_task.task.labels and len(set(predictions)) == 1 < len(set(self._references)):
+            only_label = predictions[0]
+        return EvalResult({**scores, "loss": loss}, rank, only_label)
+
+    def _run_rows(self, indices: list[int]) -> list[inference.RequestOutput]:
+        rows = [self.rows[index] for index in indices]
+        examples = [self._examples[index] for index in indices]
+        return inference.validate(
+            self._runner, self._bound_task, rows, examples, predict=bool(self.metrics)
+        )
 
 
-def validate(model: PromptModel, name: str, data: Any, metrics: Any = None) -> EvalResult:
-    """Score a task on held-out rows, as the trainer does when it picks the best step."""
+@dataclass
+class BestStep:
+    """The best result of a run so far, and a copy of the weights that gave it.
+
+    Both prompt training and full tuning offer it step 0 first, so that a run never ends with
+    weights that validate worse than those it began with. A tie goes to the earlier step.
+    """
+
+    rank: list[float] | None = None
+    weights: dict[str, Tensor] = field(default_factory=dict)
+
+    def update(self, result: EvalResult, module: nn.Module) -> bool:
+        """Keep the module's weights if the result is the best so far, and say whether it is."""
+        if self.rank is not None and not result.rank > self.rank:
+            return False
+        self.rank = result.rank
+        self.weights = {name: t.to("cpu", copy=True) for name, t in module.state_dict().items()}
+        return True
+
+
+def validate(
+    model: PromptModel, name: str, data: Data, metrics: Metric | None = None
+) -> EvalResult:
+    """Score the task `name` on held-out rows, as the trainer does when it picks the best step."""
     validation = Validation(model, name, data, metrics, TruncationStats())
-    return validation.run(start_accelerator(None, None))
+    return validation.run(join_processes(model.device))

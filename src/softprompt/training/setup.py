@@ -1,0 +1,87 @@
+"""Make a model ready for a run, and put back afterwards what was changed."""
+
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from softprompt.errors import SoftpromptError
+from softprompt.model import PromptModel
+from softprompt.training.checkpoint import Checkpoint, RunConfig
+from softprompt.training.distributed import Processes, all_gather, run_on_main
+from softprompt.training.task_state import TaskState
+
+_LOCK = threading.Lock()
+_CLAIMED: set[Hashable] = set()
+
+
+@contextmanager
+def training_mode(model: PromptModel, names: Sequence[str], processes: Processes) -> Iterator[None]:
+    """Claim the tasks' encoders for one run, and turn their dropout on. Other tasks are left be."""
+    with ExitStack() as cleanup:
+        if processes.num_processes > 1:
+            # Two threads' exchanges would reach the other processes in any order.
+            refusal = (
+                "Another thread is training in these processes. Give one Trainer all the tasks."
+            )
+            cleanup.enter_context(_claim(Processes, refusal))
+            # A model on the CPU was put there on purpose, and so was one with a device map.
+            if model.device.type != "cpu" and not getattr(model.backbone, "hf_device_map", None):
+                model.to(processes.device)
+        for name in names:
+            encoder = model.encoder(name)
+            refusal = f"Another Trainer is training {name!r}. Wait until its fit has returned."
+            cleanup.enter_context(_claim(encoder, refusal))
+            cleanup.callback(encoder.train, encoder.training)
+            cleanup.callback(encoder.zero_grad)
+            encoder.train()
+        yield
+
+
+@contextmanager
+def rendering_as_saved(model: PromptModel, checkpoint: Checkpoint | None) -> Iterator[None]:
+    """Let the tasks of an interrupted run write their text as they did when it began.
+
+    The run may be from an earlier release, or its chat template may print an earlier day's date.
+    If the block fails, so that the run isn't resumed after all, the tasks are put back.
+    """
+    saved_tasks = checkpoint.config.tasks if checkpoint else {}
+    with ExitStack() as undo:
+        for name, saved in saved_tasks.items():
+            task = model.tasks.get(name)
+            if task is not None and task != saved and task.rendered_like(saved) == saved:
+                encoder = model.encoder(name)
+                model.add_task(name, saved, encoder, replace=True)
+                undo.callback(model.add_task, name, task, encoder, replace=True)
+                encoder.train()  # `add_task` has set it to the model's mode.
+        yield
+        undo.pop_all()
+
+
+def synchronize(processes: Processes, config: RunConfig, states: list[TaskState]) -> None:
+    """Check that every process was given the same run, and start them all from the same prompts."""
+    if processes.num_processes == 1:
+        return
+    main_config, *others = all_gather(processes, RunConfig(config.settings, {}, config.backbone))
+    for index, other in enumerate(others, 1):
+        if changed := main_config.differences(other):
+            raise SoftpromptError(
+                f"Process {index} differs from process 0 in: {', '.join(changed)}. "
+                "Give every machine the same command, model and data."
+            )
+    for state in states:
+        weights = {name: tensor.cpu() for name, tensor in state.encoder.state_dict().items()}
+        state.encoder.load_state_dict(run_on_main(processes, weights.copy))
+
+
+@contextmanager
+def _claim(resource: Hashable, refusal: str) -> Iterator[None]:
+    """Have the sole use of something until the block ends, or fail at once with `refusal`."""
+    with _LOCK:
+        if resource in _CLAIMED:
+            raise SoftpromptError(refusal)
+        _CLAIMED.add(resource)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            _CLAIMED.remove(resource)
