@@ -11,22 +11,25 @@ DATA = files("softprompt") / "demo_data"
 
 
 class LowRankPrompt(sp.PromptEncoder):
+    """Embeddings that are learned as `start + std(start) * left @ right`."""
+
     learning_rate = 0.05
 
-    def __init__(self, length=20, rank=4):
+    def __init__(self, length: int = 20, rank: int = 4) -> None:
         super().__init__(length)
         self.rank = rank
 
-    def build(self, setting):
-        self.register_buffer("start", sp.init.task(setting, self.length))
+    def build(self, setting: sp.Setting) -> None:
+        self.register_buffer("start", sp.init.task(setting, self.length))  # [length, width]
         self.left = nn.Parameter(torch.randn(self.length, self.rank) / self.rank**0.5)
+        # With zeros on one side, the prompt begins exactly at its start.
         self.right = nn.Parameter(torch.zeros(self.rank, setting.width))
 
-    def forward(self):
+    def forward(self) -> sp.Prompt:
         return sp.Prompt(embeddings=self.start + self.start.std() * self.left @ self.right)
 
 
-def main(steps=40):
+def main(steps: int = 40) -> None:
     model = sp.PromptModel.from_pretrained("google/flan-t5-small")
     teams = sp.Task("Ticket: {text}\nTeam:", labels=["billing", "shipping", "account", "software"])
     model.add_task("tickets", teams, LowRankPrompt())
