@@ -48,7 +48,9 @@ def rendering_as_saved(model: PromptModel, checkpoint: Checkpoint | None) -> Ite
     with ExitStack() as undo:
         for name, saved in saved_tasks.items():
             task = model.tasks.get(name)
-            if task is not None and task != saved and task.rendered_like(saved) == saved:
+            if task is None or task.to_dict() == saved.to_dict():  # `==` ignores a chat's date.
+                continue
+            if task.rendered_like(saved) == saved:
                 encoder = model.encoder(name)
                 model.add_task(name, saved, encoder, replace=True)
                 undo.callback(model.add_task, name, task, encoder, replace=True)
