@@ -9,7 +9,10 @@ from safetensors import safe_open
 import softprompt as sp
 from softprompt.engine.embedder import embed
 
-SHOTS = [{"text": "a fine film", "label": "up", "private": "x7"}, {"text": "dull", "label": "DOWN"}]
+SHOTS = [
+    {"text": "a fine film", "label": "up", "private": "private note"},
+    {"text": "dull", "label": "DOWN"},
+]
 FEW = sp.Task(
     "review: {text}\nit was",
     {"up": "good", "down": "bad"},
@@ -40,7 +43,7 @@ def test_the_ids_are_those_of_the_whole_text(family, tmp_path):
         text = text.replace("good", "good.").replace("bad", "bad.") + " [MASK]."
     assert ids(model, "a cat") == model.tokenizer(text).input_ids
     with safe_open(tmp_path / "few", "pt") as file:
-        assert "x7" not in file.metadata()["softprompt"] and model.tasks["few"] == FEW
+        assert "private note" not in file.metadata()["softprompt"] and model.tasks["few"] == FEW
 
 
 def test_a_demonstrations_text_stays_text():

@@ -189,6 +189,8 @@ def test_many_long_labels_train_on_a_subsample():
         (lambda: sp.Task("{text}", system="x"), "chat=True"),
         (lambda: sp.Task("{text}", generation={"beams": 2}), "Unknown generation option"),
         (lambda: sp.Task("{text}", generation={"top_p": 2}), "from 0 to 1"),
+        (lambda: sp.Task("{text}", generation={"temperature": 10**400}), "must be a number"),
+        (lambda: sp.Task("{text}", generation={"stop_strings": "\ud83d"}), "lone surrogate"),
         (lambda: renderer("gpt", sp.Task("{text} {mask}.")), "nothing may follow"),
         (lambda: renderer("gpt", sp.Task("{soft} {text}"), prefix=3), "learns no input tokens"),
         (lambda: renderer("gpt", sp.Task("{soft:2} {text}"), soft=3), "sum to the length"),

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any
 
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
-from softprompt.tasks.rows import as_unicode
+from softprompt.tasks.rows import as_python, as_unicode
 
 _MIN_TEMPERATURE = 1e-12
 """Any colder would overflow, and is taken to mean greedy decoding."""
@@ -82,8 +81,9 @@ def _parse_option(name: str, value: object) -> int | float | tuple[str, ...]:
         return require_count(name, value, *_INTEGER_RANGES[name])
     if name in _FLOAT_RANGES:
         low, high = _FLOAT_RANGES[name]
-        if isinstance(value, Real) and low <= value <= high:
-            return float(value)
+        number = as_python(value)
+        if isinstance(number, int | float) and low <= number <= high:
+            return float(number)
         expected = f"a number from {low:g} to {high:g}"
     elif name == "stop_strings":
         strings = [value] if isinstance(value, str) else value

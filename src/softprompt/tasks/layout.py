@@ -76,7 +76,6 @@ class Layout:
         """What follows a whole answer."""
         self.shared_prefix = self._find_shared_prefix(task)
         """The tokens with which nearly every row begins."""
-        self.lead = self.shared_prefix
         self._pair_separator_index = None
         if task.rules.sets_token_types and spec.has_token_types and vocabulary.has_token_types:
             self._pair_separator_index = self._find_pair_separator()

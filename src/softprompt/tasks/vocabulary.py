@@ -46,14 +46,13 @@ class Vocabulary:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise SoftpromptError(
                 "Expected a tokenizer backed by the `tokenizers` library, but found "
-                f"{type(tokenizer).__name__}, which is not. Use a model that has a tokenizer.json."
+                f"{type(tokenizer).__name__}, which is not."
             )
         self.tokenizer = tokenizer
         source: Tokenizer = tokenizer.backend_tokenizer
-        self._added_tokens = {
-            token_id: token.content for token_id, token in source.get_added_tokens_decoder().items()
-        }
-        special = {i: t for i, t in source.get_added_tokens_decoder().items() if t.special}
+        added = source.get_added_tokens_decoder()
+        self._added_tokens = {token_id: token.content for token_id, token in added.items()}
+        special = {token_id: token for token_id, token in added.items() if token.special}
         self.special = frozenset(special)
 
         self._secret = secrets.token_hex(8)
@@ -79,16 +78,15 @@ class Vocabulary:
             self.unknown = None  # GPT-2 calls its end token "unknown", but can spell anything.
 
         encoding = self._private.encode("a")
-        content = [i for i, added in enumerate(encoding.special_tokens_mask) if not added] or [0]
+        content = [i for i, flag in enumerate(encoding.special_tokens_mask) if not flag] or [0]
         self.leading_ids: TokenIds = tuple(encoding.ids[: content[0]])
         """What the tokenizer adds before a text, such as BOS or CLS."""
         self.trailing_ids: TokenIds = tuple(encoding.ids[content[-1] + 1 :])
         """What it adds after a text, such as EOS or SEP."""
 
         pair = self._private.encode("a", "a")
-        self.has_token_types = 1 in pair.type_ids and (
-            "token_type_ids" in tokenizer.model_input_names
-        )
+        passes_token_types = "token_type_ids" in tokenizer.model_input_names
+        self.has_token_types = passes_token_types and 1 in pair.type_ids
         """Whether the tokenizer gives the model token type 1 for the second text of a pair."""
         self.keeps_line_breaks = "\n" in self.decode(self.encode(["a\na"])[0])
         self._dropped_spaces: dict[int, str] = {}

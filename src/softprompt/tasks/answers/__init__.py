@@ -7,8 +7,6 @@ from softprompt.tasks.answers.regression import Regression
 from softprompt.tasks.answers.scored import LabelWords, Scored
 from softprompt.tasks.answers.text import Text
 
-Words = LabelWords
-
 __all__ = [
     "Answers",
     "Choices",

@@ -79,10 +79,10 @@ def parse_labels(labels: object) -> dict[Label, tuple[str, ...]]:
 
 def _parse_synonyms(name: Label, words: object) -> tuple[str, ...]:
     synonyms = words if isinstance(words, list | tuple) else [words]
-    if not synonyms or not all(isinstance(word, str) and word.strip() for word in synonyms):
+    stripped = [word.strip() if isinstance(word, str) else "" for word in synonyms]
+    if not stripped or not all(stripped):
         raise SoftpromptError(
             f"Expected a word, a phrase or a list of them for the label {short_repr(name)}, "
             f"but found {short_repr(synonyms)}."
         )
-    stripped = [as_unicode(word.strip(), "labels") for word in synonyms]
-    return tuple(dict.fromkeys(stripped))
+    return tuple(dict.fromkeys(as_unicode(word, "labels") for word in stripped))

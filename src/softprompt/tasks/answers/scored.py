@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,8 +47,8 @@ class Scored(Answers):
             return ()
         names = [str(candidate) for candidate in self.candidates(row)]
         given = {str(name): as_python(prob) for name, prob in cell.items()}
-        probs = [float(prob) for prob in (given.pop(name, 0) for name in names) if _is_prob(prob)]
-        if given or len(probs) != len(names) or abs(sum(probs) - 1) > 0.01:
+        probs = [given.pop(name, 0) for name in names]
+        if given or not all(map(_is_prob, probs)) or abs(sum(probs) - 1) > 0.01:
             raise SoftpromptError(
                 f"expected {self.target!r} to hold one answer, or probabilities of "
                 f"{format_list(names)} that sum to 1, but found {short_repr(cell)}."
@@ -126,4 +125,4 @@ class Scored(Answers):
 
 
 def _is_prob(value: object) -> bool:
-    return isinstance(value, Real) and 0 <= value <= 1
+    return isinstance(value, int | float) and 0 <= value <= 1
