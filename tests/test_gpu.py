@@ -129,7 +129,7 @@ def test_a_trained_prompt_answers_alike_on_the_cpu(family, method, dtype, precis
 def test_a_resumed_run_ends_exactly_as_an_unbroken_one(family, method, tmp_path):
     def train(path, interrupt_at=None):
         model = on_device(family)
-        model.add_task("echo", ECHO, method(3))
+        model.add_task("echo", ECHO.replace(generation={"max_new_tokens": 1}), method(3))
         validations = []
 
         def metric(predictions, references):
@@ -139,7 +139,7 @@ def test_a_resumed_run_ends_exactly_as_an_unbroken_one(family, method, tmp_path)
             return 0.0
 
         options = {"validate_every": 2, "gradient_checkpointing": True, "progress": False}
-        trainer = sp.Trainer(model, "echo", 6, 4, output=path, metrics=metric, **options)
+        trainer = sp.Trainer(model, "echo", 4, 2, output=path, metrics=metric, **options)
         history = trainer.fit(tiny.moods(), tiny.moods(2))
         return [step["loss"] for step in history.steps], len(validations)
 

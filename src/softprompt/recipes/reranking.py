@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from softprompt.data.sources import Data, read_rows
-from softprompt.engine.embedder import embed
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
-from softprompt.model import PromptModel
+from softprompt.model import PromptModel, embed_sentences
 from softprompt.recipes.model_tasks import temporary_task
 from softprompt.tasks import Label, Task
 from softprompt.tasks.rows import get_cell
@@ -102,8 +101,8 @@ def similarity_scorer(column: str, embedder: str = EMBEDDER) -> Scorer:
 
     def score(rows: Sequence[Fields], texts: Sequence[str]) -> list[float]:
         # Both are [texts, width], and of unit length.
-        input_vectors = embed(embedder, [get_cell(row, column) for row in rows])
-        text_vectors = embed(embedder, texts)
+        input_vectors = embed_sentences([get_cell(row, column) for row in rows], embedder)
+        text_vectors = embed_sentences(texts, embedder)
         cosines = (input_vectors * text_vectors).sum(1)
         return cosines.clip(min=0).tolist()
 
