@@ -10,6 +10,9 @@ import pytest
 import tiny
 from tiny import write
 
+from softprompt.cli.predict import CHUNK_SIZE
+from softprompt.files.progress import ProgressFile
+
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 
 
@@ -50,10 +53,19 @@ def test_export_import_and_train_further(run):
     assert run(f"{predict} further").out != run(f"{predict} back").out
 
 
-def test_two_processes_write_one_output_in_order(run, tmp_path):
+def test_two_processes_finish_what_one_began_in_order(run, tmp_path, monkeypatch):
     run(f"{TRAIN} --output mood")
-    texts = [f"{n} {tiny.TEXTS[n % 5]}" for n in range(2051)]
+    texts = [f"{n} {tiny.TEXTS[n % 5]}" for n in range(3 * CHUNK_SIZE + 3)]
     write(tmp_path / "rows.csv", [{"text": text} for text in texts])
     line = "predict --prompt mood --data rows.csv"
-    assert torchrun(f"{line} --output out.jsonl") == ""
-    assert (tmp_path / "out.jsonl").read_text() == run(line).out
+    append = ProgressFile.append
+
+    def append_and_stop(progress, rows):
+        append(progress, rows)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ProgressFile, "append", append_and_stop)
+    run(f"{line} --output out/rows.jsonl", 130)
+    assert torchrun(f"{line} --output out/rows.jsonl") == ""
+    [output] = (tmp_path / "out").iterdir()
+    assert output.read_text() == run(line).out

@@ -32,9 +32,8 @@ from softprompt.files.prompt_file import PromptFile
 from softprompt.tasks.rows import Row, find_column, get_cell, map_rows, normalize_name
 
 if TYPE_CHECKING:
-    from accelerate import PartialState as Processes
-
     from softprompt.model import PromptModel
+    from softprompt.training.distributed import Processes
 
 CHUNK_SIZE = 1024
 """The rows that each process answers at once, and so the most that an interruption costs it."""
@@ -66,7 +65,7 @@ def run(arguments: Namespace) -> None:
     from softprompt.training.distributed import join_processes, run_on_main
 
     job = PredictionJob(arguments)
-    processes = join_processes()
+    processes = join_processes(arguments.device)
     output = arguments.output
     if output is None:
         for rows in job.answer(processes, job.check_data()):
