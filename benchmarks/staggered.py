@@ -2,7 +2,7 @@
 
     python benchmarks/staggered.py --model openai-community/gpt2
 
-Staggered rows also pay for a prefill pass each, and for the steps in which the batch fills and
+Staggered rows also pay for further prefill passes, and for the steps in which the batch fills and
 drains. So this reports the whole time, and also the time of a step once every row is running.
 """
 
@@ -42,8 +42,8 @@ def main():
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    if arguments.new_tokens < arguments.requests + 2:
-        parser.error("--new-tokens must exceed --requests by two, or the batch is never full")
+    if arguments.new_tokens < arguments.requests + 8:
+        parser.error("--new-tokens must exceed --requests by eight, or the batch is never full")
 
     model = sp.PromptModel.from_pretrained(arguments.model)
     model.add_task("continue", sp.Task("{text}"), sp.PrefixTuning(20))

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -179,7 +180,9 @@ def _ordinary_tokens(vocabulary: Vocabulary) -> list[int]:
     ]
 
 
-def check_shapes(tensors: Mapping[str, Tensor], task: Task, runner: ModelRunner) -> None:
+def check_shapes(
+    tensors: Mapping[str, Tensor | np.ndarray], task: Task, runner: ModelRunner
+) -> None:
     """Refuse a prompt's tensors unless they fit the backbone and the task's labels."""
     expected_shapes: dict[str, list[int | str]] = {
         "embeddings": ["length", runner.width],

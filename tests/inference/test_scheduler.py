@@ -13,6 +13,7 @@ import softprompt as sp
 from softprompt import engine, inference
 from softprompt.engine.kv_cache import KVCache
 from softprompt.inference import Scheduler, Submission
+from softprompt.inference.generation_queue import STEPS_BETWEEN_JOINS
 from softprompt.tasks import TruncationStats
 
 ROWS = [f"{text} {n}" for n in range(8) for text in tiny.TEXTS[:4]]
@@ -65,10 +66,12 @@ def finish(scheduler):
 
 def test_staggered_rows_share_one_call_of_attention_in_each_layer(model, monkeypatch):
     scheduler = Scheduler(model.runner, online=True)
-    options = [{**lengths(40 + n), "temperature": n / 10, "seed": n} for n in range(len(ROWS))]
+    options = [{**lengths(45 + n), "temperature": n / 10, "seed": n} for n in range(len(ROWS))]
     submissions = []
     for row, row_options in zip(ROWS, options, strict=True):
         submissions.append(submit(scheduler, model, [row], "echo", **row_options))
+        scheduler.step()
+    for _ in range(STEPS_BETWEEN_JOINS):
         scheduler.step()
     attention, batches = F.scaled_dot_product_attention, []
 
@@ -117,7 +120,7 @@ def test_a_short_request_passes_one_that_fills_the_batch(model, monkeypatch, bat
         monkeypatch.setattr(model.runner, "max_cache_tokens", lambda: 2000)
     scheduler = Scheduler(model.runner, online=True)
     submit(scheduler, model, ROWS, "echo", **lengths(30))
-    while len(batch_sizes) < 2:
+    while len(batch_sizes) < STEPS_BETWEEN_JOINS:
         scheduler.step()
     assert 8 < batch_sizes[-1] < len(ROWS)
     short = submit(scheduler, model, ["a", "b"], "echo", **lengths(2))

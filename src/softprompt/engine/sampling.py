@@ -20,11 +20,11 @@ def choose_next_tokens(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
 
     `logits` is `[beams, vocabulary]`, with the groups' beams in order. It is overwritten.
     """
-    widths = np.array([group.num_beams for group in groups])
-    width_of_beam = np.repeat(widths, widths)  # [beams]
-    for width in np.unique(widths).tolist():
+    width_of_beam = [group.num_beams for group in groups for _ in group.beams]
+    for width in set(width_of_beam):
         members = [group for group in groups if group.num_beams == width]
-        member_logits = _select_rows(logits, np.flatnonzero(width_of_beam == width))
+        rows = [row for row, beam_width in enumerate(width_of_beam) if beam_width == width]
+        member_logits = _select_rows(logits, rows)
         if width == 1:
             _extend_sequences(members, member_logits)
         else:
@@ -33,12 +33,12 @@ def choose_next_tokens(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
 
 def _extend_sequences(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
     _apply_penalties(groups, logits)
-    sampled = np.flatnonzero([group.options.do_sample for group in groups])
+    sampled = [row for row, group in enumerate(groups) if group.options.do_sample]
     if len(sampled) == len(groups):
         tokens = _sample(groups, logits)
     else:
         tokens = logits.argmax(1)
-        if len(sampled):
+        if sampled:
             drawn = _sample([groups[row] for row in sampled], _select_rows(logits, sampled))
             tokens[to_device(sampled, logits.device)] = drawn
     for group, token in zip(groups, tokens.tolist(), strict=True):
@@ -70,10 +70,10 @@ def _extend_beams(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
 
 def _apply_penalties(groups: Sequence[SequenceGroup], scores: Tensor) -> None:
     """Change `[beams, vocabulary]` scores in place."""
-    widths = [group.num_beams for group in groups]
-    penalties = np.repeat([group.options.repetition_penalty for group in groups], widths)
-    ngram_sizes = np.repeat([group.options.no_repeat_ngram_size for group in groups], widths)
-    if (penalties != 1).any() or ngram_sizes.any():
+    options = [group.options for group in groups for _ in group.beams]
+    if any(option.repetition_penalty != 1 or option.no_repeat_ngram_size for option in options):
+        penalties = np.array([option.repetition_penalty for option in options])
+        ngram_sizes = np.array([option.no_repeat_ngram_size for option in options])
         history = _token_history(groups)
         _penalize_repetition(scores, history, penalties)
         for size in np.unique(ngram_sizes[ngram_sizes > 0]).tolist():
@@ -180,7 +180,7 @@ def _keep_top_p(logits: Tensor, top_p: np.ndarray) -> None:
         logits[to_device(rows, logits.device)] = selected
 
 
-def _select_rows(logits: Tensor, rows: np.ndarray) -> Tensor:
+def _select_rows(logits: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
     """The tensor itself if `rows` are all of its rows, and otherwise a copy of those."""
     if len(rows) == len(logits):
         return logits

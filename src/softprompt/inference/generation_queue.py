@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from torch import Tensor
 
@@ -15,6 +16,8 @@ from softprompt.inference.submission import StepOutput, Submission, fail, succee
 
 MIN_SHARE = 8
 """The beams that each submission may run even when the batch is full."""
+STEPS_BETWEEN_JOINS = 4
+"""Joining costs a pass, so rows that arrive in quick succession wait to share one."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ class GenerationQueue:
         self._waiting: dict[Submission, deque[_Row]] = {}
         self._prefills: deque[list[_Row]] = deque()  # Admitted rows, in passes.
         self._running: dict[engine.SequenceGroup, _Row] = {}
+        self._steps_since_join = 0
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._prefills or self._running)
@@ -117,9 +121,7 @@ class GenerationQueue:
             self._restart(error, outputs)
         # A step prefills only two passes, so that the running rows keep moving: one of the
         # rows that have just been admitted, so that they start at once, and one of earlier rows.
-        admitted = self._admit()
-        inputs = [row.request.generation.row for row in admitted]
-        passes = [[admitted[n] for n in batch] for batch in engine.batches(self._runner, inputs)]
+        passes = self._passes_to_join()
         earlier = self._prefills.popleft() if self._prefills else []
         self._prefills += passes[1:]
         for rows in (*passes[:1], earlier):
@@ -146,12 +148,22 @@ class GenerationQueue:
             return bool(self._running)
         return any(row.submission not in prefilling for row in self._running.values())
 
+    def _passes_to_join(self) -> list[list[_Row]]:
+        """Admit rows, if it is time to, and split them into prefill passes."""
+        self._steps_since_join += 1
+        too_soon = self._running and self._steps_since_join < STEPS_BETWEEN_JOINS
+        if too_soon or not self._waiting:
+            return []
+        admitted = self._admit()
+        if admitted:
+            self._steps_since_join = 0
+        inputs = [row.request.generation.row for row in admitted]
+        return [[admitted[n] for n in batch] for batch in engine.batches(self._runner, inputs)]
+
     def _admit(self) -> list[_Row]:
         """Take as many waiting rows as the budget allows."""
-        if not self._waiting:
-            return []
         budget = self._budget
-        load = _Load([*self._running.values(), *(r for rows in self._prefills for r in rows)])
+        load = _Load([*self._running.values(), *chain.from_iterable(self._prefills)])
         worth_filling = self._worth_filling(load)
         admitted: list[_Row] = []
 
@@ -181,7 +193,7 @@ class GenerationQueue:
         return admitted
 
     def _worth_filling(self, load: _Load) -> bool:
-        """Joining costs a pass, so a batch waits until it has room for many rows, or for all."""
+        """A batch that is over half full waits until it has room for many rows, or for all."""
         num_waiting = sum(map(len, self._waiting.values()))
         if load.beams > self._budget.beams // 2 and load.beams + num_waiting > self._budget.beams:
             return False
