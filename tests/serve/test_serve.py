@@ -238,6 +238,16 @@ def test_a_trainable_encoder_is_served_without_dropout():
     assert reply["results"][0]["probabilities"] == pytest.approx(expected, abs=1e-6)
 
 
+def test_the_limit_on_new_tokens_cuts_only_the_tasks_that_exceed_it():
+    model = tiny.model("gpt2")
+    model.add_task("short", tiny.ECHO.replace(generation={"max_new_tokens": 2}))
+    model.add_task("long", tiny.ECHO.replace(generation={"max_new_tokens": 30}))
+    with serving(model, limits=Limits(new_tokens=9)) as port:
+        _, reply = call(port, "/predict", {"task": ["short", "long"], "rows": ["a", "a"]})
+    expected = model.answer(["a"], "short") + model.answer(["a"], "long", max_new_tokens=9)
+    assert reply["results"] == expected and expected[0] != expected[1]
+
+
 def test_who_may_ask(model, port):
     assert call(port, "/v1/models", Host="rebound.example")[0] == 403
     assert call(port, "/predict", LONG, Origin="https://page.example")[0] == 403

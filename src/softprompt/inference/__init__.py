@@ -38,8 +38,3 @@ __all__ = [
     "text_requests",
     "validate",
 ]
-
-
-def answer(runner, rows, bound_tasks, stats, options):  # type: ignore[no-untyped-def]
-    requests = prediction_requests(rows, bound_tasks, stats, options)
-    return run(runner, requests, lambda output: (output.prediction, output.probabilities))

@@ -23,17 +23,23 @@ def prediction_requests(
     bound_tasks: Sequence[BoundTask],
     stats: TruncationStats,
     options: Mapping[str, Any],
+    max_default_tokens: int | None = None,
 ) -> list[Request]:
     """A request for each row's answer, by the route that its task takes.
 
     `bound_tasks` has each row's task, `stats` counts the rows that were cut, and `options`
-    override the tasks' options for generating.
+    override the tasks' options for generating. Where they give no `max_new_tokens`, a task's
+    own is cut to `max_default_tokens`.
     """
 
     def render(bound_task: BoundTask, rows: list[Row], locations: list[str]) -> Sequence[Request]:
         if bound_task.task.scored:
             return _label_requests(bound_task, rows, locations, stats)
-        return _text_requests(bound_task, rows, locations, stats, options)
+        overrides = dict(options)
+        if max_default_tokens and options.get("max_new_tokens") is None:
+            default = bound_task.renderer.generation(options).max_new_tokens
+            overrides["max_new_tokens"] = min(default, max_default_tokens)
+        return _text_requests(bound_task, rows, locations, stats, overrides)
 
     GenerationOptions.parse(options)  # A wrong option is refused even if no row generates.
     return map_by_task(rows, bound_tasks, render)

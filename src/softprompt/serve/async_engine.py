@@ -108,18 +108,13 @@ class AsyncEngine:
     def _prepare(
         self, rows: Sequence[Row], bound_tasks: Sequence[BoundTask], options: Mapping[str, Any]
     ) -> list[inference.Request]:
-        max_new_tokens = options.get("max_new_tokens")
-        self._check_options(GenerationOptions.parse(options), max_new_tokens or 0)
-        renderers = {bound_task.renderer for bound_task in bound_tasks}
-        if max_new_tokens is None:
-            # The limit stands in for a default that is beyond it.
-            defaults = [renderer.generation(options).max_new_tokens for renderer in renderers]
-            if max(defaults, default=0) > self.limits.new_tokens:
-                options = {**options, "max_new_tokens": self.limits.new_tokens}
+        self._check_options(GenerationOptions.parse(options), options.get("max_new_tokens") or 0)
         stats = TruncationStats()
-        requests = inference.prediction_requests(rows, bound_tasks, stats, options)
+        requests = inference.prediction_requests(
+            rows, bound_tasks, stats, options, max_default_tokens=self.limits.new_tokens
+        )
         if stats.cut:
-            limit = min(renderer.limit for renderer in renderers)
+            limit = min(bound_task.renderer.limit for bound_task in bound_tasks)
             raise RequestError(
                 413,
                 f"{stats.cut} of {len(rows)} rows don't fit in {limit:,} tokens, with the template "
