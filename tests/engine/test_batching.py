@@ -34,6 +34,13 @@ def rows_of(tasks, rows_each, shared):
     return rows
 
 
+def count_tokens(runner, rows):
+    counter = engine.TokenCounter(runner)
+    for row in rows:
+        counter.add(row)
+    return counter.total
+
+
 def run_in_batches(runner, rows):
     parts = [
         engine.scores(runner, [rows[i] for i in part]) for part in engine.batches(runner, rows)
@@ -43,13 +50,13 @@ def run_in_batches(runner, rows):
 
 def test_shared_tokens_count_once_in_a_pass_and_not_at_all_when_cached(runner, pass_sizes):
     rows = rows_of(tasks=6, rows_each=3, shared=40)
-    assert engine.count_tokens(runner, rows) == 6 * 46
+    assert count_tokens(runner, rows) == 6 * 46
     with torch.no_grad():
         run_in_batches(runner, rows)
-        assert engine.count_tokens(runner, rows) == 36
+        assert count_tokens(runner, rows) == 36
         run_in_batches(runner, rows)
     assert pass_sizes == [92, 92, 92, 36]
-    assert engine.count_tokens(runner, rows) == 6 * 46  # Training can't use the cache.
+    assert count_tokens(runner, rows) == 6 * 46  # Training can't use the cache.
 
 
 def test_a_shared_prefix_that_fills_a_pass_is_not_computed_for_every_row(runner, pass_sizes):

@@ -1,7 +1,7 @@
 """Run batches as forests of tokens. The only package that knows transformers' internals."""
 
 from softprompt.engine.backends import deterministic
-from softprompt.engine.batching import TokenCounter, batches, count_tokens, split, split_rows
+from softprompt.engine.batching import TokenCounter, batches, split_rows
 from softprompt.engine.decoding import DecodeBatch, PackedDecodeBatch
 from softprompt.engine.loading import load, wrap
 from softprompt.engine.packed_runner import PackedRunner
@@ -23,12 +23,10 @@ __all__ = [
     "TokenCounter",
     "batches",
     "choose_next_tokens",
-    "count_tokens",
     "deterministic",
     "load",
     "losses",
     "scores",
-    "split",
     "split_rows",
     "wrap",
 ]

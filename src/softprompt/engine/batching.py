@@ -65,14 +65,6 @@ class TokenCounter:
         return cache.get(prompt, shared_ids, self._cache_version) is not None
 
 
-def count_tokens(runner: ModelRunner, rows: Sequence[ModelInput]) -> int:
-    """How many tokens the rows would make as one pass."""
-    counter = TokenCounter(runner)
-    for row in rows:
-        counter.add(row)
-    return counter.total
-
-
 def split_rows(
     runner: ModelRunner, rows: Sequence[ModelInput], min_passes: int = 1
 ) -> Iterator[slice]:
@@ -107,15 +99,3 @@ def batches(runner: ModelRunner, rows: Sequence[ModelInput]) -> Iterator[list[in
     order = list(chain.from_iterable(by_prompt.values()))
     for part in split_rows(runner, [rows[index] for index in order]):
         yield order[part]
-
-
-def split(costs: Sequence[int], budget: int) -> Iterator[slice]:
-    """Runs that each cost at most `budget`, unless a single item costs more."""
-    start = total = 0
-    for index, cost in enumerate(costs):
-        if index > start and total + cost > budget:
-            yield slice(start, index)
-            start, total = index, 0
-        total += cost
-    if costs:
-        yield slice(start, len(costs))

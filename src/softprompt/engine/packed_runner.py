@@ -75,7 +75,6 @@ class PackedRunner(ModelRunner):
         self.sites = {}
         for stack in self.stacks:
             self.sites |= stack.sites
-        self.checkpointing = False
         self._checkpointable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
 
     @property
@@ -85,7 +84,7 @@ class PackedRunner(ModelRunner):
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
         # The user may also turn checkpointing on in transformers' way.
         enabled = any(module.gradient_checkpointing for module in self._checkpointable)
-        return self._forward(rows, False, checkpoint or enabled or self.checkpointing)
+        return self._forward(rows, keep_keys=False, checkpoint=checkpoint or enabled)
 
     def prefill(self, rows: Sequence[ModelInput], keep_keys: bool = True) -> Prefill:
         """Read the inputs of rows to generate for. If one token is enough, keep no keys."""

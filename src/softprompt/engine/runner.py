@@ -18,7 +18,6 @@ from softprompt.engine.head import Head
 from softprompt.engine.prefix_cache import PrefixCache
 from softprompt.engine.transfer import to_device
 from softprompt.errors import SoftpromptError
-from softprompt.files.identity import Identity
 from softprompt.tasks import Example, ModelSpec, TokenIds
 from softprompt.tasks.example import Kind
 
@@ -89,7 +88,6 @@ class ModelRunner(ABC):
         self._activations_per_token = num_layers * getattr(config, "hidden_size", 1)
         # Walking the modules at every call would cost more than reading their weights does.
         self._weight_dicts = [m._parameters for m in model.modules() if m._parameters]
-        self._identity: tuple[int, Identity] | None = None
 
     @abstractmethod
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
@@ -106,18 +104,6 @@ class ModelRunner(ABC):
     def width(self) -> int:
         """The size of an input embedding."""
         return self.embedding.embedding_dim
-
-    @property
-    def identity(self) -> Identity:
-        version = self.weights_version()
-        if self._identity is None or self._identity[0] != version:
-            weights = (
-                (name, weight)
-                for name, weight in self.model.named_parameters(remove_duplicate=False)
-                if _has_values(weight)
-            )
-            self._identity = (version, Identity.of(self.model.config, weights))
-        return self._identity[1]
 
     @property
     def max_batch_tokens(self) -> int:
