@@ -112,7 +112,7 @@ class PromptEncoder(nn.Module, ABC):
 
     def __init__(self, length: int | None = 20, *, seed: int = 0) -> None:
         super().__init__()
-        self.length = 0 if length is None else require_count("length", length, most=MAX_SOFT_TOKENS)
+        self.length = 0 if length is None else require_count("length", length, 1, MAX_SOFT_TOKENS)
         self.seed = require_count("seed", seed, 0, 2**63)
         self.method = type(self).__name__
         self.built = False

@@ -43,7 +43,7 @@ class PrefixTuning(PromptEncoder):
         seed: int = 0,
     ) -> None:
         super().__init__(length, seed=seed)
-        require_count("hidden", hidden, most=2**16)
+        require_count("hidden", hidden, 1, 2**16)
         self.mlp = mlp
         self.decoder_only = bool(decoder_only)
         self.hidden = hidden

@@ -97,7 +97,10 @@ class _Loss(nn.Module):
         super().__init__()
         self.backbone = model.backbone.requires_grad_(True)
         self.runner = engine.PaddedRunner(model.backbone, model.kind)
-        self.gradient_checkpointing_enable = model.backbone.gradient_checkpointing_enable
+        # The trainer turns checkpointing on by one of these names, depending on its version.
+        for name in ("gradient_checkpointing_enable", "activation_checkpointing_enable"):
+            if hasattr(model.backbone, name):
+                setattr(self, name, getattr(model.backbone, name))
 
     def forward(self, examples: list[Example]) -> dict[str, Tensor]:
         hard_prompt = Prompt()
