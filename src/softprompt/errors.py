@@ -59,10 +59,11 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
-def require_count(name: str, value: object, least: int = 1, most: int = 10**9) -> int:
+def require_count(name: str, value: object, minimum: int = 1, maximum: int = 10**9) -> int:
     """Return the option called `name` as an `int`, if it is a whole number within the bounds."""
-    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
-        return int(value)
+    number = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
+    if number is not None and minimum <= number <= maximum:
+        return number
     raise SoftpromptError(
-        f"{name} must be a whole number from {least} to {most:,}, but is {short_repr(value)}."
+        f"{name} must be a whole number from {minimum} to {maximum:,}, but is {short_repr(value)}."
     )
