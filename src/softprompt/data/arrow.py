@@ -39,11 +39,13 @@ def _class_names(schema: "pyarrow.Schema") -> dict[str, Sequence[str]]:
     """`datasets` stores a `ClassLabel` as its number, and the names in the file's metadata."""
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = metadata.get("info", {}).get("features", {})
-    return {
-        column: feature["names"]
-        for column, feature in features.items()
-        if "_type" in feature and "names" in feature
-    }
+    class_names = {}
+    for column, feature in features.items():
+        # A list's feature is written as `{"feature": item}` or, by older releases, as `[item]`.
+        item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if "_type" in item and "names" in item:
+            class_names[column] = item["names"]
+    return class_names
 
 
 def read_saved_dataset(file: DataFile, wanted: Sequence[str]) -> Iterator[Row]:

@@ -21,7 +21,8 @@ class DataFile:
 
     Args:
         path: A file, a folder that `datasets` saved, or the name of a data set on the Hub.
-        columns: The names of a table's columns, in order, if it has no header.
+        columns: The names of a table's columns, in order, if it has no header. In a CoNLL
+            file, `"_"` stands for a column that isn't read.
         encoding: The encoding of a text file, as `open` names it. The default is UTF-8.
         json_key: The key of a JSON object under which the list of rows is.
         sheet: The name of the workbook's sheet that holds the rows.

@@ -6,7 +6,8 @@ from typing import Any
 
 from softprompt.data.data_file import DataFile, open_text, option_hint
 from softprompt.data.objects import rows_from_columns
-from softprompt.data.records import is_blank, require_row, with_location
+from softprompt.data.records import is_blank, is_conversation, require_row, with_location
+from softprompt.data.squad import is_squad_article, read_squad_articles
 from softprompt.errors import SoftpromptError, error_context, format_list, short_repr
 from softprompt.tasks.rows import Row, find_column
 
@@ -46,6 +47,9 @@ def read_json(file: DataFile, wanted: Sequence[str]) -> Iterator[Row]:
             document = _rows_in_object(document, file.json_key, wanted)
     elif not isinstance(document, list):
         document = [document]
+    if any(map(is_squad_article, document)):
+        yield from read_squad_articles(file, document)
+        return
     for number, value in enumerate(document, 1):
         location = f"{file}, row {number}"
         row = require_row(value, location)
@@ -66,6 +70,8 @@ def _rows_in_object(document: dict[str, Any], key: str | None, wanted: Sequence[
     columns = [find_column(document, column) for column in wanted]
     if any(column is not None and isinstance(document[column], str) for column in columns):
         return [document]  # JSON Lines, with a single line.
+    if any(is_conversation(document.get(key)) for key in ("messages", "conversations")):
+        return [document]
 
     row_keys = [name for name, values in lists.items() if values and isinstance(values[0], dict)]
     if len(row_keys) > 1:

@@ -62,13 +62,16 @@ def _pandas_rows(frame: Any) -> list[Row]:
 
 
 def _class_names(data: object) -> dict[str, Sequence[str]]:
-    """The names of each `ClassLabel` column's classes, if the data is from `datasets`."""
+    """The classes of each column that holds a `ClassLabel` of `datasets`, or a list of them."""
     features = getattr(data, "features", None)
     if not isinstance(features, Mapping):
         return {}
-    return {
-        column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")
-    }
+    class_names = {}
+    for column, feature in features.items():
+        item = getattr(feature, "feature", feature)
+        if hasattr(item, "int2str"):
+            class_names[column] = item.names
+    return class_names
 
 
 def _without_arrays(row: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -46,7 +46,9 @@ def row_locations(rows: Sequence[object], first: int = 1) -> list[str]:
 
 
 def require_row(value: object, location: str) -> Row:
-    """Return the value, if it is something that a row can be."""
+    """Return the value as a row. A bare list of chat messages is a row of one conversation."""
+    if is_conversation(value):
+        return {"messages": value}
     if not isinstance(value, Mapping | str):
         raise SoftpromptError(
             f"{location}: expected a dict or a string, but found {short_repr(value)}."
@@ -54,20 +56,33 @@ def require_row(value: object, location: str) -> Row:
     return value
 
 
+def is_conversation(value: object) -> bool:
+    """Whether this is a list that begins with a message, in OpenAI's form or in ShareGPT's."""
+    if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
+        return False
+    return {"role", "content"} <= value[0].keys() or {"from", "value"} <= value[0].keys()
+
+
 def name_classes(row: Mapping[str, Any], class_names: Mapping[str, Sequence[str]]) -> Row:
-    """Return the row with the number in each `ClassLabel` column replaced by its name."""
+    """Return the row with names in place of the numbers in each column of `ClassLabel`s."""
     named = dict(row)
     for column, names in class_names.items():
-        number = row.get(column)
-        if not isinstance(number, int):
-            continue
-        if number == -1:
-            named[column] = Unlabelled(number)
-        elif 0 <= number < len(names):
-            name = ClassName(names[number])
-            name.number = number
-            named[column] = name
+        cell = row.get(column)
+        if isinstance(cell, list):
+            named[column] = [_name_class(number, names) for number in cell]
+        elif cell == -1:
+            named[column] = Unlabelled(cell)
+        elif cell is not None:
+            named[column] = _name_class(cell, names)
     return named
+
+
+def _name_class(number: object, names: Sequence[str]) -> object:
+    if not (isinstance(number, int) and 0 <= number < len(names)):
+        return number
+    name = ClassName(names[number])
+    name.number = number
+    return name
 
 
 def is_blank(row: Row) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from softprompt.data.arrow import read_hub_dataset, read_parquet, read_saved_dataset
+from softprompt.data.conll import looks_like_conll, read_conll
 from softprompt.data.data_file import DataFile, format_suffix, option_hint
 from softprompt.data.json_files import read_json, read_json_lines
 from softprompt.data.objects import read_object
@@ -44,6 +45,11 @@ READERS: dict[str, Reader] = {
     ".parquet": read_parquet,
     ".xlsx": read_workbook,
     ".xlsm": read_workbook,
+    ".conll": read_conll,
+    ".conllu": read_conll,
+    ".bio": read_conll,
+    ".iob": read_conll,
+    ".iob2": read_conll,
 }
 _HUB_NAME = re.compile(r"([\w-]+/)?[\w-][\w.-]*")
 
@@ -134,6 +140,8 @@ def _choose_reader(file: DataFile) -> Reader:
     if path.name and path.is_dir():
         return read_saved_dataset
     suffix = format_suffix(file)
+    if suffix in (".txt", ".tsv") and looks_like_conll(file):  # As CoNLL-2003's files are named.
+        return read_conll
     if suffix in READERS:
         return READERS[suffix]
     advice = "Save it as one of those."
