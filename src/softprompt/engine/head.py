@@ -76,8 +76,7 @@ class Head:
     def _run(self, model: PreTrainedModel, states: Tensor) -> Tensor:
         if self.gradient_error is not None and states.requires_grad:
             raise SoftpromptError(self.gradient_error)
-        batch = states[None]  # [1, n, hidden]
-        logits = model(inputs_embeds=batch, stack_output=_StackOutput(batch)).logits
+        logits = model(inputs_embeds=states[None]).logits  # [1, n, vocabulary]
         return logits.squeeze(0).float().to(states.device)
 
 
@@ -110,10 +109,19 @@ class _StackOutput:
 
 
 class _SkippedStack(nn.Module):
-    """Takes the place of a stack of layers, and returns the output that it is handed."""
+    """Takes the place of a stack of layers, and returns the states that it is handed."""
 
-    def forward(self, *args: object, stack_output: _StackOutput, **kwargs: object) -> _StackOutput:
-        return stack_output
+    def forward(
+        self,
+        *args: object,
+        inputs_embeds: Tensor | None = None,
+        encoder_hidden_states: Tensor | None = None,
+        **kwargs: object,
+    ) -> _StackOutput:
+        # An encoder-decoder's decoder is handed the states as the skipped encoder's output.
+        states = encoder_hidden_states if inputs_embeds is None else inputs_embeds
+        assert states is not None
+        return _StackOutput(states)
 
     @property
     def decoder(self) -> "_SkippedStack":

@@ -93,15 +93,7 @@ def load_pretrained(
             options.setdefault("attn_implementation", None)
 
         has_tokenizer = repository.find("tokenizer_config.json") is not None
-        tokenizer_source = repository if has_tokenizer else base
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            tokenizer_source.name,
-            trust_remote_code=trust_remote_code,
-            mistral_format=False,  # mistral-common's tokenizer has no `tokenizers` backend.
-            **tokenizer_source.hub_options,
-        )
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise SoftpromptError("it has no tokenizer. Save one there with save_pretrained.")
+        tokenizer = _load_tokenizer(repository if has_tokenizer else base, trust_remote_code)
 
         # transformers would explain a wrong shape only in its log, so that is checked below.
         options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -111,6 +103,17 @@ def load_pretrained(
         if base is not repository:
             _load_adapter(model, repository)
     return model, tokenizer
+
+
+def _load_tokenizer(repository: Repository, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    options = {"trust_remote_code": trust_remote_code, **repository.hub_options}
+    if repository.find("tokenizer.json") is not None:
+        # With mistral-common installed, transformers would pass over this file and its template.
+        options["mistral_format"] = False
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository.name, **options)
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise SoftpromptError("it has no tokenizer. Save one there with save_pretrained.")
+    return tokenizer
 
 
 def _base_model_of(repository: Repository, safetensors_only: bool) -> Repository:

@@ -92,7 +92,7 @@ def probe(runner: ModelRunner) -> None:
 
 def _make_example(runner: ModelRunner, attempt: int) -> Example:
     """A row of ordinary tokens, from the middle of the vocabulary, with a two-token answer."""
-    vocabulary_size = _vocabulary_size(runner)
+    vocabulary_size = len(runner.embedding.weight)
     first_id = vocabulary_size // 3 + 16 * attempt
     ids = tuple((first_id + index) % vocabulary_size for index in range(_INPUT_LENGTH + 3))
     return Example(
@@ -150,7 +150,7 @@ def _run_reference(runner: ModelRunner, example: Example, seed: int) -> _Referen
     inputs, answer_positions = _model_inputs(runner, example)
     offsets = _make_offsets(runner, inputs["input_ids"], seed)  # [4, seq, width]
     label_ids = torch.arange(_NUM_LABEL_IDS, device=runner.device) + example.tokens[0]
-    label_ids = (label_ids % _vocabulary_size(runner)).unique()
+    label_ids = (label_ids % len(runner.embedding.weight)).unique()
 
     model = _reference_model(runner, offsets, label_ids)
     batch = {key: torch.tensor([ids] * 4, device=runner.device) for key, ids in inputs.items()}
@@ -173,8 +173,10 @@ def _run_reference(runner: ModelRunner, example: Example, seed: int) -> _Referen
     step = (offsets[2] - offsets[3]).detach()
     ratio = (gradients[0] * step).sum() / difference.norm()
     uncertainty = _relative_size(curvature, _rms(difference)) ** 2
-    # However noisy the model, a gradient that predicts none of the change is wrong.
-    tolerance = min(FINITE_DIFFERENCE_TOLERANCE + 1.5 * uncertainty, 0.97)
+    tolerance = FINITE_DIFFERENCE_TOLERANCE + 1.5 * uncertainty
+    if quirks.precision(runner.model) == "quantized" or not gradients.any():
+        # Quantised activations are so noisy that a gradient that predicts nothing would pass.
+        tolerance = min(tolerance, 0.97)
     # Logits that don't move at all show nothing either way.
     gradient_is_true = not difference.any() or abs(ratio - 1) <= tolerance
 
@@ -231,10 +233,6 @@ def _model_inputs(runner: ModelRunner, example: Example) -> tuple[dict[str, Toke
         return {"input_ids": tokens + first_answer_token}, slice(-2, None)
     decoder_ids = example.decoder_start_ids + first_answer_token
     return {"input_ids": tokens, "decoder_input_ids": decoder_ids}, slice(-2, None)
-
-
-def _vocabulary_size(runner: ModelRunner) -> int:
-    return runner.model.config.get_text_config().vocab_size
 
 
 def _embed(runner: ModelRunner, ids: TokenIds) -> Tensor:

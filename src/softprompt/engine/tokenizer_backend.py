@@ -1,9 +1,8 @@
 """Give a tokenizer that is written in Python a `tokenizers` backend with the same ids."""
 
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from softprompt.engine.pretrained import quiet_transformers
 from softprompt.errors import SoftpromptError
 
 
@@ -19,10 +18,7 @@ def with_tokenizers_backend(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTok
     if class_name == "ByT5Tokenizer":
         return _convert_byt5(tokenizer)
     if class_name == "MistralCommonBackend":
-        with quiet_transformers():
-            return AutoTokenizer.from_pretrained(
-                tokenizer.name_or_path, mistral_format=False, trust_remote_code=False
-            )
+        return _convert_mistral(tokenizer)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise SoftpromptError(
             f"Expected a transformers tokenizer, but found {class_name}. "
@@ -32,6 +28,20 @@ def with_tokenizers_backend(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTok
         f"{class_name} is written in Python, and templates need a tokenizer that the `tokenizers` "
         "library backs. Choose a checkpoint that has a tokenizer.json."
     )
+
+
+def _convert_mistral(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerFast:
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    path = tokenizer._tokenizer_path
+    if path.suffix != ".json":
+        raise SoftpromptError(
+            f"Of mistral-common's tokenizers only tekken.json can be used, but found {path.name}. "
+            "Load it with AutoTokenizer.from_pretrained(name, mistral_format=False)."
+        )
+    converted = convert_tekken_tokenizer(str(path))
+    converted.add_bos_token = True  # mistral-common adds it, but the conversion doesn't.
+    return converted
 
 
 def _convert_byt5(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerFast:

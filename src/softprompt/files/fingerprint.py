@@ -95,7 +95,7 @@ def _hash_tokenizer(tokenizer: PreTrainedTokenizerBase, token_ids: list[int]) ->
 @torch.no_grad()
 def _sample_logits(runner: ModelRunner, token_ids: list[int]) -> str:
     """The logits of the text's own tokens, as the model reads the text and starts to repeat it."""
-    vocabulary_size = runner.model.config.get_text_config().vocab_size
+    vocabulary_size = len(runner.embedding.weight)
     length = _MAX_INPUT_TOKENS
     if runner.spec.positions is not None:
         length = min(length, runner.spec.positions // 2)

@@ -4,11 +4,7 @@ This is the record that a prompt file keeps. `fingerprint.py` makes one from a l
 """
 
 import base64
-import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -54,25 +50,6 @@ class Identity:
     """Quantised and offloaded tensors count too, though the fingerprint leaves them out."""
     adapter_tensor: int = 0
     """The CRC-32 of the name of an adapter's first tensor, or 0 if there is no adapter."""
-
-    @classmethod
-    def of(cls, config: Any, weights: Iterable[tuple[str, Any]]) -> "Identity":
-        name, entries = config.name_or_path, []
-        for key, weight in weights:
-            code = zlib.crc32(key.encode())
-            index = [
-                zlib.crc32(bytes([n]), code) * (n + 1) % weight.numel()
-                for n in range(SAMPLES_PER_WEIGHT)
-            ]
-            entries.append(
-                (code, weight.detach().flatten()[index].float().clamp(-6e4, 6e4).tolist())
-            )
-        return cls(
-            str(Path(name).resolve()) if name and Path(name).is_dir() else name,
-            config.model_type,
-            base64.b64encode(np.array(entries, WEIGHT_SAMPLE).tobytes()).decode(),
-            getattr(config, STAMP, ""),
-        )
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -126,7 +103,7 @@ class Identity:
             return 0.0  # A model that overflows has none, and is refused when it is run.
         if len(ours) != len(theirs):
             return np.inf
-        spread = max(np.linalg.norm(ours), np.linalg.norm(theirs), 1e-12)
+        spread = max(float(np.linalg.norm(ours)), float(np.linalg.norm(theirs)), 1e-12)
         return float(np.linalg.norm(ours - theirs) / spread)
 
     def _logit_tolerance(self, other: "Identity") -> float:
