@@ -83,6 +83,8 @@ def repos(tmp_path, monkeypatch, folders):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        # transformers keeps a client, which would go on using an earlier address.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         monkeypatch.setenv("HF_TOKEN", "stand-in")
         monkeypatch.chdir(tmp_path)
         (tmp_path / "tiny-gpt2").symlink_to(folders["gpt2"])

@@ -3,6 +3,9 @@
 Each test skips unless its checkpoint is in the Hub's cache. `hf download NAME` puts it there.
 """
 
+import json
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
@@ -10,6 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer
 
 import softprompt as sp
+from softprompt.files.identity import Identity
 
 TEXTS = ["The film was a joy from start to finish.", "Dull,  slow, and far too long."]
 
@@ -38,6 +42,14 @@ def test_distilgpt2_generates_as_transformers_does():
     inputs = encode(model, f"Review: {TEXTS[0]} In short, it was")
     ids = model.backbone.generate(**inputs, max_new_tokens=4, do_sample=False)[0, -4:]
     assert model.generate(TEXTS, max_new_tokens=4)[0] == model.tokenizer.decode(ids).strip()
+
+
+def test_a_saved_identity_still_matches():
+    """A change to the fixed text, or to how it is read, would lock out every saved prompt."""
+    saved = json.loads((Path(__file__).parent / "fixtures/distilgpt2-identity.json").read_text())
+    identity = load("distilbert/distilgpt2").identity
+    assert identity.mismatch(Identity(**saved)) is None
+    assert identity.fingerprint == saved["fingerprint"]
 
 
 def test_flan_t5_scores_labels_as_transformers_does():
