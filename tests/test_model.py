@@ -12,6 +12,7 @@ import tiny
 import torch
 
 import softprompt as sp
+from softprompt import engine
 from softprompt.engine.runner import ModelRunner
 
 
@@ -143,6 +144,16 @@ def test_barts_forced_first_token_counts_as_in_generate(beams):
     ids = backbone.generate(**tokenizer(tiny.TEXTS, padding=True, return_tensors="pt"), **options)
     expected = [text.strip() for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
     assert model.predict(tiny.TEXTS, **options) == expected
+
+
+def test_generated_text_keeps_its_first_lines_indent(monkeypatch):
+    model = tiny.model("gpt2")
+    model.add_task("code", sp.Task("{head}"))
+    row = {"head": "def f():\n", "target": "    a cat\n    no"}
+    [taught] = model.collate([row]).examples[0].answers
+    tokens = iter(taught)
+    monkeypatch.setattr(engine, "choose_next_tokens", lambda g, _: g[0].append(next(tokens)))
+    assert model.predict([row]) == [row["target"]]
 
 
 def test_numpy_numbers_are_numbers(tmp_path):

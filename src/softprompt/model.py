@@ -83,7 +83,7 @@ class PromptModel(nn.Module):
         cls,
         name_or_folder: str | os.PathLike[str],
         dtype: str | torch.dtype | None = None,
-        device: str | int | torch.device | None = None,
+        device: str | torch.device | None = None,
         **options: Any,
     ) -> Self:
         """Load a backbone and its tokenizer, and return a model with no tasks yet.
@@ -301,7 +301,11 @@ class PromptModel(nn.Module):
         return inference.first_token_logits(self.runner, requests)
 
     def evaluate(
-        self, data: Data, task: str | None = None, metrics: Metric | None = None, **options: Option
+        self,
+        data: Data,
+        task: str | None = None,
+        metrics: Metric | Sequence[Metric] | None = None,
+        **options: Option,
     ) -> dict[str, float]:
         """Score a task's predictions, and return each metric by its name.
 

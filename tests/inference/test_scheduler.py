@@ -1,6 +1,7 @@
 """The scheduler's budgets, its fairness, and what it does when the model fails."""
 
 import gc
+import random
 import tracemalloc
 import weakref
 
@@ -86,6 +87,40 @@ def test_staggered_rows_share_one_call_of_attention_in_each_layer(model, monkeyp
     results = finish(scheduler)
     for n in (0, 13, 31):
         assert results[submissions[n]] == model.predict([ROWS[n]], "echo", **options[n])
+
+
+@pytest.mark.parametrize("family", ["qwen2", "t5"])
+def test_rows_that_join_and_leave_at_random_answer_as_they_do_alone(family, monkeypatch):
+    model = tiny.model(family)
+    model.add_task("echo", tiny.ECHO, sp.PrefixTuning(3))
+    tiny.jiggle(model)
+    # A cache's spare room is not cleared, so show that none of it is ever read.
+    new_empty = torch.Tensor.new_empty
+
+    def dirty(tensor, *shape):
+        empty = new_empty(tensor, *shape)
+        return empty.fill_(torch.nan if empty.is_floating_point() else 1)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
+    rng = random.Random(0)
+    scheduler = Scheduler(model.runner, online=True)
+    asked, results = {}, {}
+    for _ in range(14):
+        rows = ["a cat " * rng.choice([1, 4, 25]) + word for word in "ab"[: rng.randint(1, 2)]]
+        options = {**lengths(rng.choice([1, 3, 9, 24])), "num_beams": rng.choice([1, 1, 2])}
+        asked[submit(scheduler, model, rows, "echo", **options)] = rows, options
+        if rng.random() < 0.2:
+            rng.choice(list(asked)).cancelled = True
+        for _ in range(rng.randint(0, 5)):
+            results |= {(o.submission, o.index): o.result for o in scheduler.step()}
+    while scheduler.busy:
+        results |= {(o.submission, o.index): o.result for o in scheduler.step()}
+    kept = [submission for submission in asked if not submission.cancelled]
+    assert len(kept) > 8 and not any(isinstance(r, Exception) for r in results.values())
+    for submission in kept:
+        rows, options = asked[submission]
+        texts = [results[submission, index].prediction for index in range(len(rows))]
+        assert texts == model.predict(rows, **options)
 
 
 @pytest.mark.parametrize(("max_keys", "max_rows"), [(300, 5), (1, 1)])

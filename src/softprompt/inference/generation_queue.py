@@ -83,7 +83,7 @@ class GenerationQueue:
 
     def __init__(
         self,
-        runner: engine.ModelRunner,
+        runner: engine.PackedRunner,
         budget: DecodeBudget,
         new_batch: Callable[[], engine.DecodeBatch],
     ) -> None:
