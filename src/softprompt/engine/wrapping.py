@@ -14,10 +14,10 @@ from softprompt.engine.packed_runner import (
     DecoderRunner,
     EncoderDecoderRunner,
     MaskedLMRunner,
+    PackedRunner,
 )
 from softprompt.engine.pretrained import AutoClass, quiet_transformers
 from softprompt.engine.probe import probe
-from softprompt.engine.runner import ModelRunner
 from softprompt.errors import SoftpromptError, first_line, format_list
 from softprompt.tasks.example import Kind
 
@@ -34,7 +34,7 @@ _DEVICE_ERROR = re.compile(
 )
 
 
-def wrap(model: nn.Module) -> ModelRunner:
+def wrap(model: nn.Module) -> PackedRunner:
     """Freeze a transformers model, or a PEFT model around one, and return a runner for it.
 
     The runner has been checked against the model's own forward pass. A model that is refused is
@@ -87,7 +87,7 @@ def auto_class_for(config: PreTrainedConfig) -> AutoClass:
     return transformers.AutoModelForCausalLM
 
 
-def _choose_runner(model: PreTrainedModel) -> ModelRunner:
+def _choose_runner(model: PreTrainedModel) -> PackedRunner:
     """The one place where a runner is chosen. Raises `UnsupportedModel` if none is exact."""
     if not model._supports_attention_backend and not model._can_set_attn_implementation():
         raise UnsupportedModel(
