@@ -254,7 +254,7 @@ def _add_offsets(
 
 
 def _project_labels_in_fp32(
-    projection: nn.Module, forward: Callable[[Tensor], Tensor], label_ids: Tensor, states: Tensor
+    projection: nn.Linear, forward: Callable[[Tensor], Tensor], label_ids: Tensor, states: Tensor
 ) -> Tensor:
     """GPT-2's logits lie near -100, where their own rounding in bf16 would hide any mismatch."""
     label_ids = label_ids.to(projection.weight.device)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, cast
 
 import torch
 import transformers
@@ -21,7 +22,10 @@ from softprompt.engine.probe import probe
 from softprompt.errors import SoftpromptError, first_line, format_list
 from softprompt.tasks.example import Kind
 
-_PACKED_RUNNERS = {
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+_PACKED_RUNNERS: dict[Kind, type[PackedRunner]] = {
     "decoder": DecoderRunner,
     "encoder-decoder": EncoderDecoderRunner,
     "masked": MaskedLMRunner,
@@ -140,13 +144,13 @@ def _unwrap_peft(model: nn.Module) -> nn.Module:
     """PEFT puts a LoRA's layers inside the transformers model, so its wrapper isn't needed."""
     if isinstance(model, PreTrainedModel) or not hasattr(model, "get_base_model"):
         return model
-    config = model.active_peft_config
-    if config.is_prompt_learning:
+    peft_model = cast("PeftModel", model)
+    if peft_model.active_peft_config.is_prompt_learning:
         raise SoftpromptError(
             "This PEFT model holds a prompt, which is a task and no part of a backbone. Save it "
             "with save_pretrained, wrap its get_base_model(), and pass the folder to load_task."
         )
-    return model.get_base_model()
+    return peft_model.get_base_model()
 
 
 def _require_no_activated_lora(model: PreTrainedModel, name: str) -> None:
