@@ -4,7 +4,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 TokenIds = tuple[int, ...]
-Kind = Literal["decoder", "encoder-decoder", "masked"]
+Kind = Literal["decoder", "encoder-decoder", "masked", "sentence-encoder"]
+Objective = Literal["answers", "multi_label", "tags", "span", "next_tokens"]
+"""Which scores an example gets, and which loss is taken of them.
+
+| Objective | Scores | Loss |
+|---|---|---|
+| `answers` | `[labels]`, or `[1]` for a target text | Softmax over labels, or the text's |
+| `multi_label` | `[vectors]` | Each label's sigmoid loss against `target_probs`, summed |
+| `tags` | `[token_indices, vectors]` | Softmax over vectors, averaged over tokens |
+| `span` | `[token_indices, 2]`, for start and end | Softmax over tokens, averaged over both |
+| `next_tokens` | `[token_indices]` log-probabilities | Their negative mean |
+"""
+IGNORED_TAG = -100
+"""In `Example.token_targets`, a token that is scored but adds nothing to the loss."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,8 @@ class ModelSpec:
     """Tokens that end generation."""
     has_token_types: bool = False
     """Whether the model has an embedding for token type 1, as BERT does."""
+    max_length: int | None = None
+    """How many tokens a sentence encoder's checkpoint says that it reads: its `max_seq_length`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +65,30 @@ class Example:
     """The index in `tokens` from which the token type is 1; None if it is 0 throughout."""
     answer_prefix: str = ""
     """The space, if any, that joins the answer to the input and is no part of its text."""
+    objective: Objective = "answers"
+    """Which scores and loss it gets. `multi_label`, `tags` and `span` need label vectors, which
+    `answers` lists in order."""
+    token_indices: tuple[int, ...] = ()
+    """Indices into `tokens`: those that `tags` and `span` score, or that `next_tokens` predicts."""
+    token_targets: tuple[int, ...] = ()
+    """For `tags`, the right vector of each of `token_indices`. For `span`, the answer's first and
+    last token, as indices into `token_indices`. It is empty if the answer isn't known."""
+    text_end: int = 0
+    """The index in `tokens` after the template's last field, or 0 if it isn't known. A prompt
+    that reads the text once acts only on the tokens from here on."""
+
+    @property
+    def has_label_vectors(self) -> bool:
+        """Whether its answers are the prompt's label vectors, and not tokens."""
+        return self.answers[0][0] < 0
+
+    @property
+    def scores_shape(self) -> tuple[int, ...]:
+        """The shape of its scores. `engine.scores` gives them flattened, at the start of a row."""
+        if self.objective == "next_tokens":
+            return (len(self.token_indices),)
+        if self.objective in ("tags", "span"):
+            return len(self.token_indices), len(self.answers)
+        if self.has_label_vectors:
+            return (len(self.answers),)
+        return (max(self.labels, default=0) + 1,)
