@@ -51,7 +51,7 @@ def of_prompts(model, task, count):
     return {
         "inspect": partial(run, f"inspect {' '.join(names)}"),
         "export": partial(run, "export long.safetensors --output peft"),
-        "import": partial(run, "import peft --template {text} --output back"),
+        "import": partial(run, "import peft --model tiny --template {text} --output back"),
         "most_similar": partial(recipes.most_similar, model, task, rows, "prompts"),
         "ensemble, on 100 rows": vote,
     }
