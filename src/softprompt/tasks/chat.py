@@ -1,11 +1,12 @@
 """Find what a chat template writes around the user's message and the assistant's answer.
 
-The template is rendered once, around markers. So no row's text passes through Jinja, and none can
-spell a special token.
+For a single exchange, the template is rendered once, around markers. A conversation's messages go
+through it each time. Either way, no row's text can spell a special token or the start of a turn.
 """
 
 import datetime
 import json
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -26,8 +27,7 @@ from softprompt.tasks.rows import as_unicode
 from softprompt.tasks.vocabulary import AnswerContext, Vocabulary
 
 SYSTEM, USER, ANSWER, _NEXT_USER, _BREAK = "\ue002", "\ue003", "\ue004", "\ue005", "\ue006"
-Message = tuple[str, str]
-"""A role and its text."""
+RoleAndText = tuple[str, str]
 
 # These would change what `apply_chat_template` returns, or let a prompt file bring Jinja code.
 _RESERVED_OPTIONS = frozenset(
@@ -49,7 +49,10 @@ _RESERVED_OPTIONS = frozenset(
         "truncation",
     ]
 )
-_END_OF_THOUGHTS = "</think>"
+_START_OF_THOUGHTS, _END_OF_THOUGHTS = "<think>", "</think>"
+_ZERO_WIDTH_SPACE = "\u200b"
+_TAG = re.compile(r"<<?[^<>\s]+>>?|\[/?[A-Z_]+\]")
+"""The forms of `<|user|>`, `<<SYS>>` and `[INST]`, which some templates write as plain text."""
 # transformers hands a template only plain data, so the clock is replaced by a macro of that name.
 _FIXED_DATE_MACRO = (
     "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
@@ -73,6 +76,39 @@ class ChatFormat:
     space_before_end: TokenIds = ()
     answer_context: AnswerContext | None = None
     """How the answer joins on, if the template settles that."""
+    template: "ChatTemplate | None" = None
+    after_user_in_prompt: str = ""
+    """What the template's generation prompt has in the place of `after_user`."""
+    markers: re.Pattern[str] | None = None
+    """Finds the template's structure that ordinary text could spell, having no special flag."""
+    turn_markers: re.Pattern[str] | None = None
+    """Those that separate turns. An assistant may write the others, such as `<think>`."""
+
+    def escape(self, text: str) -> str:
+        """A row's text, with a zero-width space inside anything that would read as a marker."""
+        return _break_matches(self.markers, text)
+
+    def render_conversation(self, messages: Sequence[RoleAndText]) -> str:
+        """The model's input for the assistant's turn that follows `messages`."""
+        assert self.template is not None
+        escaped = []
+        for role, text in messages:
+            markers = self.turn_markers if role == "assistant" else self.markers
+            text = self.template.vocabulary.break_special_tokens(text, _BREAK)
+            escaped.append((role, _break_matches(markers, text)))
+        prompt = self.template.render(escaped, add_generation_prompt=True).replace(_BREAK, "")
+        if not prompt.endswith(self.after_user_in_prompt):
+            return prompt  # A message has changed how the turn opens, as "/no_think" can.
+        return prompt.removesuffix(self.after_user_in_prompt) + self.after_user
+
+    def prepare_answer(self, text: str) -> str:
+        """An assistant's message as it is learned after `render_conversation`."""
+        self.check_answer(text)
+        if self.trims_user:
+            text = text.strip()
+        if self.after_user.rstrip().endswith(_START_OF_THOUGHTS):  # The input has opened them.
+            text = text.removeprefix(_START_OF_THOUGHTS).lstrip("\n")
+        return _break_matches(self.turn_markers, text)
 
     def wrap(self, text: str) -> str:
         """The model's input, with `text` as the user's message."""
@@ -109,6 +145,7 @@ class ChatTemplate:
             source = vocabulary.tokenizer.get_chat_template(tools=options.get("tools"))
         except ValueError as error:
             raise SoftpromptError(f"Can't choose a chat template: {first_line(error)}") from error
+        self.source: str = source
         unused = [name for name in self._options if name not in source]
         if unused:
             message = f"This model's chat template has no option {format_list(unused)}."
@@ -117,7 +154,7 @@ class ChatTemplate:
             self._options["chat_template"] = _FIXED_DATE_MACRO + source
             self._options["fixed_date"] = _date_directives(date)
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+    def render(self, messages: Sequence[RoleAndText], add_generation_prompt: bool = False) -> str:
         """The template's text for a conversation, with its special tokens marked as such."""
         conversation = []
         for role, text in messages:
@@ -132,8 +169,8 @@ class ChatTemplate:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise SoftpromptError(
-                f"The model's chat template refused the task: {first_line(error)}. If it has no "
-                "system role, move that text into the template. Check any chat_options too."
+                f"The model's chat template refused the messages: {first_line(error)}. If it has "
+                "no system role, put that text in the user's message. Check any chat_options too."
             ) from error
         return self.vocabulary.literal(str(rendered))
 
@@ -170,7 +207,7 @@ def read_chat_format(template: ChatTemplate, system: str | None) -> ChatFormat:
     """Place the answer exactly where the template writes an assistant's message."""
     vocabulary = template.vocabulary
     _choose_content_form(template)
-    opening: list[Message] = []
+    opening: list[RoleAndText] = []
     if system is not None:
         marked = [("system", SYSTEM), ("user", USER)]
         require_system(template.render(marked, add_generation_prompt=True))
@@ -185,7 +222,8 @@ def read_chat_format(template: ChatTemplate, system: str | None) -> ChatFormat:
 
     # The start is the generation prompt's, since Mistral's templates show the system message only
     # while the user's turn is the last.
-    before_user, _, after_user = prompt.partition(USER)
+    before_user, _, after_user_in_prompt = prompt.partition(USER)
+    after_user = after_user_in_prompt
     if not template.answer_follows_prompt:
         after_user = require_once(USER, up_to_answer).partition(USER)[2]
     if not closing.strip():
@@ -196,6 +234,8 @@ def read_chat_format(template: ChatTemplate, system: str | None) -> ChatFormat:
     # A tokenizer joins a space to the word after it, so the space goes with the answer.
     header = after_user.rstrip(" ")
     end_id, space_before_end = _find_end(vocabulary, closing)
+    turn_markers = _find_turn_markers(template)
+    in_source = {token for token in _unflagged_tokens(vocabulary) if token in template.source}
     return ChatFormat(
         before_user=before_user.replace(_BREAK, ""),
         after_user=header.replace(_BREAK, ""),
@@ -203,6 +243,10 @@ def read_chat_format(template: ChatTemplate, system: str | None) -> ChatFormat:
         end_id=end_id,
         space_before_end=space_before_end,
         answer_context=AnswerContext("a" + header, prefix=after_user[len(header) :]),
+        template=template,
+        after_user_in_prompt=after_user_in_prompt.replace(_BREAK, ""),
+        markers=_compile_markers(turn_markers | in_source),
+        turn_markers=_compile_markers(turn_markers - {_START_OF_THOUGHTS, _END_OF_THOUGHTS}),
     )
 
 
@@ -249,3 +293,38 @@ def _find_end(vocabulary: Vocabulary, closing: str) -> tuple[int | None, TokenId
             between = ids[:index]
             return token, (() if vocabulary.decode(between).strip() else between)
     return None, ()
+
+
+def _find_turn_markers(template: ChatTemplate) -> set[str]:
+    """What the template writes around turns, other than special tokens."""
+    turns = [("user", USER), ("assistant", USER), ("user", USER)]
+    gaps: list[str] = []  # The text before, between and after the messages.
+    for messages in (turns[:1], turns, [("system", USER), *turns]):
+        with suppress(SoftpromptError):  # Some templates have no system role.
+            gaps = template.render(messages, add_generation_prompt=True).split(USER)
+    unflagged = _unflagged_tokens(template.vocabulary)
+    markers = {tag for gap in gaps for tag in _TAG.findall(gap)}
+    markers |= {token for token in unflagged if any(token in gap for gap in gaps)}
+    # A line such as "### Assistant:" is a marker too, unless it needs a token that text can't give.
+    lines = {line.strip() for gap in gaps[-3:] for line in gap.splitlines()}
+    lines = {line for line in lines if not any(marker in line for marker in markers)}
+    for line, ids in zip(lines, template.vocabulary.encode(list(lines)), strict=True):
+        if not any(map(template.vocabulary.is_control_token, ids)):
+            markers.add(line)
+    return markers
+
+
+def _unflagged_tokens(vocabulary: Vocabulary) -> list[str]:
+    """The added tokens that any text can spell, as it can Qwen's `<think>`."""
+    added = vocabulary.tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+    return [token.content for token in added if not token.special and token.content.strip()]
+
+
+def _compile_markers(markers: set[str]) -> re.Pattern[str] | None:
+    """A pattern for the first character of each marker, so that overlapping ones are all found."""
+    parts = [f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in sorted(markers) if len(m) > 1]
+    return re.compile("|".join(parts)) if parts else None
+
+
+def _break_matches(pattern: re.Pattern[str] | None, text: str) -> str:
+    return text if pattern is None else pattern.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", text)
