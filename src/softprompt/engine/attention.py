@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from softprompt.engine.backends import without_cudnn_attention
+from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.cpu.linear import emulated
 
 NAME = "softprompt"
@@ -128,10 +129,11 @@ class AttentionMetadata:
         """
         _, layer = site_and_layer(module)
         key, value = self.keys_and_values(layer, key, value)
+        dtype = _wider_dtype(module, query)
         outputs = []
         for index, (q, k, v) in enumerate(self.layout.gather(layer, query, key, value)):
-            if q.is_cpu and emulated(q.dtype) and not torch.is_autocast_enabled("cpu"):
-                q, k, v = q.float(), k.float(), v.float()
+            if dtype is not None:
+                q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
             mask = self.mask(index, q, window, position_bias)
             if softcap is None and s_aux is None:
                 output = _sdpa(q, k, v, mask, scaling)
@@ -173,6 +175,17 @@ def concat_groups(outputs: Sequence[Tensor]) -> Tensor:
     return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
+def _wider_dtype(module: nn.Module, query: Tensor) -> torch.dtype | None:
+    """The dtype that attention must run in, if the model's own won't do."""
+    if not query.is_cpu or torch.is_autocast_enabled("cpu"):
+        return None
+    if is_int8(module) and not torch.is_grad_enabled():
+        # In fp32 the last bit depends on the tile's shape, and so on the batch. Rounding to
+        # 8 bits in the next layers would blow that up to several points of probability.
+        return torch.float64
+    return torch.float32 if emulated(query.dtype) else None
+
+
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     """torch's fused attention, on `[batch, heads, tokens, size]`."""
     batch, heads, num_queries, size = query.shape
@@ -204,13 +217,14 @@ def _eager(
     _, heads, _, size = query.shape
     key = _repeat_heads(key, heads)
     value = _repeat_heads(value, heads)
-    scores = (query @ key.mT * (scale or size**-0.5)).float()  # [batch, heads, queries, keys]
+    scores = query @ key.mT * (scale or size**-0.5)  # [batch, heads, queries, keys]
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores + mask
     normaliser = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
-        normaliser = torch.logaddexp(normaliser, sinks.float().view(-1, 1, 1))
+        normaliser = torch.logaddexp(normaliser, sinks.to(scores).view(-1, 1, 1))
     weights = (scores - normaliser).exp()
     return weights.to(value.dtype) @ value
 
