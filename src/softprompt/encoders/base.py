@@ -30,6 +30,8 @@ class Prompt:
     label_vectors: Tensor | None = None
     before_bos: bool = False
     shifts: bool = False
+    label_bias: Tensor | None = None
+    read_once: bool = False
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors that it has, by their names in a prompt file."""
