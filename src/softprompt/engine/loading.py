@@ -13,6 +13,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from softprompt.engine.cpu.int8 import convert_to_int8
 from softprompt.engine.pretrained import load_pretrained
 from softprompt.engine.tokenizer_backend import with_tokenizers_backend
 from softprompt.engine.wrapping import auto_class_for, wrap
@@ -37,11 +38,14 @@ def load(
 
     Args:
         name: The folder or Hub name of a model, or of a LoRA adapter, which brings its base model.
-        dtype: By default float32 on a CPU, and the checkpoint's own elsewhere.
+        dtype: By default float32 on a CPU, and the checkpoint's own elsewhere. With "int8", the
+            linear layers compute in 8 bits, on the CPU.
         device: By default this process's accelerator, if there is one.
         options: These go to transformers' `from_pretrained`. Pass `use_safetensors=True` for a
             name that came from someone else's file: no pickle is then opened.
     """
+    if dtype in ("int8", torch.int8):
+        return _load_int8(name, device, **options)
     device = _default_device() if device is None else _require_device(device)
     options["dtype"] = _choose_dtype(dtype, options.pop("torch_dtype", None), device)
     if device.type != "cpu":
@@ -49,6 +53,18 @@ def load(
     with _explain_failure("model", name):
         model, tokenizer = load_pretrained(name, auto_class_for, options)
     return model, with_tokenizers_backend(tokenizer)
+
+
+def _load_int8(
+    name: str, device: torch.device | str | None, **options: Any
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    if device is not None and _require_device(device).type != "cpu":
+        raise SoftpromptError(
+            f"int8 is for a CPU, but the device is {device}. Use dtype='bfloat16' there."
+        )
+    model, tokenizer = load(name, torch.float32, "cpu", **options)
+    convert_to_int8(model, tokenizer)
+    return model, tokenizer
 
 
 def load_embedder(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
@@ -109,7 +125,7 @@ def _choose_dtype(
     if dtype == "auto" or dtype in _DTYPES.values():
         return dtype
     raise SoftpromptError(
-        f"dtype must be float32, bfloat16 or float16, but is {short_repr(dtype)}."
+        f"dtype must be float32, bfloat16, float16 or int8, but is {short_repr(dtype)}."
     )
 
 
