@@ -84,8 +84,8 @@ def bleu(predictions: Sequence[str], references: Sequence[list[str]]) -> float:
     """sacreBLEU's corpus score in lower case, from 0 to 100. Each row has a list of references."""
     from sacrebleu import BLEU
 
-    hypotheses = [_space_characters(text) for text in predictions]
-    spaced = [[_space_characters(text) for text in texts] for texts in references]
+    hypotheses = [space_characters(text) for text in predictions]
+    spaced = [[space_characters(text) for text in texts] for texts in references]
     # Without `effective_order`, a corpus in which no answer has four words scores 0.
     scorer = BLEU(lowercase=True, force=True, effective_order=True)
     return scorer.corpus_score(hypotheses, list(zip_longest(*spaced))).score
@@ -197,7 +197,7 @@ class _WordTokenizer:
         return words if words else text.split()  # An answer may be all symbols.
 
 
-def _space_characters(text: str) -> str:
+def space_characters(text: str) -> str:
     """Do what sacreBLEU's `zh` and `char` tokenizers do, but leave other scripts as they are."""
     return _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFC", text))
 
