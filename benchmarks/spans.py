@@ -44,7 +44,10 @@ class TokenClassification:
 
     def __init__(self, backbone, rows):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(backbone)
-        self.tags = ["O", *(prefix + name for name in entity_types(rows) for prefix in ("B-", "I-"))]
+        self.tags = [
+            "O",
+            *(prefix + name for name in entity_types(rows) for prefix in ("B-", "I-")),
+        ]
         self.model = transformers.AutoModelForTokenClassification.from_pretrained(
             backbone, num_labels=len(self.tags)
         )

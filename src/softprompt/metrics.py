@@ -31,6 +31,9 @@ class EvaluateMetric(Protocol):
 Metric = str | MetricFunction | EvaluateMetric
 """A name, a function of `(predictions, references)`, or a metric from `evaluate.load`."""
 
+_NO_ANSWER = "\ue000"
+"""Stands for None among labels as strings, where a label may be called "None"."""
+
 # These scripts put no spaces between words, so each character counts as one.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _UNSPACED_CHARACTER = regex.compile(rf"[{_UNSPACED}\u3000-\u303f\uff00-\uffef]")
@@ -43,14 +46,29 @@ def accuracy(predictions: Sequence[Label], references: Sequence[Label]) -> float
     return statistics.fmean(prediction == reference for prediction, reference in pairs)
 
 
-def f1(predictions: Sequence[Label], references: Sequence[Label]) -> float:
-    """The mean of the labels' F1 scores (macro F1)."""
+def coverage(predictions: Sequence[Label | None], references: Sequence[Label]) -> float:
+    """The share of rows that were answered, and not left as None by the task's `threshold`."""
+    return statistics.fmean(prediction is not None for prediction in predictions)
+
+
+def answered_accuracy(predictions: Sequence[Label | None], references: Sequence[Label]) -> float:
+    """The accuracy over the rows that were answered, or 0 if none was."""
+    pairs = zip(predictions, references, strict=True)
+    right = [prediction == reference for prediction, reference in pairs if prediction is not None]
+    return statistics.fmean(right) if right else 0.0
+
+
+def f1(predictions: Sequence[Label | None], references: Sequence[Label]) -> float:
+    """The mean of the labels' F1 scores (macro F1). A prediction of None is a miss."""
     from sklearn.metrics import f1_score
 
-    return f1_score(_as_strings(references), _as_strings(predictions), average="macro")
+    labels = sorted(set(_as_strings([*predictions, *references])) - {_NO_ANSWER})
+    return f1_score(
+        _as_strings(references), _as_strings(predictions), labels=labels, average="macro"
+    )
 
 
-def matthews(predictions: Sequence[Label], references: Sequence[Label]) -> float:
+def matthews(predictions: Sequence[Label | None], references: Sequence[Label]) -> float:
     """The Matthews correlation coefficient, from -1 to 1."""
     from sklearn.metrics import matthews_corrcoef
 
@@ -202,12 +220,12 @@ def space_characters(text: str) -> str:
     return _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFC", text))
 
 
-def _as_strings(labels: Sequence[Label]) -> list[str]:
-    return [str(label) for label in labels]
+def _as_strings(labels: Sequence[Label | None]) -> list[str]:
+    return [_NO_ANSWER if label is None else str(label) for label in labels]
 
 
 def _as_numbers(labels: Sequence[Label]) -> list[float]:
     try:
         return [float(label) for label in labels]
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise SoftpromptError(f"A correlation needs labels that are numbers: {error}.") from None

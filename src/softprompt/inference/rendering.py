@@ -33,7 +33,7 @@ def prediction_requests(
     """
 
     def render(bound_task: BoundTask, rows: list[Row], locations: list[str]) -> Sequence[Request]:
-        if bound_task.task.scored:
+        if not bound_task.task.answers.generates:
             return _label_requests(bound_task, rows, locations, stats)
         overrides = dict(options)
         if max_default_tokens and options.get("max_new_tokens") is None:
@@ -49,7 +49,16 @@ def label_requests(
     rows: Sequence[Row], bound_tasks: Sequence[BoundTask], stats: TruncationStats
 ) -> list[LabelRequest]:
     """A request to score each row's candidates. A task that has none is refused."""
-    return map_by_task(rows, bound_tasks, partial(_label_requests, stats=stats))
+
+    def render(bound_task: BoundTask, rows: list[Row], locations: list[str]) -> list[LabelRequest]:
+        if bound_task.task.scored is None:
+            raise SoftpromptError(
+                f"{locations[0]}: its task has no labels to give a row's probabilities for. "
+                "Use predict."
+            )
+        return _label_requests(bound_task, rows, locations, stats)
+
+    return map_by_task(rows, bound_tasks, render)
 
 
 def text_requests(
@@ -87,16 +96,10 @@ def map_by_task(
 def _label_requests(
     bound_task: BoundTask, rows: list[Row], locations: list[str], stats: TruncationStats
 ) -> list[LabelRequest]:
-    answers = bound_task.task.scored
-    if answers is None:
-        raise SoftpromptError(
-            f"{locations[0]}: its task has no labels to give probabilities for. Use predict."
-        )
     prompts = bound_task.prompts()
-    encoded = bound_task.renderer.encode_for_scoring(rows, locations, stats)
-    return [
-        LabelRequest(answers, row, prompts, draws) for row, draws in zip(rows, encoded, strict=True)
-    ]
+    temperature = getattr(bound_task, "temperature", 1.0)
+    encoded = bound_task.renderer.encode_for_prediction(rows, locations, stats)
+    return [LabelRequest(encoded_row, prompts, temperature) for encoded_row in encoded]
 
 
 @torch.no_grad()

@@ -1,13 +1,14 @@
 """What a row asks of the model, and how the model's result becomes the row's output.
 
-The model does two things: it scores given answers, and it generates. A new kind of answer is a
-`ScoringRequest` or a `TextRequest`, and the scheduler needs no change for it.
+The model does two things: it scores given answers, and it generates. A kind of answer turns
+its inputs' scores into a prediction (see `EncodedRow`), so nothing here changes for a new one.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from softprompt.encoders import Prompt
 from softprompt.errors import SoftpromptError
 from softprompt.tasks import Example, Label, Renderer, TokenIds
 from softprompt.tasks.answers import Scored
+from softprompt.tasks.encoded_row import CandidatesRow, EncodedRow
 from softprompt.tasks.rows import Row
 
 Probabilities = dict[Label, float]
@@ -27,10 +29,12 @@ class RequestOutput:
     """A row's answer or, while it is streamed, the part of it that can no longer change.
 
     Attributes:
-        prediction: Whatever the task's kind of answer is: a label, a number or a text.
+        prediction: Whatever the task's kind of answer is: a label, a number, a text or spans.
         probabilities: Each candidate's, if the answer was chosen among some.
         loss: The loss of the row's right answer, if that was asked for.
         finish_reason: `"length"` if the text was cut short, and None while more is to come.
+        token_ids: The tokens that were generated.
+        logprobs: Their log-probabilities, if those were asked for.
     """
 
     prediction: Any
@@ -39,6 +43,8 @@ class RequestOutput:
     finish_reason: Literal["stop", "length"] | None = "stop"
     num_prompt_tokens: int = 0
     num_new_tokens: int = 0
+    token_ids: TokenIds = ()
+    logprobs: Sequence[Any] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The form that `PromptModel.answer` and the server return."""
@@ -50,7 +56,7 @@ class RequestOutput:
 class InputScores(NamedTuple):
     """The model's result for one input."""
 
-    scores: np.ndarray  # [labels]
+    scores: np.ndarray  # The example's `scores_shape`.
     loss: float
 
 
@@ -76,35 +82,68 @@ class ScoringRequest(ABC):
 
 @dataclass(frozen=True)
 class LabelRequest(ScoringRequest):
-    """A row whose answer is chosen among candidates."""
+    """A row whose answer is found by scoring: a label, some labels, or spans of its text."""
 
-    answers: Scored
-    row: Row
+    encoded: EncodedRow
     prompts: Sequence[Prompt]
     """The task's prompt, or each of an ensemble's."""
-    draws: Sequence[Sequence[Example]]
-    """For each draw of demonstrations: the row, then any content-free rows that calibrate it."""
+    temperature: float = 1.0
 
     @property
     def inputs(self) -> list[engine.ModelInput]:
-        examples = [example for draw in self.draws for example in draw]
+        examples = self.encoded.examples
         return [engine.ModelInput(prompt, e) for prompt in self.prompts for e in examples]
 
     def sole_input(self) -> engine.ModelInput:
-        if len(self.prompts) > 1 or len(self.draws) > 1:
-            raise SoftpromptError("An ensemble, or a task with draws=, has several inputs a row.")
-        return self.inputs[0]
+        if len(self.prompts) > 1:
+            raise SoftpromptError("An ensemble has several inputs a row.")
+        return engine.ModelInput(self.prompts[0], self.encoded.sole_example())
 
     def output(self, results: Sequence[InputScores]) -> RequestOutput:
-        shape = (len(self.prompts), len(self.draws), len(self.draws[0]), -1)
-        table = np.stack([result.scores for result in results]).reshape(shape)
-        scores = table[:, :, 0]  # [prompts, draws, candidates]
-        if table.shape[2] > 1:
-            scores = scores - np.logaddexp.reduce(table[:, :, 1:], axis=2)
-        prediction, probabilities = _choose(self.answers, self.row, scores.mean(axis=1))
-        return RequestOutput(
-            prediction, probabilities, num_prompt_tokens=len(self.draws[0][0].tokens)
-        )
+        examples = self.encoded.examples
+        scores = []  # For each example, [prompts, *scores_shape].
+        for index in range(len(examples)):
+            scores.append(np.array([result.scores for result in results[index :: len(examples)]]))
+        prediction, probabilities = self.encoded.decode(scores, self.temperature)
+        return RequestOutput(prediction, probabilities, num_prompt_tokens=len(examples[0].tokens))
+
+
+@dataclass(frozen=True)
+class ValidationRequest(ScoringRequest):
+    """A labelled row's loss, which is the mean of its examples', and perhaps its prediction.
+
+    Attributes:
+        examples: The row's `training_examples`, with `exact=True`.
+        prediction: The request for its prediction. Where that reads the same inputs, as it does
+            without calibration, draws or an ensemble, they are run only once.
+    """
+
+    needs_loss: ClassVar[bool] = True
+
+    prompt: Prompt
+    examples: Sequence[Example]
+    prediction: LabelRequest | None = None
+
+    @property
+    def inputs(self) -> list[engine.ModelInput]:
+        inputs = [engine.ModelInput(self.prompt, example) for example in self.examples]
+        if self.prediction is None or self._shares_inputs(self.prediction):
+            return inputs
+        return inputs + self.prediction.inputs
+
+    def output(self, results: Sequence[InputScores]) -> RequestOutput:
+        loss = fmean(result.loss for result in results[: len(self.examples)])
+        if self.prediction is None or math.isnan(loss):
+            return RequestOutput(None, loss=loss)
+        predicted = self.prediction.output(results[len(self.examples) :] or results)
+        return RequestOutput(predicted.prediction, predicted.probabilities, loss)
+
+    def _shares_inputs(self, prediction: LabelRequest) -> bool:
+        def model_reads(examples: Sequence[Example]) -> list[object]:
+            return [(e.tokens, e.answers, e.token_indices) for e in examples]
+
+        is_same = model_reads(self.examples) == model_reads(prediction.encoded.examples)
+        return is_same and len(prediction.prompts) == 1
 
 
 @dataclass(frozen=True)
@@ -126,15 +165,9 @@ class LossRequest(ScoringRequest):
         if self.answers is None:
             return RequestOutput(None, loss=loss)
         with np.errstate(invalid="ignore"):
-            prediction, _ = _choose(self.answers, self.row, scores[None])
+            encoded = CandidatesRow(self.answers, self.row, [[self.model_input.example]])
+            prediction, _ = encoded.decode([scores[None]], 1.0)
         return RequestOutput(prediction, loss=loss)
-
-
-def _choose(answers: Scored, row: Row, scores: np.ndarray) -> tuple[Any, Probabilities]:
-    """The task's kind of answer decides, from `[prompts, candidates]` scores."""
-    voted = answers.vote([answers.to_probabilities(prompt_scores) for prompt_scores in scores])
-    probabilities = dict(zip(answers.candidates(row), voted.tolist(), strict=True))
-    return answers.decide(probabilities), probabilities
 
 
 @dataclass(frozen=True)
@@ -160,6 +193,7 @@ class TextRequest:
             finish_reason="stop" if has_eos or stops else "length",
             num_prompt_tokens=len(example.tokens),
             num_new_tokens=len(token_ids),
+            token_ids=token_ids,
         )
 
     def partial_output(self, token_ids: TokenIds) -> RequestOutput:
@@ -173,7 +207,9 @@ class TextRequest:
         settled = text[: len(text) - held_back]
         example = self.generation.row.example
         return RequestOutput(
-            self.renderer.clean_answer(settled, token_ids, example), finish_reason=None
+            self.renderer.clean_answer(settled, token_ids, example),
+            finish_reason=None,
+            token_ids=token_ids,
         )
 
 

@@ -1,6 +1,6 @@
 """Fill a template and place its special, learned and mask tokens, for one kind of backbone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,15 @@ from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks.chat import ChatFormat, ChatTemplate
 from softprompt.tasks.example import Example, ModelSpec, TokenIds
 from softprompt.tasks.template import SEPARATOR, Field, Mask, Piece, Soft, count_soft, show
-from softprompt.tasks.vocabulary import AFTER_NEWLINE, AFTER_WORD, SOFT, AnswerContext, Vocabulary
+from softprompt.tasks.vocabulary import (
+    AFTER_NEWLINE,
+    AFTER_WORD,
+    SOFT,
+    AnswerContext,
+    Offsets,
+    Vocabulary,
+    common_length,
+)
 
 if TYPE_CHECKING:
     from softprompt.tasks.task import Task
@@ -44,6 +52,7 @@ class Layout:
         self.chat = _read_chat(task, vocabulary, spec)
         self.head = vocabulary.leading_ids
         self.tail = () if spec.kind == "decoder" else vocabulary.trailing_ids
+        self._extract = task.answers.extract
         self._before_bos = before_bos
         self._adds_head = not task.chat  # A chat template writes its own.
 
@@ -76,6 +85,7 @@ class Layout:
         """What follows a whole answer."""
         self.shared_prefix = self._find_shared_prefix(task)
         """The tokens with which nearly every row begins."""
+        self._ending_ids = self._find_ending_ids(task)
         self._pair_separator_index = None
         if task.rules.sets_token_types and spec.has_token_types and vocabulary.has_token_types:
             self._pair_separator_index = self._find_pair_separator()
@@ -111,6 +121,30 @@ class Layout:
         # A model can't continue from nothing, so an empty row reads as the start of a document.
         return [ids if ids else self.eos_ids[:1] for ids in encoded]
 
+    def encode_with_offsets(self, texts: Sequence[str]) -> Iterator[tuple[TokenIds, Offsets]]:
+        """Do as `encode` does, and say where each token is. An added one has no characters."""
+        for ids, text_offsets in self.vocabulary.encode_with_offsets(texts):
+            tokens = self._add_tokens(ids)
+            # Tokens are added at the end, and before the first that a field can give.
+            added_before = len(tokens) - len(ids) - len(self.tail)
+            yield tokens, [(0, 0)] * added_before + [*text_offsets] + [(0, 0)] * len(self.tail)
+
+    def locate(self, fields: Mapping[str, str], text: str, column: str) -> int:
+        """Where in `text`, which is `fill(fields)`, the last use of a field's text begins."""
+        value = fields[column]
+        marker = self.vocabulary.marker
+        before, _, after = self.fill({**fields, column: marker}).rpartition(marker)
+        start = len(before.replace(marker, value))
+        if len(text) == start + len(value) + len(after):
+            return start
+        # A chat template has stripped the space around the user's message.
+        content = value.strip()
+        leading_space = len(value) - len(value.lstrip())
+        message_end = len(text) - len(self.chat.after_user)
+        following = after.removesuffix(self.chat.after_user)
+        content_end = len(text[: message_end - len(following)].rstrip())
+        return content_end - len(content) - leading_space
+
     def answer_context(self, text: str) -> AnswerContext:
         """How the answer joins a text from `fill`."""
         if self.chat.answer_context is not None:
@@ -126,13 +160,16 @@ class Layout:
         prefix_length = len(self.shared_prefix)
         if len(tokens) <= prefix_length or tokens[:prefix_length] != self.shared_prefix:
             prefix_length = 0
+        fills_mask = self.has_mask and self.spec.kind == "masked"
+        ending_length = common_length(tokens[: -len(self._ending_ids) - 1 : -1], self._ending_ids)
         return Example(
             tokens,
             shared_prefix_length=prefix_length,
-            mask_index=tokens.index(self.vocabulary.mask_id) if self.spec.kind == "masked" else 0,
+            mask_index=tokens.index(self.vocabulary.mask_id) if fills_mask else 0,
             decoder_start_ids=self._decoder_start_ids(tokens),
             second_segment_start=self._second_segment_start(tokens),
             answer_prefix=self.answer_context(text).prefix,
+            text_end=len(tokens) - ending_length,
         )
 
     def _decoder_start_ids(self, tokens: TokenIds) -> TokenIds:
@@ -166,13 +203,19 @@ class Layout:
         return ids[:start] + self._leading_soft_ids + ids[start:] + self.tail
 
     def _place_mask(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
-        """A masked LM always has a mask, and a decoder never."""
+        """A masked LM has a mask wherever it must give an answer, and a decoder never."""
+        if self._extract is not None and Mask() in pieces:
+            raise SoftpromptError(
+                f"With extract=, the answer is found in {{{self._extract}}}. Remove {{mask}}."
+            )
+        if self.spec.kind == "sentence-encoder":
+            return tuple(piece for piece in pieces if piece != Mask())
         if self.spec.kind == "decoder":
             return _remove_final_mask(pieces)
         spelling = self.vocabulary.tokenizer.mask_token or "<extra_id_0>"
         if any(isinstance(piece, str) and spelling in piece for piece in pieces):
             raise SoftpromptError(f"The template spells out {spelling}. Write {{mask}} instead.")
-        if self.spec.kind == "masked" and Mask() not in pieces:
+        if self.spec.kind == "masked" and Mask() not in pieces and self._extract is None:
             pieces = (*pieces, Mask(), ".")
         if Mask() in pieces and self.vocabulary.mask_id is None:
             raise SoftpromptError("The task needs a {mask}, but this tokenizer has no mask token.")
@@ -198,7 +241,7 @@ class Layout:
         if self.has_mask:
             ids = self.vocabulary.sentinels[1:] + ids
         eos_ids = tuple(dict.fromkeys(token for token in ids if token is not None))
-        if not eos_ids and self.spec.kind != "masked":
+        if not eos_ids and self.spec.kind in ("decoder", "encoder-decoder"):
             raise SoftpromptError("The tokenizer has no end token. Set its eos_token.")
         return eos_ids
 
@@ -214,6 +257,14 @@ class Layout:
         if text and ids[-1] >= 0:
             return ids[:-1]  # The last token before a field may merge with the row's text.
         return ids
+
+    def _find_ending_ids(self, task: "Task") -> TokenIds:
+        """The tokens that follow the template's last field, last first."""
+        marker = self.vocabulary.marker
+        ending = self.fill(dict.fromkeys(task.columns, marker)).rpartition(marker)[2]
+        [ids] = self.vocabulary.encode_answers([ending], AnswerContext("a", prefix=""))
+        [tokens] = self.encode([self.fill(dict.fromkeys(task.columns, "a"))])
+        return tokens[::-1][: len(ids) + len(self.tail)]
 
     def _find_pair_separator(self) -> int | None:
         """Which of an input's [SEP] tokens is the first between two of the row's fields.

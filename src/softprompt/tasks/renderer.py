@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import TypeVar
 
+from softprompt.errors import SoftpromptError
 from softprompt.tasks.answers import Scored
 from softprompt.tasks.demonstrations import DemonstrationSelector, Embed
+from softprompt.tasks.encoded_row import CandidatesRow, EncodedRow
 from softprompt.tasks.example import Example, ModelSpec
 from softprompt.tasks.generation import GenerationOptions
 from softprompt.tasks.layout import Layout
@@ -14,6 +17,7 @@ from softprompt.tasks.task import Task
 from softprompt.tasks.truncation import FilledTemplate, TruncationStats, Truncator
 from softprompt.tasks.verbalizer import Verbalizer, check_spelling
 from softprompt.tasks.vocabulary import AnswerContext, Vocabulary
+from softprompt.tasks.windows import Window, split_into_windows
 
 Result = TypeVar("Result")
 
@@ -70,11 +74,16 @@ class Renderer:
         self.task = task
         self.vocabulary = vocabulary
         self.kind = spec.kind
+        self._long_texts = getattr(task, "long_texts", "keep_start")
+        if task.answers.generates:
+            self._require_generation()
         self.limit = _max_length(task, vocabulary, spec) - prefix
         """How many tokens a row may take."""
         max_characters = max(self.limit, 0) * CHARACTERS_PER_TOKEN
         self.layout = Layout(task, vocabulary, spec, soft, before_bos, max_characters)
-        self.truncator = Truncator(self.layout, task.columns, self.limit)
+        self.truncator = Truncator(
+            self.layout, task.columns, self.limit, self._long_texts == "keep_end"
+        )
         self._selector = DemonstrationSelector(task, self.layout.demonstrations, embed)
         self._label_vectors = label_vectors
         self._verbalizers: dict[AnswerContext, Verbalizer] = {}
@@ -113,27 +122,37 @@ class Renderer:
         new_tokens: int,
     ) -> list[Example]:
         """Inputs to generate from, with room for `new_tokens`."""
+        self._require_generation()
         self.truncator.max_input_length(new_tokens)  # If they can't fit, no one row is to blame.
         [batch] = self._fill(rows, row_locations, stats, draws=[0], training=False)
-        return self.fit(batch, [new_tokens] * len(rows))
+        return self.task.answers.encode_for_generation(self, batch, new_tokens)
 
-    def encode_for_scoring(
+    def encode_for_prediction(
         self, rows: Sequence[Row], row_locations: Sequence[str], stats: TruncationStats
-    ) -> list[tuple[tuple[Example, ...], ...]]:
-        """Inputs with every candidate, as [rows][draws of demonstrations][variants].
+    ) -> Sequence[EncodedRow]:
+        """For a task that doesn't generate, each row's inputs and how to read their scores."""
+        numbers = range(self.task.draws or 1)
+        draws = list(self._fill(rows, row_locations, stats, numbers, training=False))
+        return self.task.answers.encode_for_prediction(self, draws)
 
-        The first variant is the row itself. A calibrated task adds its content-free forms.
+    def training_examples(
+        self,
+        rows: Sequence[Row],
+        row_locations: Sequence[str],
+        stats: TruncationStats,
+        exact: bool = False,
+        turn: int = 0,
+    ) -> list[tuple[Example, ...]]:
+        """Each row's inputs with their right answers. Its loss is the mean of theirs.
+
+        `exact` keeps every label, however many there are. If the task draws its demonstrations,
+        each `turn` has a draw of its own.
         """
-        scored = self.task.scored
-        assert scored is not None
-        draws = range(self.task.draws or 1)
-        per_draw = []
-        for batch in self._fill(rows, row_locations, stats, draws, training=False):
-            variants = [[example for example, _ in scored.encode_candidates(self, batch)]]
-            if self.task.calibrate:
-                variants += [self._content_free(scored, batch, text) for text in CONTENT_FREE]
-            per_draw.append(zip(*variants, strict=True))
-        return list(zip(*per_draw, strict=True))
+        [batch] = self._fill(rows, row_locations, stats, draws=[turn], training=True)
+        batch, counts = self._as_windows(batch)
+        encoded = self.task.answers.encode_for_training(self, batch, exact)
+        tuples = [item if isinstance(item, tuple) else (item,) for item in encoded]
+        return [tuple(chain.from_iterable(group)) for group in _split(tuples, counts)]
 
     def encode_for_training(
         self,
@@ -143,12 +162,39 @@ class Renderer:
         exact: bool = False,
         turn: int = 0,
     ) -> list[Example]:
-        """Inputs with their right answers. `exact` keeps every label, however many there are.
+        """`training_examples`, for rows that make one example each."""
+        return [e for [e] in self.training_examples(rows, row_locations, stats, exact, turn)]
 
-        If the task draws its demonstrations, each `turn` has a draw of its own.
-        """
-        [batch] = self._fill(rows, row_locations, stats, draws=[turn], training=True)
-        return self.task.answers.encode_for_training(self, batch, exact)
+    def encode_for_scoring(
+        self, rows: Sequence[Row], row_locations: Sequence[str], stats: TruncationStats
+    ) -> list[Sequence[Sequence[Example]]]:
+        """Each row's `CandidatesRow.readings`."""
+        numbers = range(self.task.draws or 1)
+        draws = list(self._fill(rows, row_locations, stats, numbers, training=False))
+        return [encoded.readings for encoded in self.encode_candidates(draws)]
+
+    def encode_candidates(self, draws: Sequence[FilledRows]) -> list[CandidatesRow]:
+        """The rows with every candidate, in each of their windows and draws of demonstrations."""
+        scored = self.task.scored
+        assert scored is not None
+        encoded: list[list[tuple[Example, ...]]] = [[] for _ in draws[0].rows]
+        for draw in draws:
+            batch, counts = self._as_windows(draw)
+            variants = [[example for example, _ in scored.encode_candidates(self, batch)]]
+            if self.task.calibrate:
+                variants += [self._content_free(scored, batch, text) for text in CONTENT_FREE]
+            by_window = list(zip(*variants, strict=True))
+            for readings, windows in zip(encoded, _split(by_window, counts), strict=True):
+                readings.extend(windows)
+        pairs = zip(draws[0].rows, encoded, strict=True)
+        return [CandidatesRow(scored, row, readings) for row, readings in pairs]
+
+    def windows(self, batch: FilledRows, answer_lengths: Sequence[int]) -> list[list[Window]]:
+        """Each row's windows over the column that is extracted from, or else its longest."""
+        column = self.task.answers.extract
+        return split_into_windows(
+            self.truncator, batch.inputs, column, answer_lengths, batch.locations, batch.stats
+        )
 
     def clean_answer(self, text: str, tokens: Sequence[int], example: Example) -> str:
         """The answer in `text`, which was decoded from the `tokens` generated for `example`."""
@@ -187,6 +233,30 @@ class Renderer:
             yield FilledRows(rows, inputs, row_locations, stats)
             stats = TruncationStats()  # A row's losses are counted for its first draw only.
 
+    def _as_windows(self, batch: FilledRows) -> tuple[FilledRows, list[int]]:
+        """If labels are read in windows, a row for each window. Also how many each row became."""
+        scored = self.task.scored
+        if scored is None or self._long_texts != "windows":
+            return batch, [1] * len(batch.rows)
+        lengths = batch.map(lambda row, filled: scored.verbalizer(self, row, filled).max_length)
+        by_row = self.windows(batch, lengths)
+        rows, inputs, locations = [], [], []
+        for row, location, windows in zip(batch.rows, batch.locations, by_row, strict=True):
+            rows += [row] * len(windows)
+            locations += [location] * len(windows)
+            inputs += [window.filled for window in windows]
+        batch.stats.rows -= len(rows) - len(batch.rows)  # `fit` will count each window as a row.
+        return FilledRows(rows, inputs, locations, batch.stats), [len(w) for w in by_row]
+
+    def _require_generation(self) -> None:
+        if self.kind == "sentence-encoder":
+            raise SoftpromptError(
+                "This model is a sentence encoder, so it can't write text. Give the task labels= "
+                "or extract=, or use a model that generates."
+            )
+        if self.task.answers.extract is not None:
+            raise SoftpromptError("A task with extract= writes no text. Use predict.")
+
     def _content_free(self, scored: Scored, batch: FilledRows, text: str) -> list[Example]:
         """Each row with `text` in all its fields, under the same demonstrations."""
         fields = dict.fromkeys(self.task.columns, text)
@@ -199,10 +269,17 @@ class Renderer:
         return [replace(example, absolute=True) for example in examples]
 
 
+def _split(items: Sequence[Result], counts: Sequence[int]) -> list[list[Result]]:
+    """Consecutive groups of `items`, of the given sizes."""
+    remaining = iter(items)
+    return [list(islice(remaining, count)) for count in counts]
+
+
 def _max_length(task: Task, vocabulary: Vocabulary, spec: ModelSpec) -> int:
+    wanted = task.max_length or spec.max_length
     if spec.positions:
-        return min(task.max_length or spec.positions, spec.positions)
-    if task.max_length:
-        return task.max_length
+        return min(wanted or spec.positions, spec.positions)
+    if wanted:
+        return wanted
     stated = vocabulary.tokenizer.model_max_length  # A huge number means that there is none.
     return stated if stated < 10**6 else DEFAULT_MAX_LENGTH

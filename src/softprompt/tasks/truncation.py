@@ -10,6 +10,7 @@ from softprompt.errors import SoftpromptError, SoftpromptWarning
 from softprompt.tasks.example import Example, TokenIds
 from softprompt.tasks.layout import Layout
 from softprompt.tasks.rows import map_rows
+from softprompt.tasks.vocabulary import Offsets
 
 
 @dataclass
@@ -21,6 +22,8 @@ class TruncationStats:
     """Rows that lost some of their text."""
     lost_demonstrations: int = 0
     """Rows that had no room for all their demonstrations."""
+    lost_turns: int = 0
+    """Conversations that had no room for their oldest turns."""
     shown_own_answer: int = 0
     """Rows that were among their own demonstrations."""
     answers_flattened: int = 0
@@ -44,6 +47,11 @@ class TruncationStats:
             messages.append(
                 f"{self.lost_demonstrations} of {self.rows} rows had no room for all their "
                 "demonstrations."
+            )
+        if self.lost_turns:
+            messages.append(
+                f"{self.lost_turns} of {self.rows} conversations were too long, and lost their "
+                "oldest turns."
             )
         if self.shown_own_answer:
             messages.append(
@@ -70,30 +78,36 @@ class FilledTemplate(NamedTuple):
     fields: dict[str, str]
     demonstrations: Sequence[str]
     text: str
+    clipped: bool = False
+    """Whether `text` leaves out part of a field that could not possibly fit."""
 
 
 class Truncator:
-    """Fits inputs, with their answers, into `limit` tokens."""
+    """Fits inputs, with their answers, into `limit` tokens. `keep_end` cuts a field's start."""
 
-    def __init__(self, layout: Layout, columns: Sequence[str], limit: int) -> None:
+    def __init__(
+        self, layout: Layout, columns: Sequence[str], limit: int, keep_end: bool = False
+    ) -> None:
         self.layout = layout
         self.limit = limit
+        self._keep_end = keep_end
         self.empty = self.fill(dict.fromkeys(columns, ""), ())
         """The template with nothing in its fields."""
         self.min_length = len(self._encode(self.empty))
 
     def fill(self, fields: dict[str, str], demonstrations: Sequence[str]) -> FilledTemplate:
         """Fill the template, leaving out text that can't possibly fit."""
-        clipped = {column: self.layout.clip(text) for column, text in fields.items()}
+        clipped = {column: self._clip(text) for column, text in fields.items()}
         demonstrations = self.layout.clip_demonstrations(demonstrations)
-        return FilledTemplate(fields, demonstrations, self.layout.fill(clipped, demonstrations))
+        text = self.layout.fill(clipped, demonstrations)
+        return FilledTemplate(fields, demonstrations, text, clipped=clipped != fields)
 
     def max_input_length(self, answer_length: int) -> int:
         """How many input tokens fit beside an answer. Raises if even an empty row would not."""
         spec = self.layout.spec
         if spec.kind == "decoder":
             room = self.limit - answer_length
-        elif spec.kind == "masked":
+        elif spec.kind in ("masked", "sentence-encoder"):
             room = self.limit - answer_length + 1  # The input already has one mask.
         elif spec.positions and self.layout.has_mask:
             room = self.limit - answer_length  # The decoder writes the input again first.
@@ -124,16 +138,32 @@ class Truncator:
             if len(tokens) > max_length and filled.demonstrations:
                 stats.lost_demonstrations += 1
                 tokens = self._drop_demonstrations(filled, max_length)
-            fields = filled.fields
-            was_clipped = any(len(text) > layout.max_characters for text in fields.values())
-            if was_clipped or len(tokens) > max_length:
+            if filled.clipped or len(tokens) > max_length:
                 stats.cut += 1
-            while len(tokens) > max_length:
-                fields = self._shorten_fields(fields, excess=len(tokens) - max_length)
-                tokens = self._encode(self.fill(fields, ()))
+            if len(tokens) > max_length:
+                _, tokens = self.cut(self.fill(filled.fields, ()), max_length, tokens)
             stats.count_tokens(tokens, layout.vocabulary.unknown)
             examples.append(layout.example(tokens, filled.text))
         return examples
+
+    def cut(
+        self, filled: FilledTemplate, max_length: int, tokens: TokenIds = ()
+    ) -> tuple[dict[str, str], TokenIds]:
+        """Shorten the fields of an input until it fits, and return them with its tokens.
+
+        The input has no demonstrations. Giving its `tokens` saves encoding it again.
+        """
+        fields = {column: self._clip(text) for column, text in filled.fields.items()}
+        tokens = tokens or self._encode(filled)
+        while len(tokens) > max_length:
+            fields = self._shorten_fields(fields, excess=len(tokens) - max_length)
+            tokens = self._encode(self.fill(fields, ()))
+        return fields, tokens
+
+    def _clip(self, text: str) -> str:
+        if self._keep_end:
+            return text[max(len(text) - self.layout.max_characters, 0) :]
+        return self.layout.clip(text)
 
     def _encode(self, filled: FilledTemplate) -> TokenIds:
         return self.layout.encode([filled.text])[0]
@@ -149,26 +179,28 @@ class Truncator:
         return without_first(fewest)
 
     def _shorten_fields(self, fields: dict[str, str], excess: int) -> dict[str, str]:
-        """Take `excess` tokens, each from the end of whichever field is longest at the time."""
-        layout = self.layout
-        token_ends = {
-            column: layout.vocabulary.token_ends(layout.clip(text))
-            for column, text in fields.items()
-        }
-        uses = {column: layout.count_uses(column) for column in fields}
-        lengths = {column: len(ends) for column, ends in token_ends.items()}
+        """Take `excess` tokens, each from whichever field is longest at the time."""
+        encoded = self.layout.vocabulary.encode_with_offsets(list(fields.values()))
+        offsets = {column: found for column, (_, found) in zip(fields, encoded, strict=True)}
+        uses = {column: self.layout.count_uses(column) for column in fields}
+        lengths = {column: len(offsets[column]) for column in fields}
         while excess > 0 and any(lengths.values()):
             longest = max(lengths, key=lengths.__getitem__)
             lengths[longest] -= 1
             excess -= uses[longest]
 
-        shortened = {}
-        for column, text in fields.items():
-            length, ends = lengths[column], token_ends[column]
-            if length == 0:
-                text = ""
-            elif length < len(ends):
-                # Several tokens may spell one character, so make sure that something goes.
-                text = text[: min(ends[length - 1], len(text) - 1)]
-            shortened[column] = layout.clip(text)
-        return shortened
+        return {
+            column: self._keep_tokens(text, offsets[column], lengths[column])
+            for column, text in fields.items()
+        }
+
+    def _keep_tokens(self, text: str, offsets: Offsets, count: int) -> str:
+        """The text's first `count` tokens, or its last."""
+        if count == 0:
+            return ""
+        if count == len(offsets):
+            return text
+        # Several tokens may spell one character, so make sure that something goes.
+        if self._keep_end:
+            return text[max(offsets[-count][0], 1) :]
+        return text[: min(offsets[count - 1][1], len(text) - 1)]

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 SOFT = -1
 """The id that every learned token has until `Layout` numbers them."""
 _TEXTS_PER_CALL = 1024
+Offsets = Sequence[tuple[int, int]]
+"""For each token, the characters of the original text at which it starts and ends."""
 
 
 class AnswerContext(NamedTuple):
@@ -56,6 +58,8 @@ class Vocabulary:
         self.special = frozenset(special)
 
         self._secret = secrets.token_hex(8)
+        self.marker = f"\ue000{self._secret}\ue001"
+        """Text that no row or template holds, by which a field's place can be found."""
         self._private = self._copy_tokenizer(source, {token.content for token in special.values()})
         self._real_ids: dict[int | None, int] = {}
         """From each alias's id to that of the token it stands for."""
@@ -137,9 +141,14 @@ class Vocabulary:
                 answers.append(ids[shared:])
         return answers
 
-    def token_ends(self, text: str) -> list[int]:
-        """The character at which each token of a text ends."""
-        return [end for _, end in self._private.encode(text, add_special_tokens=False).offsets]
+    def encode_with_offsets(self, texts: Sequence[str]) -> Iterator[tuple[TokenIds, Offsets]]:
+        """Do as `encode` does, and also say where in its text each token is."""
+        real_id = self._real_ids.get
+        for start in range(0, len(texts), _TEXTS_PER_CALL):
+            chunk = texts[start : start + _TEXTS_PER_CALL]
+            for encoding in self._private.encode_batch(chunk, add_special_tokens=False):
+                ids = encoding.ids
+                yield tuple(map(real_id, ids, ids)), encoding.offsets
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of some tokens, less any special ones."""

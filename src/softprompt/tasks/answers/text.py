@@ -49,12 +49,16 @@ class Text(Answers):
 
     def encode_for_training(
         self, renderer: "Renderer", batch: "FilledRows", exact: bool
-    ) -> list[Example]:
+    ) -> Sequence[Example | tuple[Example, ...]]:
         targets = batch.map(lambda row, filled: self._encode(renderer, row, filled, batch.stats))
         lengths = [max(map(len, answers)) for answers in targets]
         examples = renderer.fit(batch, lengths)
         pairs = zip(examples, targets, strict=True)
         return [replace(example, answers=answers) for example, answers in pairs]
+
+    def error(self, prediction: object, reference: object) -> float:
+        assert isinstance(reference, list)
+        return float(prediction not in reference)
 
     def to_evaluate_format(
         self, predictions: Sequence[object], references: Sequence[object]
