@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from softprompt.encoders import Prompt, PromptEncoder, Setting
+from softprompt.encoders.base import Temperature
+from softprompt.encoders.label_vectors import LabelHead
 from softprompt.engine import ModelRunner
 from softprompt.engine.embedder import embed
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks import Renderer, Task, Vocabulary
+from softprompt.tasks.answers.scored import MIN_TEMPERATURE
 from softprompt.tasks.template import Soft
 
 Metrics = Mapping[str, float]
@@ -41,19 +44,25 @@ class BoundTask:
         self.encoder = encoder
         self.spec = runner.spec
         self._hard_prompt = Prompt()
+        self._last_digest: tuple[Sequence[Prompt], str] = ((), "")
         self._frozen_prompts: dict[PromptEncoder, tuple[Hashable, Prompt]] = {}
         self._recorded: tuple[str, Metrics, Metrics] = ("", {}, {})
-        if encoder is not None:
+        if encoder is None:
+            self._hard_prompt = _hard_prompt(task, runner, vocabulary)
+        else:
             if not encoder.built:
-                with ENCODER_LOCK, torch.random.fork_rng([]):
-                    torch.default_generator.manual_seed(encoder.seed)
-                    encoder.build(_make_setting(task, runner, vocabulary))
+                _build(encoder, task, runner, vocabulary)
             encoder.to(runner.device)
         with torch.no_grad():
             prompt, *other_members = self.prompts()
         if other_members and not task.scored:
             raise SoftpromptError("An ensemble votes on labels or choices, but this task has none.")
         check_shapes(prompt.tensors(), task, runner)
+        if prompt.label_vectors is None and needs_label_vectors(task, runner):
+            raise SoftpromptError(
+                "This task needs label vectors, but the prompt was made for one that has none. "
+                "Start a new prompt from it with sp.recipes.start_from, and train that."
+            )
         num_soft_tokens = 0 if prompt.embeddings is None else len(prompt.embeddings)
         self.renderer = Renderer(
             task,
@@ -83,6 +92,39 @@ class BoundTask:
             return [self._hard_prompt]
         return [self._prompt_of(member) for member in self.encoder.voters()]
 
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the prompt is still as its method built it, apart from its label vectors' start."""
+        encoder = self.encoder
+        if encoder is None or encoder.is_saved:
+            return False
+        if encoder.label_head is not None and not encoder.label_head.is_untrained:
+            return False
+        with torch.no_grad():
+            return self.prompt().without_labels().digest() == encoder.initial_digest
+
+    @property
+    def temperature(self) -> float:
+        """What divides the labels' scores at inference, so that their probabilities are honest.
+
+        It stays with the encoder, and is 1 again once the prompt or the task has changed.
+        """
+        fitted = None if self.encoder is None else self.encoder.temperature
+        if fitted is None or not self.task.scores_like(fitted.task):
+            return 1.0
+        return fitted.value if fitted.prompt_digest == self._digest() else 1.0
+
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        if self.encoder is None or len(self.encoder.voters()) > 1:
+            raise SoftpromptError("Only a single learned prompt has a temperature.")
+        if not MIN_TEMPERATURE <= value <= 1 / MIN_TEMPERATURE:
+            raise SoftpromptError(
+                f"A temperature must lie between {MIN_TEMPERATURE:g} and {1 / MIN_TEMPERATURE:g}, "
+                f"but is {short_repr(value)}."
+            )
+        self.encoder.temperature = Temperature(float(value), self._digest(), self.task)
+
     def record(self, run: Metrics, scores: Metrics) -> None:
         """Note how the prompt, as it is now, was trained and what it scored."""
         self._recorded = (self._digest(), run, scores)
@@ -108,7 +150,73 @@ class BoundTask:
 
     @torch.no_grad()
     def _digest(self) -> str:
-        return "".join(prompt.digest() for prompt in self.prompts())
+        prompts = self.prompts()
+        last_prompts, digest = self._last_digest
+        if prompts != last_prompts:  # A frozen prompt stays one object until it changes.
+            digest = "".join(prompt.digest() for prompt in prompts)
+            self._last_digest = (prompts, digest)
+        return digest
+
+
+def needs_label_vectors(task: Task, runner: ModelRunner) -> bool:
+    """Whether the task's answers can't be scored by their words on this backbone."""
+    has_no_words = runner.kind == "sentence-encoder" and bool(task.labels)
+    return task.answers.needs_label_vectors or has_no_words
+
+
+def _build(encoder: PromptEncoder, task: Task, runner: ModelRunner, vocabulary: Vocabulary) -> None:
+    """Create an encoder's parameters and, whatever its method, any label vectors."""
+    setting = _make_setting(task, runner, vocabulary)
+    with ENCODER_LOCK, torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(encoder.seed)
+        encoder.build(setting)
+
+    names = list(task.answers.label_vector_words())
+    learned = encoder.learned_labels()
+    is_needed = needs_label_vectors(task, runner)
+    if learned and (is_needed or list(learned) != names):
+        encoder.drop_label_vectors()
+    with torch.no_grad():
+        prompts = [_run_encoder(member, learning=False) for member in encoder.voters()]
+    if encoder.is_saved and not encoder.source:
+        return  # A loaded prompt answers as it was saved.
+    encoder.initial_digest = prompts[0].without_labels().digest()
+    if prompts[0].label_vectors is not None:
+        return
+
+    is_learned = [name in learned for name in names]
+    if not names or not (is_needed or any(is_learned) or encoder.wants_label_vectors(setting)):
+        return
+    vectors, bias = _vectors_from_words(task, runner, vocabulary)
+    for index, name in enumerate(names):
+        if name in learned:
+            vectors[index], learned_bias = learned[name]
+            bias[index] = 0 if learned_bias is None else learned_bias
+    encoder.add_label_head(LabelHead(vectors, bias if is_needed else None, is_learned))
+
+
+def _hard_prompt(task: Task, runner: ModelRunner, vocabulary: Vocabulary) -> Prompt:
+    """No tensors at all, unless the labels' words have to be compared as vectors."""
+    if not needs_label_vectors(task, runner):
+        return Prompt()
+    if not task.scored:
+        raise SoftpromptError(
+            "A hard prompt can't give this kind of answer, which has to be learned. Add the task "
+            "with an encoder, such as sp.PrefixTuning(), and train it."
+        )
+    vectors, bias = _vectors_from_words(task, runner, vocabulary)
+    return Prompt(label_vectors=vectors.to(runner.device), label_bias=bias.to(runner.device))
+
+
+@torch.no_grad()
+def _vectors_from_words(
+    task: Task, runner: ModelRunner, vocabulary: Vocabulary
+) -> tuple[Tensor, Tensor]:
+    """`[labels, features]` vectors that stand for the labels' words, and a `[labels]` bias."""
+    words = list(task.answers.label_vector_words().values())
+    token_ids = vocabulary.encode_answers(words)
+    vectors = torch.stack([runner.head.embed(list(ids)).float().mean(0) for ids in token_ids])
+    return vectors.cpu(), torch.zeros(len(words))
 
 
 def _tensor_version(tensor: Tensor) -> Hashable:
@@ -166,7 +274,7 @@ def _make_setting(task: Task, runner: ModelRunner, vocabulary: Vocabulary) -> Se
         embed=lambda ids: runner.embed(list(ids)).float().cpu(),
         embed_output=lambda ids: runner.head.embed(list(ids)).float().cpu(),
         activations=activations,
-        labels=task.labels,
+        kind=runner.kind,
     )
 
 
@@ -184,9 +292,11 @@ def check_shapes(
     tensors: Mapping[str, Tensor | np.ndarray], task: Task, runner: ModelRunner
 ) -> None:
     """Refuse a prompt's tensors unless they fit the backbone and the task's labels."""
+    num_vectors = len(task.answers.label_vector_words())
     expected_shapes: dict[str, list[int | str]] = {
         "embeddings": ["length", runner.width],
-        "label_vectors": [len(task.labels), runner.head.features],
+        "label_vectors": [num_vectors, runner.head.features],
+        "label_bias": [num_vectors],
     }
     for site, (layers, heads, head_size) in runner.sites.items():
         expected_shapes[f"prefix.{site}"] = [layers, 2, "length", heads, head_size]

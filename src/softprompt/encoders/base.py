@@ -3,13 +3,19 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from softprompt.errors import require_count
-from softprompt.tasks import Label
+from softprompt.encoders.label_vectors import LabelHead
+from softprompt.errors import SoftpromptError, require_count, short_repr
+from softprompt.tasks import Label, Task
+from softprompt.tasks.example import Kind
 from softprompt.tasks.template import MAX_SOFT_TOKENS
+
+LearnedLabels = Mapping[Label, tuple[Tensor, Tensor | None]]
+"""For each label's name, its `[features]` vector and its bias, if it has one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +29,8 @@ class Prompt:
         label_vectors: `[labels, features]` output embeddings that take the label words' place.
         before_bos: Leading embeddings stand before BOS or CLS, as in PEFT, and not after it.
         shifts: An encoder-decoder's decoder prefix takes the first positions, as in PEFT.
+        label_bias: `[labels]`, added to the scores that the label vectors give.
+        read_once: Only the tokens after a row's text see the prefix.
     """
 
     embeddings: Tensor | None = None
@@ -37,6 +45,7 @@ class Prompt:
         """Return the tensors that it has, by their names in a prompt file."""
         named = {"embeddings": self.embeddings, "label_vectors": self.label_vectors}
         named |= {f"prefix.{site}": prefix for site, prefix in self.prefixes.items()}
+        named["label_bias"] = self.label_bias
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     def digest(self) -> str:
@@ -49,7 +58,7 @@ class Prompt:
     @property
     def placement(self) -> dict[str, bool]:
         """The options that say where the tensors go, as `from_tensors` takes them."""
-        return {"before_bos": self.before_bos, "shifts": self.shifts}
+        return {"before_bos": self.before_bos, "shifts": self.shifts, "read_once": self.read_once}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], **placement: bool) -> "Prompt":
@@ -59,7 +68,17 @@ class Prompt:
             for name, tensor in tensors.items()
             if name.startswith("prefix.")
         }
-        return cls(tensors.get("embeddings"), prefixes, tensors.get("label_vectors"), **placement)
+        return cls(
+            embeddings=tensors.get("embeddings"),
+            prefixes=prefixes,
+            label_vectors=tensors.get("label_vectors"),
+            label_bias=tensors.get("label_bias"),
+            **placement,
+        )
+
+    def without_labels(self) -> "Prompt":
+        """Return the same prompt with no label vectors and no bias."""
+        return replace(self, label_vectors=None, label_bias=None)
 
 
 @dataclass(frozen=True)
@@ -79,7 +98,7 @@ class Setting:
         embed: From ids to `[tokens, width]` embeddings.
         embed_output: From ids to their `[tokens, features]` rows of the output layer.
         activations: From embeddings to the keys and values that the backbone computes for them.
-        labels: The labels' names, in the order of `label_words`.
+        kind: The kind of backbone, such as `"decoder"` or `"sentence-encoder"`.
     """
 
     width: int
@@ -94,7 +113,15 @@ class Setting:
     embed: Callable[[Sequence[int]], Tensor]
     embed_output: Callable[[Sequence[int]], Tensor]
     activations: Callable[[Tensor], dict[str, Tensor]]
-    labels: Sequence[Label] = ()
+    kind: Kind = "decoder"
+
+
+class Temperature(NamedTuple):
+    """A temperature for label scores, with the prompt and the task that it was fitted for."""
+
+    value: float
+    prompt_digest: str
+    task: Task
 
 
 class PromptEncoder(nn.Module, ABC):
@@ -105,6 +132,10 @@ class PromptEncoder(nn.Module, ABC):
     Args:
         length: The number of learned tokens. With None, `build` sets it through `choose_length`.
         seed: Seeds whatever `build` draws at random.
+        label_vectors: Also learn an output vector for each label, so that one position scores
+            them all. The method's own `forward` need not know of them. They are always learned
+            where the task or the backbone needs them: for several labels a row, for spans, and
+            on a sentence encoder.
     """
 
     learning_rate: float = 0.05
@@ -112,12 +143,51 @@ class PromptEncoder(nn.Module, ABC):
     source = ""
     """A digest of the saved prompt that it starts from, if any."""
 
-    def __init__(self, length: int | None = 20, *, seed: int = 0) -> None:
+    is_saved = False
+    """Whether its tensors were learned before, and not made by `build`."""
+
+    def __init__(
+        self, length: int | None = 20, *, seed: int = 0, label_vectors: bool | None = None
+    ) -> None:
         super().__init__()
+        if not isinstance(label_vectors, bool | None):
+            raise SoftpromptError(
+                f"label_vectors must be True, False or None, but is {short_repr(label_vectors)}."
+            )
         self.length = 0 if length is None else require_count("length", length, 1, MAX_SOFT_TOKENS)
         self.seed = require_count("seed", seed, 0, 2**63)
         self.method = type(self).__name__
+        self.label_vectors = label_vectors
         self.built = False
+        self.initial_digest = ""
+        self.temperature: Temperature | None = None
+        self.register_forward_hook(_add_label_vectors)
+
+    @property
+    def label_head(self) -> LabelHead | None:
+        """The module that learns the label vectors, if the encoder has been given one."""
+        head = self._modules.get("labels")
+        return head if isinstance(head, LabelHead) else None
+
+    def add_label_head(self, head: LabelHead) -> None:
+        """Learn these label vectors too. Calling the encoder adds them to its prompt."""
+        if self.label_head is None and getattr(self, "labels", None) is not None:
+            raise SoftpromptError(
+                f"{self.method} has an attribute named labels, which is where its label vectors "
+                "would be kept. Rename that attribute."
+            )
+        self.labels = head
+
+    def wants_label_vectors(self, setting: Setting) -> bool:
+        """Whether to learn label vectors for a task that could also do without them."""
+        return bool(self.label_vectors)
+
+    def learned_labels(self) -> LearnedLabels:
+        """Return the label vectors that it brings from an earlier task, by their labels' names."""
+        return {}
+
+    def drop_label_vectors(self) -> None:
+        """Let go of `learned_labels`, so that the new task can arrange its own."""
 
     @abstractmethod
     def build(self, setting: Setting) -> None:
@@ -150,3 +220,11 @@ class PromptEncoder(nn.Module, ABC):
         """Make a frozen prompt trainable again."""
         if not any(parameter.requires_grad for parameter in self.parameters()):
             self.requires_grad_(True)
+
+
+def _add_label_vectors(encoder: PromptEncoder, inputs: object, prompt: object) -> object:
+    """A forward hook, so that every method gains label vectors without a line of its own."""
+    head = encoder.label_head
+    if head is None or not isinstance(prompt, Prompt):
+        return prompt
+    return replace(prompt, label_vectors=head(), label_bias=head.bias)

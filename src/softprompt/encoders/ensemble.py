@@ -12,6 +12,8 @@ from softprompt.errors import SoftpromptError
 class Ensemble(PromptEncoder):
     """Holds the `members`, whose prompts each answer every row. It can't be trained."""
 
+    is_saved = True
+
     def __init__(self, members: Sequence[SavedPrompt]) -> None:
         super().__init__(members[0].length)
         self.members = nn.ModuleList(members)

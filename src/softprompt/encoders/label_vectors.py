@@ -1,29 +1,74 @@
-"""Where label vectors start: the learned output embeddings that take the label words' place."""
+"""Label vectors: learned output embeddings that take the label words' place, for any method."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from softprompt.encoders.base import Setting
-from softprompt.tasks import Label
-from softprompt.tasks.verbalizer import MANY_LABELS
-
-
-def needs_label_vectors(setting: Setting) -> bool:
-    """Whether the task has so many labels that scoring their words would be slow."""
-    return len(setting.label_words) > MANY_LABELS
+STEP_SCALE = 0.3
+"""Vectors that were fitted to rows are nearly right, so they take smaller steps than the prompt."""
 
 
-def initial_label_vectors(
-    setting: Setting, learned: Mapping[Label, Tensor] | None = None
-) -> Tensor:
-    """Return `[labels, features]`: for each label, the mean output embedding of its word's tokens.
+class LabelHead(nn.Module):
+    """A vector for each label and, where the task or the backbone needs it, a bias.
 
-    A label that is in `learned` starts from the vector given there instead.
+    Like a prompt, the vectors are learned as `origin + scale * delta`, where `delta` begins at 0.
+
+    Args:
+        vectors: `[labels, features]`, where they start.
+        bias: `[labels]`, or None for a head that has no bias.
+        is_learned: For each label, whether an earlier prompt learned its start. The trainer fits
+            the others to the training rows before its first step.
     """
-    vectors = [setting.embed_output(setting.tokenize(word)).mean(0) for word in setting.label_words]
-    for index, label in enumerate(setting.labels):
-        if learned and label in learned:
-            vectors[index] = learned[label].cpu()
-    return torch.stack(vectors)
+
+    scale: Tensor
+    origin: Tensor
+    mean_direction: Tensor
+
+    def __init__(self, vectors: Tensor, bias: Tensor | None, is_learned: Sequence[bool]) -> None:
+        super().__init__()
+        self.is_learned = list(is_learned)
+        # Checkpoints of format 1 hold these three tensors, in this order.
+        self.delta = nn.Parameter(torch.zeros_like(vectors))
+        self.register_buffer("scale", _step_size(vectors, is_fitted=all(is_learned)))
+        self.register_buffer("origin", vectors.detach().clone())
+        self.bias = None
+        if bias is not None:
+            self.bias = nn.Parameter(bias.detach().clone())
+            self.register_buffer("mean_direction", torch.zeros_like(vectors[0]))
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether no step has moved the vectors yet."""
+        return not self.delta.any()
+
+    def forward(self) -> Tensor:
+        """Return the `[labels, features]` vectors."""
+        delta: Tensor = self.delta
+        if self.bias is not None:
+            # All rows' features share a large mean. A step along it would only do the bias's
+            # work, and so coarsely as to drown what tells one row from another.
+            along_mean = delta @ self.mean_direction  # [labels]
+            delta = delta - torch.outer(along_mean, self.mean_direction)
+        return torch.addcmul(self.origin, self.scale, delta)
+
+    @torch.no_grad()
+    def restart(self, vectors: Tensor, bias: Tensor | None, mean_features: Tensor) -> None:
+        """Start from `[labels, features]` vectors that were fitted to rows, and from their bias.
+
+        `mean_features`, `[features]`, is the mean of what the vectors were compared with.
+        """
+        self.origin.copy_(vectors)
+        self.scale.copy_(_step_size(vectors, is_fitted=True))
+        self.delta.zero_()
+        if self.bias is not None and bias is not None:
+            self.bias.copy_(bias)
+            self.mean_direction.copy_(F.normalize(mean_features, dim=0))
+
+
+def _step_size(vectors: Tensor, is_fitted: bool) -> Tensor:
+    """`[1, 1]`: what a change of 1 in `delta` is worth."""
+    rms = vectors.detach().square().mean((0, 1), keepdim=True).sqrt()
+    size = torch.where(rms > 0, rms, 1.0)
+    return STEP_SCALE * size if is_fitted else size

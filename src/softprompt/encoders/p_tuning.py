@@ -23,6 +23,8 @@ class PTuning(PromptEncoder):
         hidden: The network's width.
         init: Where the embeddings start; one of the functions in `sp.init`.
         before_bos: Put leading tokens before the model's BOS, which is where PEFT has them.
+        label_vectors: Also learn an output vector for each label, so that one position scores
+            them all. By default this is done only where the task or the backbone needs it.
         seed: Seeds the network's weights, and whatever the start draws at random.
     """
 
@@ -36,9 +38,10 @@ class PTuning(PromptEncoder):
         hidden: int = 256,
         init: initialisers.Initialiser = initialisers.task,
         before_bos: bool = False,
+        label_vectors: bool | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__(length, seed=seed)
+        super().__init__(length, seed=seed, label_vectors=label_vectors)
         if network not in ("lstm", "mlp"):
             raise SoftpromptError(f"network must be 'lstm' or 'mlp', but is {short_repr(network)}.")
         require_count("hidden", hidden, 2, 2**16)

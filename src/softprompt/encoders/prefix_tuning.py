@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from softprompt.encoders import init as initialisers
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
-from softprompt.encoders.label_vectors import initial_label_vectors, needs_label_vectors
 from softprompt.encoders.reparameterization import Reparameterized
 from softprompt.errors import SoftpromptError, require_count
+from softprompt.tasks.verbalizer import MANY_LABELS
 
 DEFAULT_LENGTH = 32
 
@@ -23,8 +23,9 @@ class PrefixTuning(PromptEncoder):
         hidden: That MLP's width.
         decoder_only: On an encoder-decoder, leave out the encoder and cross-attention, as PEFT
             does. No gradient then passes through the encoder.
-        label_vectors: Also learn an output vector per label, started from its words, so that one
-            position scores every label. By default this is done for more than 20 labels.
+        label_vectors: Also learn an output vector for each label, so that one position scores
+            them all. By default this is done for more than 20 labels, and wherever the task or
+            the backbone needs it.
         init: The tokens to start from; one of the functions in `sp.init`.
         seed: Seeds the MLP's weights, and whatever the start draws at random.
     """
@@ -42,12 +43,11 @@ class PrefixTuning(PromptEncoder):
         init: initialisers.Initialiser = initialisers.task,
         seed: int = 0,
     ) -> None:
-        super().__init__(length, seed=seed)
+        super().__init__(length, seed=seed, label_vectors=label_vectors)
         require_count("hidden", hidden, 1, 2**16)
         self.mlp = mlp
         self.decoder_only = bool(decoder_only)
         self.hidden = hidden
-        self.label_vectors = label_vectors
         self.init = initialisers.checked(init)
         if mlp:
             self.learning_rate = 0.002
@@ -68,18 +68,17 @@ class PrefixTuning(PromptEncoder):
             else:
                 self.sites[site] = Reparameterized(start)
 
-        wanted = needs_label_vectors(setting) if self.label_vectors is None else self.label_vectors
-        self.labels: Reparameterized | None = None
-        if wanted and setting.label_words:
-            self.labels = Reparameterized(initial_label_vectors(setting))
+    def wants_label_vectors(self, setting: Setting) -> bool:
+        if self.label_vectors is None:
+            return len(setting.label_words) > MANY_LABELS  # Scoring their words would be slow.
+        return self.label_vectors
 
     def token_parameters(self) -> list[nn.Parameter]:
         return [] if self.mlp else list(self.sites.parameters())
 
     def forward(self) -> Prompt:
         prefixes = {site: prefix() for site, prefix in self.sites.items()}
-        vectors = self.labels() if self.labels else None
-        return Prompt(prefixes=prefixes, label_vectors=vectors, shifts=self.decoder_only)
+        return Prompt(prefixes=prefixes, shifts=self.decoder_only)
 
 
 class _MLP(nn.Module):

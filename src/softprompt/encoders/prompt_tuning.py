@@ -19,6 +19,8 @@ class PromptTuning(PromptEncoder):
         length: The number of embeddings: by default 64 where they lead on a decoder, or else 20.
         init: Where they start; one of the functions in `sp.init`.
         before_bos: Put leading tokens before the model's BOS, which is where PEFT has them.
+        label_vectors: Also learn an output vector for each label, so that one position scores
+            them all. By default this is done only where the task or the backbone needs it.
         seed: Seeds whatever the start draws at random.
     """
 
@@ -30,9 +32,10 @@ class PromptTuning(PromptEncoder):
         *,
         init: initialisers.Initialiser = initialisers.task,
         before_bos: bool = False,
+        label_vectors: bool | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__(length, seed=seed)
+        super().__init__(length, seed=seed, label_vectors=label_vectors)
         self.before_bos = bool(before_bos)
         self.init = initialisers.checked(init)
 

@@ -1,12 +1,11 @@
 """A prompt that came from a file."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import nn
 
-from softprompt.encoders.base import Prompt, PromptEncoder, Setting
-from softprompt.encoders.label_vectors import initial_label_vectors
+from softprompt.encoders.base import LearnedLabels, Prompt, PromptEncoder, Setting
+from softprompt.encoders.label_vectors import LabelHead
 from softprompt.encoders.prefix_tuning import PrefixTuning
 from softprompt.encoders.prompt_tuning import PromptTuning
 from softprompt.encoders.reparameterization import Reparameterized
@@ -21,35 +20,43 @@ class SavedPrompt(PromptEncoder):
         method: The name of the method that learned them.
         labels: The labels that the prompt was trained on, in order, if it is to start another
             task. Those that the new task shares keep their label vectors, and its others start
-            from their words. If it shares none, it gets no label vectors.
+            afresh. If it shares none, it gets label vectors only if it needs them.
     """
+
+    is_saved = True
 
     def __init__(self, prompt: Prompt, method: str, labels: Sequence[Label] | None = None) -> None:
         super().__init__(_length(prompt))
         self.method = method
         self.placement = prompt.placement
         self.learning_rate = (PrefixTuning if prompt.prefixes else PromptTuning).learning_rate
-        self.source_labels = labels
+        self._learned_labels: LearnedLabels = {}
+        if labels is not None and prompt.label_vectors is not None:
+            self._learned_labels = _by_label(prompt, labels)
         self._store(prompt)
 
     def build(self, setting: Setting) -> None:
-        prompt = self()
-        if self.source_labels is None or prompt.label_vectors is None:
-            return
-        learned = dict(zip(self.source_labels, prompt.label_vectors, strict=True))
-        vectors = None
-        if any(label in learned for label in setting.labels):
-            vectors = initial_label_vectors(setting, learned)
+        """There is nothing to create."""
+
+    def learned_labels(self) -> LearnedLabels:
+        return self._learned_labels
+
+    def drop_label_vectors(self) -> None:
+        self._modules.pop("labels", None)
         was_trainable = bool(self.trainable)
-        self._store(replace(prompt, label_vectors=vectors))
+        self._store(self.forward().without_labels())
         if was_trainable:
-            self.unfreeze()
+            self._make_trainable()
 
     def unfreeze(self) -> None:
         if not self.trainable:
-            self.source = self().digest()
-            self.trainable.extend(map(Reparameterized, self().tensors().values()))
-            self._drop_buffers()
+            prompt = self()
+            self.source = prompt.digest()
+            if prompt.label_vectors is not None and prompt.label_bias is not None:
+                self._store(prompt.without_labels())
+                is_learned = [True] * len(prompt.label_vectors)
+                self.add_label_head(LabelHead(prompt.label_vectors, prompt.label_bias, is_learned))
+            self._make_trainable()
         super().unfreeze()
 
     def token_parameters(self) -> list[nn.Parameter]:
@@ -71,9 +78,22 @@ class SavedPrompt(PromptEncoder):
         for index, tensor in enumerate(prompt.tensors().values()):
             self.register_buffer(f"saved_{index}", tensor.detach())
 
+    def _make_trainable(self) -> None:
+        self.trainable.extend(map(Reparameterized, self.forward().tensors().values()))
+        self._drop_buffers()
+
     def _drop_buffers(self) -> None:
         for name, _ in list(self.named_buffers(recurse=False)):
             delattr(self, name)
+
+
+def _by_label(prompt: Prompt, labels: Sequence[Label]) -> LearnedLabels:
+    assert prompt.label_vectors is not None
+    learned = {}
+    for index, label in enumerate(labels):
+        bias = None if prompt.label_bias is None else prompt.label_bias[index].detach().cpu()
+        learned[label] = (prompt.label_vectors[index].detach().cpu(), bias)
+    return learned
 
 
 def _length(prompt: Prompt) -> int:

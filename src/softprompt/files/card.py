@@ -27,6 +27,7 @@ def describe(file: PromptFile) -> Summary:
         "labels": {label: list(words) for label, words in file.task.verbalizer.items()},
         "target": file.task.target,
         "options": _task_options(file),
+        "temperature": None if file.temperature == 1 else round(file.temperature, 4),
         "run": dict(file.run),
         "scores": {name: round(value, 4) for name, value in file.scores.items()},
     }

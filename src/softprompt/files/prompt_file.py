@@ -20,13 +20,14 @@ from softprompt.files.atomic import atomic_write, check_output
 from softprompt.files.identity import Identity
 from softprompt.files.tensors import AXES, MAX_TENSOR_BYTES, Tensors
 from softprompt.tasks import Task
+from softprompt.tasks.answers.scored import MIN_TEMPERATURE
 from softprompt.tasks.task import MAX_SAVED_BYTES
 
 FORMAT_VERSION = 2
 # The last MiB is for everything but the task.
 MAX_HEADER_BYTES = MAX_SAVED_BYTES + 2**20
 MAX_MEMBERS = 64
-PLACEMENT_FLAGS = ("before_bos",)
+PLACEMENT_FLAGS = ("before_bos", "read_once")
 """The boolean fields of `Prompt` that a file keeps. A new one needs only its name here."""
 DAMAGE_ERRORS = (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError)
 """What reading can raise if a file holds something other than what was expected."""
@@ -94,6 +95,8 @@ class PromptFile:
     """The tensors of an ensemble's further members."""
     path: Path | None = None
     """Where it was read from."""
+    temperature: float = 1.0
+    """What divides the labels' scores. An ensemble has none."""
 
     @property
     def members(self) -> list[Tensors]:
@@ -163,6 +166,8 @@ class PromptFile:
         }
         if self.is_ensemble:
             header["members"] = len(self.members)
+        elif self.temperature != 1:
+            header["temperature"] = self.temperature
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False)
         # A name that came from a path may hold a lone surrogate, which needs JSON's escape.
         text = text.encode(errors="backslashreplace").decode()
@@ -279,8 +284,15 @@ def _parse_header(header: Mapping[str, Any], members: Sequence[Tensors], path: P
         run=_parse_numbers(header.get("run", {})),
         scores=_parse_numbers(header.get("scores", {})),
         path=path,
+        temperature=_parse_temperature(header.get("temperature", 1.0)),
     )
     return prompt_file.with_members(members)
+
+
+def _parse_temperature(value: object) -> float:
+    if not isinstance(value, int | float) or not MIN_TEMPERATURE <= value <= 1 / MIN_TEMPERATURE:
+        raise ValueError(f"its temperature is {short_repr(value)}")
+    return float(value)
 
 
 def _parse_numbers(values: Mapping[str, Any]) -> dict[str, float]:

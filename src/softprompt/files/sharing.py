@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from softprompt.bound_task import BoundTask, check_shapes
+from softprompt.bound_task import BoundTask, check_shapes, needs_label_vectors
 from softprompt.encoders import Ensemble, Prompt, PromptEncoder, SavedPrompt
+from softprompt.encoders.base import Temperature
 from softprompt.engine import ModelRunner
 from softprompt.errors import SoftpromptError, error_context, format_list, short_repr
 from softprompt.files import arrays, hub, peft
@@ -36,7 +37,10 @@ def to_prompt_file(
         placement=Placement(runner.offset(prompts[0]), flags),
         run=run,
         scores=scores,
+        temperature=bound_task.temperature,
     )
+    if bound_task.encoder is None:
+        return file  # A hard prompt's label vectors are made again from its words.
     return file.with_members([_to_arrays(prompt) for prompt in prompts])
 
 
@@ -134,15 +138,26 @@ def build_encoder(
             f"it starts its tokens at position {file.placement.position_offset}, but this release "
             f"would start them at {offset}. Get a fresh copy, or upgrade softprompt."
         )
-    if prompts[0].label_vectors is not None and task.labels != file.task.labels:
-        raise SoftpromptError(
-            f"it learned a vector for each of {format_list(file.task.labels)}. "
-            "Give task= those labels, in that order."
-        )
+    if prompts[0].label_vectors is not None:
+        _check_same_vectors(task, file.task)
     if file.method is None:
         return None
     members = [SavedPrompt(prompt, file.method) for prompt in prompts]
-    return Ensemble(members) if file.is_ensemble else members[0]
+    if file.is_ensemble:
+        return Ensemble(members)
+    if file.temperature != 1:
+        members[0].temperature = Temperature(file.temperature, prompts[0].digest(), file.task)
+    return members[0]
+
+
+def _check_same_vectors(task: Task, saved_task: Task) -> None:
+    saved_names = list(saved_task.answers.label_vector_words())
+    is_same_kind = type(task.answers) is type(saved_task.answers)
+    if not is_same_kind or list(task.answers.label_vector_words()) != saved_names:
+        raise SoftpromptError(
+            f"it learned a vector for each of {format_list(saved_task.labels or saved_names)}. "
+            "Give task= those labels, in that order, and the same kind of answer."
+        )
 
 
 def _to_prompt(member: Tensors, placement: Placement) -> Prompt:
@@ -154,6 +169,11 @@ def _to_prompt(member: Tensors, placement: Placement) -> Prompt:
 def export(file: PromptFile, bound_task: BoundTask, runner: ModelRunner, path: Path) -> None:
     """Write a prompt as a PEFT folder or, if the path ends in `.npy`, as an array."""
     file.check_finite()
+    if needs_label_vectors(file.task, runner):
+        raise SoftpromptError(
+            f"Neither PEFT nor an array can express {file.name!r}, since its answers are scored "
+            "with label vectors. Share the file that save_task writes."
+        )
     if _names_array(path):
         with error_context(f"An array can't express {file.name!r}"):
             _check_single_prompt(file)

@@ -18,6 +18,7 @@ _PREFIX_AXES = ("layers", "keys and values", "length", "heads", "head size")
 AXES: dict[str, tuple[str, ...]] = {
     "embeddings": ("length", "width"),
     "label_vectors": ("labels", "features"),
+    "label_bias": ("labels",),
     "prefix.encoder": _PREFIX_AXES,
     "prefix.decoder": _PREFIX_AXES,
     "prefix.cross": _PREFIX_AXES,

@@ -137,6 +137,16 @@ class Task:
         arguments = [f"{name}={short_repr(value)}" for name, value in options.items()]
         return f"Task({self.template!r}, {', '.join(arguments)})"
 
+    def __str__(self) -> str:
+        kind = type(self.answers).__name__
+        lines = [f"Task {self.template!r}", f"  answer: {kind}, from the column {self.target!r}"]
+        if self.labels:
+            lines.append(f"  {len(self.labels)} labels: {format_list(self.labels)}")
+        for name, value in self.to_dict().items():
+            if name not in ("template", "labels", "target"):
+                lines.append(f"  {name}: {short_repr(value)}")
+        return "\n".join(lines)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Task):
             return False
@@ -158,6 +168,13 @@ class Task:
         """Return a copy with other options, as in `task.replace(demonstrations=rows)`."""
         options = {**self.to_dict(), "labels": self.verbalizer or None}
         return Task(**options | changes)
+
+    def scores_like(self, other: "Task") -> bool:
+        """Whether two tasks give a row the same scores, whatever they then make of them."""
+        if self is other:
+            return True
+        ignored = dict.fromkeys(["target", "threshold", "label_separator", "generation"])
+        return self.to_dict() | ignored == other.to_dict() | ignored
 
     def rendered_like(self, other: "Task") -> "Task":
         """Return a copy with the `rendering_version` and `chat_date` of an earlier task."""

@@ -1,6 +1,7 @@
 """An answer that is one of the task's labels."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 from softprompt import metrics
 from softprompt.errors import SoftpromptError, format_list, short_repr
@@ -26,6 +27,12 @@ class Labels(Scored):
 
     def candidates(self, row: Row) -> LabelWords:
         return self.words
+
+    def label_vector_words(self) -> dict[Label, str]:
+        return {label: synonyms[0] for label, synonyms in self.words.items()}
+
+    def labelled_parts(self, answer: Any) -> Mapping[Hashable, Label]:
+        return {} if answer is None else {"row": answer}
 
     def answer_index(self, row: Row) -> int:
         cell = get_cell(row, self.target)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,17 @@ class Regression(Scored):
 
     def candidates(self, row: Row) -> LabelWords:
         return self.words
+
+    def label_vector_words(self) -> dict[Label, str]:
+        return {label: synonyms[0] for label, synonyms in self.words.items()}
+
+    def error(self, prediction: Any, reference: Any) -> float:
+        return abs(prediction - reference)
+
+    def graded(
+        self, probabilities: Mapping[Label, float], reference: object
+    ) -> list[tuple[float, bool]]:
+        return []  # A number is neither right nor wrong.
 
     def answer_index(self, row: Row) -> int:
         return int(self.target_probs(row)[1] > 0.5)

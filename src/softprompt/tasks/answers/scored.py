@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 LabelWords = Mapping[Label, tuple[str, ...]]
 """Each label's word and any synonyms."""
+MIN_TEMPERATURE = 1e-6
+"""Scores are divided by a temperature between this and its inverse, so that they stay finite."""
 
 
 class Scored(Answers):
@@ -73,6 +75,13 @@ class Scored(Answers):
     def decide(self, probabilities: Mapping[Label, float]) -> Label:
         """The prediction, given each candidate's probability."""
         return max(probabilities, key=probabilities.__getitem__)
+
+    def graded(
+        self, probabilities: Mapping[Label, float], reference: object
+    ) -> list[tuple[float, bool]]:
+        """The probability of each answer that a threshold would keep or drop, and if it is right."""
+        best = max(probabilities, key=probabilities.__getitem__)
+        return [(probabilities[best], best == reference)]
 
     def reference(self, row: Row) -> Label:
         return list(self.candidates(row))[self.gold(row)]
