@@ -4,6 +4,7 @@ import datetime
 import inspect
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from types import UnionType
 from typing import Any
 
@@ -13,6 +14,7 @@ from softprompt.tasks.answers import (
     Choices,
     Label,
     Labels,
+    MultiLabel,
     Regression,
     Scored,
     Text,
@@ -43,6 +45,11 @@ class Task:
         choices: The column that lists each row's own options, or a list of columns with one each.
         normalize: Score an option by the mean of its tokens' log-probabilities, not their sum.
         regression: Predict a number between two labels, as in `labels={0: "No", 5: "Yes"}`.
+        multi_label: The answer is a list of labels, perhaps empty. A row gives it as a list, as a
+            0/1 vector, as text, or as a 0/1 column for each label.
+        label_separator: What stands between several labels in a cell of text, such as `";"`.
+        threshold: Predict None where the likeliest answer has a lower probability than this. With
+            `multi_label`, it is the probability from which a label is given, and by default 0.5.
         instruction: Text that comes before any demonstrations and the filled template.
         demonstrations: Rows with their answers, which are shown before each row, in this order.
         nearest: Show only this many demonstrations: the most like the row, with the nearest last.
@@ -73,6 +80,9 @@ class Task:
         choices: str | Sequence[str] | None = None,
         normalize: bool = True,
         regression: bool = False,
+        multi_label: bool = False,
+        label_separator: str | None = None,
+        threshold: float | None = None,
         instruction: str | None = None,
         demonstrations: Iterable[Row] = (),
         nearest: int | None = None,
@@ -90,9 +100,9 @@ class Task:
     ) -> None:
         _require_type(str, template=template, embedder=embedder, separator=separator)
         _require_type(str | None, target=target, instruction=instruction)
-        _require_type(str | None, system=system, chat_date=chat_date)
+        _require_type(str | None, system=system, chat_date=chat_date, label_separator=label_separator)
         _require_type(bool, normalize=normalize, regression=regression)
-        _require_type(bool, calibrate=calibrate, chat=chat)
+        _require_type(bool, calibrate=calibrate, chat=chat, multi_label=multi_label)
         _require_type(Mapping | None, generation=generation, chat_options=chat_options)
         _require_type(str | list | tuple | None, choices=choices)
         self.rendering_version = require_count(
@@ -107,12 +117,16 @@ class Task:
         self.separator = separator
         self.max_length = None if max_length is None else require_count("max_length", max_length)
 
-        self.verbalizer = {} if labels is None else parse_labels(labels)
+        min_labels = 1 if multi_label else 2
+        self.verbalizer = {} if labels is None else parse_labels(labels, min_labels)
         self.labels = list(self.verbalizer)
         self.choices = choices if isinstance(choices, str | None) else list(choices)
         self.target = target or ("label" if self.labels or choices else "target")
         self.normalize = normalize
         self.regression = regression
+        self.multi_label = multi_label
+        self.label_separator = label_separator
+        self.threshold = _parse_threshold(threshold)
         self.calibrate = calibrate
         self.generation = GenerationOptions.check(generation or {})
         self.answers = self._make_answers()
@@ -241,16 +255,20 @@ class Task:
 
     def _make_answers(self) -> Answers:
         """The one place where the options decide the kind of answer."""
+        if self.multi_label:
+            if not self.labels or self.choices is not None or self.regression:
+                raise SoftpromptError("multi_label= needs labels, and no choices= or regression=.")
+            return MultiLabel(self.target, self.verbalizer, self.label_separator, self.threshold)
         if self.choices is not None:
             if self.labels or self.regression:
                 raise SoftpromptError(
                     "With choices=, rows bring their own options. Leave labels out."
                 )
-            return Choices(self.target, self.choices, self.normalize)
+            return Choices(self.target, self.choices, self.normalize, self.threshold)
         if self.regression:
             return Regression(self.target, self.verbalizer)
         if self.labels:
-            return Labels(self.target, self.verbalizer)
+            return Labels(self.target, self.verbalizer, self.threshold)
         return Text(self.target, self.rules.strip_answer)
 
     def _read_demonstrations(self, rows: Iterable[Row]) -> list[dict[str, Any]]:
@@ -290,6 +308,12 @@ class Task:
             raise SoftpromptError("draws= needs labels and demonstrations=, and no nearest=.")
         if self.calibrate and not self.scored:
             raise SoftpromptError("calibrate= corrects probabilities, so give labels or choices.")
+        if self.threshold is not None and (self.regression or not self.scored):
+            raise SoftpromptError("threshold= is for a task that chooses among labels or choices.")
+        if self.label_separator is not None and not (self.multi_label and self.label_separator):
+            raise SoftpromptError("label_separator= needs multi_label=True, and can't be empty.")
+        if self.multi_label and (self.calibrate or self.draws):
+            raise SoftpromptError("calibrate= and draws= are for one label a row, not multi_label.")
 
     def _check_size(self) -> None:
         """Refuse now, and not after training, a task too large to render or to save."""
@@ -310,6 +334,16 @@ class Task:
                 f"A prompt file holds at most {MAX_SAVED_BYTES:,} bytes of a task's text, but this "
                 f"task has {size:,}. Give fewer demonstrations."
             )
+
+
+def _parse_threshold(threshold: object) -> float | None:
+    if threshold is None:
+        return None
+    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+        raise SoftpromptError(
+            f"threshold must be a probability from 0 to 1, but is {short_repr(threshold)}."
+        )
+    return float(threshold)
 
 
 def _require_type(expected: type | UnionType, **options: object) -> None:

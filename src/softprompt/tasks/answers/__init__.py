@@ -3,6 +3,7 @@
 from softprompt.tasks.answers.base import Answers, Label
 from softprompt.tasks.answers.choices import Choices
 from softprompt.tasks.answers.labels import Labels, parse_labels
+from softprompt.tasks.answers.multi_label import MultiLabel
 from softprompt.tasks.answers.regression import Regression
 from softprompt.tasks.answers.scored import LabelWords, Scored
 from softprompt.tasks.answers.text import Text
@@ -13,6 +14,7 @@ __all__ = [
     "Label",
     "LabelWords",
     "Labels",
+    "MultiLabel",
     "Regression",
     "Scored",
     "Text",

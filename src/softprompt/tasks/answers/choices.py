@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from softprompt import metrics
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks.answers.scored import LabelWords, Scored
+from softprompt.tasks.cells import parse_nested
 from softprompt.tasks.example import Example
 from softprompt.tasks.rows import Row, as_text, get_cell, normalize_name
 from softprompt.tasks.truncation import FilledTemplate
@@ -24,12 +25,15 @@ class Choices(Scored):
         target: The column that names the right option, by its text, its column or its index.
         columns: One column that holds a list of options, or several with an option each.
         normalize: Score an option by the mean of its tokens' log-probabilities, not their sum.
+        threshold: If the likeliest option has a lower probability, the prediction is None.
     """
 
     default_metrics = (metrics.accuracy,)
 
-    def __init__(self, target: str, columns: str | Sequence[str], normalize: bool) -> None:
-        super().__init__(target)
+    def __init__(
+        self, target: str, columns: str | Sequence[str], normalize: bool, threshold: float | None
+    ) -> None:
+        super().__init__(target, threshold)
         if not columns or not all(isinstance(column, str) for column in columns):
             raise SoftpromptError(f"choices must name columns, but is {short_repr(columns)}.")
         self.columns = columns
@@ -39,7 +43,7 @@ class Choices(Scored):
         """The text of each of the row's options, empty ones included."""
         if not isinstance(self.columns, str):
             return [as_text(get_cell(row, column), column).strip() for column in self.columns]
-        cell = get_cell(row, self.columns)
+        cell = parse_nested(get_cell(row, self.columns))
         if isinstance(cell, str | Mapping) or not isinstance(cell, Iterable):
             raise SoftpromptError(
                 f"expected a list of options in {self.columns!r}, but found {short_repr(cell)}. "

@@ -10,20 +10,38 @@ from softprompt.tasks.answers.scored import LabelWords, Scored
 from softprompt.tasks.rows import Row, as_python, as_text, as_unicode, get_cell, normalize_label
 
 
+class LabelIndex:
+    """Finds the label that a cell names, whatever its case and spacing."""
+
+    def __init__(self, labels: Sequence[Label]) -> None:
+        self._index_by_name = {str(label): index for index, label in enumerate(labels)}
+        self._indices_by_normalized_name: dict[str, list[int]] = {}
+        for index, label in enumerate(labels):
+            self._indices_by_normalized_name.setdefault(normalize_label(label), []).append(index)
+
+    def find(self, cell: object) -> int | None:
+        """The index of the label, or None if the cell names none, or several."""
+        # A class from `datasets` has both a name and a number, and the task may use either.
+        for name in (str(cell), str(getattr(cell, "number", cell))):
+            if name in self._index_by_name:
+                return self._index_by_name[name]
+            matches = self._indices_by_normalized_name.get(normalize_label(name), [])
+            if len(matches) == 1:
+                return matches[0]
+        return None
+
+
 class Labels(Scored):
     """One of a fixed set of labels, each of which is scored by its words."""
 
     default_metrics = (metrics.accuracy, metrics.f1, metrics.matthews)
     other_metrics = (metrics.pearson, metrics.spearman)
 
-    def __init__(self, target: str, words: LabelWords) -> None:
-        super().__init__(target)
+    def __init__(self, target: str, words: LabelWords, threshold: float | None = None) -> None:
+        super().__init__(target, threshold)
         self.words = words
         self.labels = list(words)
-        self._index_by_name = {str(label): index for index, label in enumerate(words)}
-        self._indices_by_normalized_name: dict[str, list[int]] = {}
-        for index, label in enumerate(words):
-            self._indices_by_normalized_name.setdefault(normalize_label(label), []).append(index)
+        self._index = LabelIndex(self.labels)
 
     def candidates(self, row: Row) -> LabelWords:
         return self.words
@@ -36,13 +54,10 @@ class Labels(Scored):
 
     def answer_index(self, row: Row) -> int:
         cell = get_cell(row, self.target)
-        # A class from `datasets` has both a name and a number, and the task may use either.
-        for name in (as_text(cell, self.target), str(getattr(cell, "number", cell))):
-            if name in self._index_by_name:
-                return self._index_by_name[name]
-            matches = self._indices_by_normalized_name.get(normalize_label(name), [])
-            if len(matches) == 1:
-                return matches[0]
+        as_text(cell, self.target)  # Refuses a cell that is neither text nor a number.
+        index = self._index.find(cell)
+        if index is not None:
+            return index
         raise SoftpromptError(
             f"expected one of the labels {format_list(self.labels)} in {self.target!r}, but found "
             f"{short_repr(cell)}. Correct the row, or name the labels as the data does, as in "
@@ -54,10 +69,11 @@ class Labels(Scored):
     ) -> tuple[Sequence[object], Sequence[object]]:
         # Its metrics take classes as numbers.
         numbers: dict[object, int] = {label: index for index, label in enumerate(self.labels)}
+        numbers[None] = -1  # A row that was left unanswered is a miss.
         return [numbers[label] for label in predictions], [numbers[label] for label in references]
 
 
-def parse_labels(labels: object) -> dict[Label, tuple[str, ...]]:
+def parse_labels(labels: object, at_least: int = 2) -> dict[Label, tuple[str, ...]]:
     """Check a user's `labels=`, and return each label's name with its words."""
     if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise SoftpromptError(f"labels must be a list or a dict, but is {short_repr(labels)}.")
@@ -76,7 +92,7 @@ def parse_labels(labels: object) -> dict[Label, tuple[str, ...]]:
                 f"but found {short_repr(name)}."
             )
         label_words[name] = _parse_synonyms(name, words)
-    if len(label_words) < 2:
+    if len(label_words) < at_least:
         raise SoftpromptError(
             f"Classifying needs at least two labels, but found {format_list(label_words)}. "
             "To generate text, leave labels out."

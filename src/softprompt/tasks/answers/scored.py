@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from softprompt import metrics
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks.answers.base import Answers, Label
 from softprompt.tasks.example import Example
@@ -24,10 +25,23 @@ MIN_TEMPERATURE = 1e-6
 
 
 class Scored(Answers):
-    """An answer that is found by scoring candidates."""
+    """An answer that is found by scoring candidates.
+
+    Args:
+        target: The column that holds a row's answer.
+        threshold: If the likeliest candidate has a lower probability, the prediction is None.
+    """
 
     length_normalized = False
     """Whether a candidate's score is the mean over its tokens, and not the sum."""
+
+    def __init__(self, target: str, threshold: float | None = None) -> None:
+        super().__init__(target)
+        self._min_probability = threshold or 0
+        if threshold is not None:
+            # None counts as a miss in the usual metrics, so these two tell the rest.
+            extra_metrics = (metrics.coverage, metrics.answered_accuracy)
+            self.default_metrics = (*self.default_metrics, *extra_metrics)
 
     @abstractmethod
     def candidates(self, row: Row) -> LabelWords:
@@ -72,9 +86,10 @@ class Scored(Answers):
         votes = np.bincount(np.argmax(member_probs, 1), minlength=len(member_probs[0]))
         return (votes + np.mean(member_probs, 0)) / (len(member_probs) + 1)
 
-    def decide(self, probabilities: Mapping[Label, float]) -> Label:
+    def decide(self, probabilities: Mapping[Label, float]) -> object:
         """The prediction, given each candidate's probability."""
-        return max(probabilities, key=probabilities.__getitem__)
+        best = max(probabilities, key=probabilities.__getitem__)
+        return None if probabilities[best] < self._min_probability else best
 
     def graded(
         self, probabilities: Mapping[Label, float], reference: object
@@ -83,7 +98,7 @@ class Scored(Answers):
         best = max(probabilities, key=probabilities.__getitem__)
         return [(probabilities[best], best == reference)]
 
-    def reference(self, row: Row) -> Label:
+    def reference(self, row: Row) -> object:
         return list(self.candidates(row))[self.gold(row)]
 
     def answer_text(self, row: Row) -> str:
