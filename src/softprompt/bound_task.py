@@ -94,7 +94,7 @@ class BoundTask:
 
     @property
     def is_untrained(self) -> bool:
-        """Whether the prompt is still as its method built it, apart from its label vectors' start."""
+        """Whether the prompt is as its method built it. Fitting label vectors is no change."""
         encoder = self.encoder
         if encoder is None or encoder.is_saved:
             return False

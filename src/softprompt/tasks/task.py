@@ -22,11 +22,12 @@ from softprompt.tasks.answers import (
 )
 from softprompt.tasks.chat import parse_chat_date, parse_chat_options
 from softprompt.tasks.generation import GenerationOptions
-from softprompt.tasks.rows import Row, as_text, as_unicode, get_cell, map_rows, normalize_name
+from softprompt.tasks.rows import Row, as_unicode, get_cell, map_rows, normalize_name
 from softprompt.tasks.template import SEPARATOR, Field, parse, show
 from softprompt.tasks.versions import CURRENT_VERSION, RULES
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+LONG_TEXTS = ("keep_start", "keep_end", "windows")
 MAX_DRAWS = 64
 MAX_OPTION_CHARACTERS = 10**6
 MAX_DEMONSTRATION_CHARACTERS = 2**25
@@ -50,6 +51,8 @@ class Task:
         label_separator: What stands between several labels in a cell of text, such as `";"`.
         threshold: Predict None where the likeliest answer has a lower probability than this. With
             `multi_label`, it is the probability from which a label is given, and by default 0.5.
+        long_texts: What is read of a row that doesn't fit: `"keep_start"`, `"keep_end"`, or
+            `"windows"`, which scores overlapping windows. `extract` always uses windows.
         instruction: Text that comes before any demonstrations and the filled template.
         demonstrations: Rows with their answers, which are shown before each row, in this order.
         nearest: Show only this many demonstrations: the most like the row, with the nearest last.
@@ -83,6 +86,7 @@ class Task:
         multi_label: bool = False,
         label_separator: str | None = None,
         threshold: float | None = None,
+        long_texts: str = "keep_start",
         instruction: str | None = None,
         demonstrations: Iterable[Row] = (),
         nearest: int | None = None,
@@ -100,7 +104,9 @@ class Task:
     ) -> None:
         _require_type(str, template=template, embedder=embedder, separator=separator)
         _require_type(str | None, target=target, instruction=instruction)
-        _require_type(str | None, system=system, chat_date=chat_date, label_separator=label_separator)
+        _require_type(
+            str | None, system=system, chat_date=chat_date, label_separator=label_separator
+        )
         _require_type(bool, normalize=normalize, regression=regression)
         _require_type(bool, calibrate=calibrate, chat=chat, multi_label=multi_label)
         _require_type(Mapping | None, generation=generation, chat_options=chat_options)
@@ -127,6 +133,7 @@ class Task:
         self.multi_label = multi_label
         self.label_separator = label_separator
         self.threshold = _parse_threshold(threshold)
+        self.long_texts = _require_choice("long_texts", long_texts, LONG_TEXTS)
         self.calibrate = calibrate
         self.generation = GenerationOptions.check(generation or {})
         self.answers = self._make_answers()
@@ -221,13 +228,14 @@ class Task:
 
     def fields(self, row: Row) -> dict[str, str]:
         """Return the text that a row gives to each of the template's fields."""
+        field_text = self.answers.field_text
         if not isinstance(row, str):
-            return {column: as_text(get_cell(row, column), column) for column in self.columns}
+            return {column: field_text(get_cell(row, column), column) for column in self.columns}
         if len(self.columns) > 1:
             raise SoftpromptError(
                 f"expected a dict with {format_list(self.columns)}, but found a single string."
             )
-        return {column: as_text(row, column) for column in self.columns}
+        return {column: field_text(row, column) for column in self.columns}
 
     def check_input(self, row: Row) -> None:
         """Raise `SoftpromptError` if the task can't answer a row. It needs no model."""
@@ -312,6 +320,10 @@ class Task:
             raise SoftpromptError("threshold= is for a task that chooses among labels or choices.")
         if self.label_separator is not None and not (self.multi_label and self.label_separator):
             raise SoftpromptError("label_separator= needs multi_label=True, and can't be empty.")
+        if self.long_texts == "windows" and self.answers.generates:
+            raise SoftpromptError(
+                "long_texts='windows' combines scores, so give labels or choices."
+            )
         if self.multi_label and (self.calibrate or self.draws):
             raise SoftpromptError("calibrate= and draws= are for one label a row, not multi_label.")
 
@@ -344,6 +356,14 @@ def _parse_threshold(threshold: object) -> float | None:
             f"threshold must be a probability from 0 to 1, but is {short_repr(threshold)}."
         )
     return float(threshold)
+
+
+def _require_choice(name: str, value: str, allowed: Sequence[str]) -> str:
+    if value not in allowed:
+        raise SoftpromptError(
+            f"A task's {name} must be one of {format_list(allowed)}, but is {short_repr(value)}."
+        )
+    return value
 
 
 def _require_type(expected: type | UnionType, **options: object) -> None:

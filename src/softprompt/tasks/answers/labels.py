@@ -49,7 +49,7 @@ class Labels(Scored):
     def label_vector_words(self) -> dict[Label, str]:
         return {label: synonyms[0] for label, synonyms in self.words.items()}
 
-    def labelled_parts(self, answer: Any) -> Mapping[Hashable, Label]:
+    def labelled_parts(self, answer: Any) -> dict[Hashable, Label]:
         return {} if answer is None else {"row": answer}
 
     def answer_index(self, row: Row) -> int:

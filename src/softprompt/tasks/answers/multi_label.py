@@ -165,7 +165,7 @@ class MultiLabel(Scored):
     ) -> list[tuple[float, bool]]:
         return [(prob, label in reference) for label, prob in probabilities.items()]
 
-    def labelled_parts(self, answer: Any) -> Mapping[Hashable, Label]:
+    def labelled_parts(self, answer: Any) -> dict[Hashable, Label]:
         return {label: label for label in answer}
 
     def error(self, prediction: Any, reference: Any) -> float:
@@ -229,7 +229,9 @@ def _as_vectors(answers: LabelLists, labels: Sequence[Label]) -> list[list[int]]
 
 
 def _f1(predictions: LabelLists, references: LabelLists, average: str) -> float:
-    labels = list(dict.fromkeys(label for answer in (*references, *predictions) for label in answer))
+    labels = list(
+        dict.fromkeys(label for answer in (*references, *predictions) for label in answer)
+    )
     if not labels:
         return 1.0  # There was nothing to find, and nothing was claimed.
     predicted = np.array(_as_vectors(predictions, labels))  # [rows, labels]

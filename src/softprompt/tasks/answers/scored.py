@@ -94,7 +94,7 @@ class Scored(Answers):
     def graded(
         self, probabilities: Mapping[Label, float], reference: object
     ) -> list[tuple[float, bool]]:
-        """The probability of each answer that a threshold would keep or drop, and if it is right."""
+        """The probability of each answer that a threshold could drop, and whether it is right."""
         best = max(probabilities, key=probabilities.__getitem__)
         return [(probabilities[best], best == reference)]
 
