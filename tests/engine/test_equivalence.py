@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import softprompt as sp
 from softprompt import engine
-from softprompt.engine import scoring
+from softprompt.engine import word_scores
 from softprompt.tasks import Example
 
 
@@ -191,7 +191,7 @@ def test_a_step_keeps_a_bounded_number_of_log_probabilities(monkeypatch):
     model = loaded("gpt2")
     vocabulary = model.backbone.config.vocab_size
     monkeypatch.setattr(engine.ModelRunner, "max_batch_tokens", 32)  # Chunks of 4 states.
-    monkeypatch.setattr(scoring, "MAX_KEPT_LOGITS", 8 * vocabulary)
+    monkeypatch.setattr(word_scores, "MAX_KEPT_LOGITS", 8 * vocabulary)
     data = [{"text": text, "target": tiny.TEXTS[3]} for text in tiny.TEXTS]
     rows = inputs_for(model, data, ["echo/prompt"] * 5)
 

@@ -3,17 +3,20 @@
 from softprompt.engine.backends import deterministic
 from softprompt.engine.batching import TokenCounter, batches, split_rows
 from softprompt.engine.decoding import DecodeBatch, PackedDecodeBatch
+from softprompt.engine.label_features import LabelFeatures, embed_texts, label_features
 from softprompt.engine.loading import load, wrap
+from softprompt.engine.objectives import losses
 from softprompt.engine.packed_runner import PackedRunner
 from softprompt.engine.padded_runner import PaddedRunner
 from softprompt.engine.runner import ModelInput, ModelRunner
 from softprompt.engine.sampling import choose_next_tokens
-from softprompt.engine.scoring import losses, scores
+from softprompt.engine.scoring import scores
 from softprompt.engine.sequence import GenerationRequest, SequenceGroup
 
 __all__ = [
     "DecodeBatch",
     "GenerationRequest",
+    "LabelFeatures",
     "ModelInput",
     "ModelRunner",
     "PackedDecodeBatch",
@@ -24,6 +27,8 @@ __all__ = [
     "batches",
     "choose_next_tokens",
     "deterministic",
+    "embed_texts",
+    "label_features",
     "load",
     "losses",
     "scores",

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from softprompt.engine import loading
+from softprompt.engine.pooling import Pooling
 
 MAX_TOKENS = 256
 MAX_CHARACTERS = 16 * MAX_TOKENS
@@ -28,6 +29,7 @@ def embed(embedder: str, texts: Sequence[str]) -> np.ndarray:
         batch = tokenizer.pad({"input_ids": input_ids}, return_tensors="pt")
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             hidden_states = model(**batch)[0]  # [batch, seq, hidden]
-            total = (hidden_states * batch.attention_mask[..., None]).sum(1)  # [batch, hidden]
-        vectors[indices] = torch.nn.functional.normalize(total).numpy()
+            is_token = batch.attention_mask.bool()  # [batch, seq]
+            pooled = Pooling()(hidden_states[is_token], is_token.sum(1).numpy())  # [batch, hidden]
+        vectors[indices] = torch.nn.functional.normalize(pooled).numpy()
     return vectors

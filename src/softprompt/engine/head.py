@@ -1,7 +1,9 @@
-"""Logits for chosen hidden states and tokens, by the model's own language-modelling head."""
+"""From last hidden states to logits, by a language model's head or a sentence encoder's pooling."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,10 +11,82 @@ from transformers import PreTrainedModel
 
 from softprompt.engine.cpu.linear import is_plain_linear
 from softprompt.engine.patching import clone, override
+from softprompt.engine.pooling import Pooling
 from softprompt.errors import SoftpromptError
 
+COSINE_SCALE = 20.0
+"""A label's logit on a sentence encoder is this many times its vector's cosine with the text."""
 
-class Head:
+
+class BaseHead(ABC):
+    """What follows a backbone's layers.
+
+    Attributes:
+        features: The size of a label vector.
+        gradient_error: Why nothing can be trained, if the probe found the gradient wrong.
+    """
+
+    features: int
+    gradient_error: str | None = None
+
+    @abstractmethod
+    def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """From `[n, hidden]` to fp32 logits: `[n, vocabulary]` or, for some ids, `[n, tokens]`."""
+
+    @abstractmethod
+    def against(self, states: Tensor, vectors: Tensor) -> Tensor:
+        """`[n, vectors]`: the logits of label vectors."""
+
+    @abstractmethod
+    def features_of(self, states: Tensor) -> Tensor:
+        """`[n, features]`, whose product with a label vector is what `against` gives."""
+
+    @abstractmethod
+    def embed(self, tokens: list[int]) -> Tensor:
+        """`[tokens, features]`: these tokens' output embeddings."""
+
+    @abstractmethod
+    def require_vocabulary(self) -> None:
+        """Raise unless the backbone can score and write words."""
+
+    def require_true_gradient(self, states: Tensor) -> None:
+        """Raise if something is being trained through a backbone whose gradient is wrong."""
+        if self.gradient_error is not None and states.requires_grad:
+            raise SoftpromptError(self.gradient_error)
+
+
+class SentenceHead(BaseHead):
+    """A sentence encoder has no head. Label vectors are compared with its pooled embedding."""
+
+    def __init__(self, pooling: Pooling, hidden_size: int, vocabulary_size: int) -> None:
+        self.pooling = pooling
+        self.features = pooling(torch.ones(1, hidden_size), np.array([1])).shape[1]
+        self._vocabulary_size = vocabulary_size
+
+    def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """A state's coordinates stand in for logits, for the probe and the fingerprint to compare."""
+        if tokens is None:
+            tokens = torch.arange(self._vocabulary_size, device=states.device)
+        return states.float().index_select(-1, tokens % states.shape[-1])
+
+    def against(self, states: Tensor, vectors: Tensor) -> Tensor:
+        return linear_in_fp32(self.features_of(states), F.normalize(vectors), None)
+
+    def features_of(self, states: Tensor) -> Tensor:
+        self.require_true_gradient(states)
+        return COSINE_SCALE * F.normalize(states)
+
+    def embed(self, tokens: list[int]) -> Tensor:
+        raise SoftpromptError("A sentence encoder has no output embeddings. Embed whole texts.")
+
+    def require_vocabulary(self) -> None:
+        raise SoftpromptError(
+            "A sentence encoder has no language-modelling head, so it can't score or write words. "
+            "Give the task labels, or choose a language model such as GPT-2, T5 or BERT."
+        )
+
+
+class Head(BaseHead):
     """The whole model with its stacks of layers cut out.
 
     Whatever the model does after them (a transform, a scale, a cap, a bias) is then done by its
@@ -28,13 +102,9 @@ class Head:
         self._projection_name = next(
             name for name, module in patched_model.named_modules() if module is projection
         )
-        self.features: int = projection.in_features
-        """The size of an output embedding."""
-        self.gradient_error: str | None = None
-        """Why nothing can be trained, if the probe found the backbone's own gradient wrong."""
+        self.features = projection.in_features
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """From `[n, hidden]` to fp32 logits: `[n, vocabulary]` or, for some ids, `[n, tokens]`."""
         if tokens is None:
             return self._run(self._model, states)
         projection = self._projection()
@@ -49,14 +119,20 @@ class Head:
         return self._run(model, states)
 
     def against(self, states: Tensor, vectors: Tensor) -> Tensor:
-        """`[n, vectors]`: logits for output embeddings that aren't in the vocabulary."""
         model = self._with_projection(vectors, None)
         model._buffers = {name: buffer.new_zeros(()) for name, buffer in model._buffers.items()}
         return self._run(model, states)
 
+    def features_of(self, states: Tensor) -> Tensor:
+        # Such short vectors pick out each feature, and stay where a cap on logits is linear.
+        length = 2.0**-12
+        return self.against(states, length * torch.eye(self.features)) / length
+
+    def require_vocabulary(self) -> None:
+        pass
+
     @torch.no_grad()
     def embed(self, tokens: list[int]) -> Tensor:
-        """`[tokens, features]`: these tokens' output embeddings."""
         projection = self._projection()
         if not has_readable_rows(projection):
             raise SoftpromptError(
@@ -74,8 +150,7 @@ class Head:
         return model
 
     def _run(self, model: PreTrainedModel, states: Tensor) -> Tensor:
-        if self.gradient_error is not None and states.requires_grad:
-            raise SoftpromptError(self.gradient_error)
+        self.require_true_gradient(states)
         logits = model(inputs_embeds=states[None]).logits  # [1, n, vocabulary]
         return logits.squeeze(0).float().to(states.device)
 
@@ -88,6 +163,11 @@ def has_readable_rows(projection: nn.Module) -> bool:
 def project_in_fp32(
     projection: nn.Module, weight: Tensor, bias: Tensor | None, states: Tensor
 ) -> Tensor:
+    """Takes the place of an output layer's forward pass, with other weights."""
+    return linear_in_fp32(states, weight, bias)
+
+
+def linear_in_fp32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A few logits. They cost nothing in fp32, and bf16 would round GPT-2's to halves."""
     states = states.float()
     with torch.autocast(states.device.type, enabled=False):

@@ -16,17 +16,16 @@ from softprompt.engine import attention, quirks
 from softprompt.engine.attention import AttentionLayout, AttentionMetadata, ForwardContext
 from softprompt.engine.cpu import kernels
 from softprompt.engine.forest import Array, Forest
-from softprompt.engine.head import Head
+from softprompt.engine.head import BaseHead, Head, SentenceHead
 from softprompt.engine.packing import EncoderOutput, KeyValues, PackedBatch, PackedOutput
 from softprompt.engine.patching import with_attention
-from softprompt.engine.placement import place
-from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner
+from softprompt.engine.placement import input_indices, place, read_answers
+from softprompt.engine.pooling import pooling_of
+from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner, input_stack
 from softprompt.engine.stack import Stack
+from softprompt.engine.transfer import select
 from softprompt.tasks import Example, TokenIds
 from softprompt.tasks.example import Kind
-
-CACHE_BYTES = 4 * 2**30
-"""The room for decoding's keys and values, where the free memory can't be asked for."""
 
 
 @dataclass
@@ -44,7 +43,7 @@ class Prefill:
     key_index: dict[str, list[Array]]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _PackedStates(HiddenStates):
     token_index: Array  # [outputs]: each state's token in the packed row
     key_values: dict[str, KeyValues]
@@ -71,7 +70,8 @@ class PackedRunner(ModelRunner):
         quirks.adapt(patched_model)
         self.stacks = self._build_stacks(patched_model)
         self.embedding = self.stacks[0].embedding
-        self.head = Head(patched_model, [stack.patched_model for stack in self.stacks])
+        self.head = self._build_head(patched_model)
+        self.input_size = self.stacks[0].hidden_size
         self.sites = {}
         for stack in self.stacks:
             self.sites |= stack.sites
@@ -88,6 +88,7 @@ class PackedRunner(ModelRunner):
 
     def prefill(self, rows: Sequence[ModelInput], keep_keys: bool = True) -> Prefill:
         """Read the inputs of rows to generate for. If one token is enough, keep no keys."""
+        self.head.require_vocabulary()
         hidden = self._forward(rows, keep_keys, checkpoint=False)
         logits = self.head(hidden.states)[hidden.answer_index]
         if not keep_keys:
@@ -115,27 +116,17 @@ class PackedRunner(ModelRunner):
         return self.head(decoder(embeddings, positions.to(decoder.device), context, encoder_states))
 
     def num_tokens(self, example: Example) -> int:
-        # An answer's last token is predicted, but never read.
-        answer_tokens = sum(map(len, example.answers)) - len(example.answers)
-        input_tokens = len(example.tokens) + len(example.decoder_start_ids)
-        return input_tokens + answer_tokens - len(self.shared_tokens(example))
-
-    def num_keys(self, row: ModelInput) -> int:
-        """How many keys each layer of the decoder holds for a row after `prefill`."""
-        prompt, example = row
-        count = len(example.tokens) + len(example.decoder_start_ids)
-        for site in self.stacks[-1].sites:
-            if site in prompt.prefixes:
-                count += prompt.prefixes[site].shape[2]
+        count = -len(self.shared_tokens(example))
+        for placement in place(self.kind, example):
+            count += len(placement.encoder_ids) + len(placement.decoder_ids)
+            if placement.decoder_ids:
+                # An answer's last token is predicted, but never read.
+                count += sum(len(example.answers[index]) - 1 for index in placement.answers)
         return count
 
-    def max_cache_tokens(self) -> int:
-        """How many tokens' keys and values decoding may hold at once."""
-        # A cache is copied to grow, and a pass needs room too.
-        room = _free_cuda_bytes(self.device) // 3 if self.device.type == "cuda" else CACHE_BYTES
+    def cache_bytes_per_token(self) -> int:
         decoder = self.stacks[-1]
-        values_per_token = 2 * math.prod(decoder.sites[decoder.site])
-        return max(room // (values_per_token * decoder.embedding.weight.element_size()), 1)
+        return 2 * math.prod(decoder.sites[decoder.site]) * decoder.embedding.weight.element_size()
 
     def offset(self, prompt: Prompt) -> int:
         prefix = prompt.prefixes.get("decoder")
@@ -178,6 +169,9 @@ class PackedRunner(ModelRunner):
         self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
     ) -> _PackedStates: ...
 
+    def _build_head(self, patched_model: PreTrainedModel) -> BaseHead:
+        return Head(patched_model, [stack.patched_model for stack in self.stacks])
+
     def _new_batch(self, stack: Stack) -> PackedBatch:
         return PackedBatch(stack, self.PREFIX_SHIFTS)
 
@@ -189,7 +183,9 @@ class DecoderRunner(PackedRunner):
     PREFIX_SHIFTS = True
 
     def shared_tokens(self, example: Example) -> TokenIds:
-        return example.tokens[: example.shared_prefix_length]
+        # Only keys are cached, so the shared tokens end before the first whose state is read.
+        first_read = min(input_indices(self.kind, example), default=len(example.tokens))
+        return example.tokens[: min(example.shared_prefix_length, first_read)]
 
     def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
         return [Stack(patched_model.base_model, "decoder")]
@@ -217,13 +213,17 @@ class DecoderRunner(PackedRunner):
             else:
                 shared_nodes[key] = batch.add_prompt(prompt)
 
-        answer_nodes = []
+        answer_nodes: list[int] = []
+        input_nodes: list[int] = []
         for (_, example), (prompt, shared_ids) in zip(rows, shared, strict=True):
             [placement] = place(self.kind, example)
             parent = shared_nodes[prompt, shared_ids]
             nodes = batch.add_tokens(parent, prompt, placement.decoder_ids[len(shared_ids) :])
-            answer_nodes += _add_answers(batch.forest, nodes[-1], example.answers)
-        hidden, output = _run(batch, answer_nodes, None, keep_keys or bool(to_cache), checkpoint)
+            answers = read_answers(self.kind, example)
+            answer_nodes += _add_answers(batch.forest, nodes[-1], answers)
+            input_nodes += [nodes[index - len(shared_ids)] for index in placement.input_indices]
+        keep_keys = keep_keys or bool(to_cache)
+        hidden, output = _run(batch, answer_nodes, input_nodes, None, keep_keys, checkpoint)
 
         for prompt, shared_ids in to_cache.items():
             key_values = output.key_values["decoder"]
@@ -263,46 +263,56 @@ class EncoderDecoderRunner(PackedRunner):
     ) -> _PackedStates:
         encoder = self._new_batch(self.stacks[0])
         decoder = self._new_batch(self.stacks[1])
-        encoder_nodes: list[int] = []
-        decoder_nodes: list[int] = []  # For each of `encoder_nodes`, the branch that attends to it.
-        answer_nodes = []
+        seen_from: dict[int, int] = {}  # For an encoder's node, the branch that attends to it.
+        answer_nodes: list[int] = []
+        input_nodes: list[int] = []
         for prompt, example in rows:
             [placement] = place(self.kind, example)
+            encoder_root = encoder.add_prompt(prompt)
+            if not placement.answers:
+                nodes = encoder.add_tokens(encoder_root, prompt, placement.encoder_ids)
+                input_nodes += [nodes[index] for index in placement.input_indices]
+                continue
             decoder_root = decoder.add_prompt(prompt)
             # Only one subtree of the decoder can see an encoder's state, so rows under different
             # roots of the decoder must not share their encoding.
-            encoder_root = encoder.forest.add_branch(encoder.add_prompt(prompt), decoder_root)
+            encoder_root = encoder.forest.add_branch(encoder_root, decoder_root)
             nodes = encoder.add_tokens(encoder_root, prompt, placement.encoder_ids)
             branch = decoder.forest.add_branch(decoder_root, nodes[0])
-            encoder_nodes += nodes
-            decoder_nodes += [branch] * len(nodes)
+            seen_from |= dict.fromkeys(nodes, branch)
             last_node = decoder.forest.add_tokens(branch, placement.decoder_ids)[-1]
-            answer_nodes += _add_answers(decoder.forest, last_node, example.answers)
+            answers = read_answers(self.kind, example)
+            answer_nodes += _add_answers(decoder.forest, last_node, answers)
 
+        if not answer_nodes:
+            hidden, _ = _run(encoder, [], input_nodes, None, keep_keys, checkpoint)
+            return hidden
         encoded = encoder.run(checkpoint=checkpoint)
-        seen_from = np.empty(len(encoded.states), np.int64)  # [encoder tokens], in packed order
-        seen_from[encoded.node_start[encoder_nodes]] = decoder_nodes
-        encoder_output = EncoderOutput(encoded.states, seen_from)
-        hidden, _ = _run(decoder, answer_nodes, encoder_output, keep_keys, checkpoint)
+        token_index = encoded.node_start[list(seen_from)]  # [encoder tokens]
+        decoder_nodes = np.array(list(seen_from.values()))  # [encoder tokens]
+        packed_order = np.argsort(token_index)
+        states = select(encoded.states, token_index[packed_order])
+        encoder_output = EncoderOutput(states, decoder_nodes[packed_order])
+        hidden, _ = _run(decoder, answer_nodes, [], encoder_output, keep_keys, checkpoint)
+        hidden.input_states = encoded.states
+        hidden.input_index = encoded.node_start[input_nodes]
         return hidden
 
 
 class MaskedLMRunner(PackedRunner):
     """BERT and its kind, whose answers are read at masks."""
 
-    KIND = "masked"
-
-    def num_tokens(self, example: Example) -> int:
-        return sum(len(placement.encoder_ids) for placement in place(self.kind, example))
+    KIND: ClassVar[Kind] = "masked"
 
     def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
-        return [Stack(patched_model.base_model, "encoder")]
+        return [Stack(input_stack(patched_model, self.kind), "encoder")]
 
     def _forward(
         self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
     ) -> _PackedStates:
         batch = self._new_batch(self.stacks[0])
         answer_nodes: list[int] = []
+        input_nodes: list[int] = []
         for prompt, example in rows:
             root = batch.add_prompt(prompt)
             nodes_from_mask: dict[int, list[int]] = {}  # By the answer's index.
@@ -311,10 +321,21 @@ class MaskedLMRunner(PackedRunner):
                     root, prompt, placement.encoder_ids, placement.token_type_ids
                 )
                 nodes_from_mask |= dict.fromkeys(placement.answers, nodes[placement.mask_index :])
-            for index, answer in enumerate(example.answers):
+                input_nodes += [nodes[index] for index in placement.input_indices]
+            for index, answer in enumerate(read_answers(self.kind, example)):
                 answer_nodes += nodes_from_mask[index][: len(answer)]
-        hidden, _ = _run(batch, answer_nodes, None, keep_keys, checkpoint)
+        hidden, _ = _run(batch, answer_nodes, input_nodes, None, keep_keys, checkpoint)
         return hidden
+
+
+class SentenceEncoderRunner(MaskedLMRunner):
+    """MiniLM and its kind: an encoder with no head, whose states are pooled."""
+
+    KIND = "sentence-encoder"
+
+    def _build_head(self, patched_model: PreTrainedModel) -> BaseHead:
+        vocabulary_size = len(self.embedding.weight)
+        return SentenceHead(pooling_of(self.model), self.stacks[0].hidden_size, vocabulary_size)
 
 
 def _add_answers(forest: Forest, last_node: int, answers: Sequence[TokenIds]) -> list[int]:
@@ -329,18 +350,22 @@ def _add_answers(forest: Forest, last_node: int, answers: Sequence[TokenIds]) ->
 def _run(
     batch: PackedBatch,
     answer_nodes: list[int],
+    input_nodes: list[int],
     encoder: EncoderOutput | None,
     keep_keys: bool,
     checkpoint: bool,
 ) -> tuple[_PackedStates, PackedOutput]:
-    """Run the last stack, and read each distinct node of `answer_nodes` once."""
-    output_nodes, answer_index = np.unique(answer_nodes, return_inverse=True)
+    """Run a stack, and read each distinct node of `answer_nodes` and `input_nodes` once."""
+    wanted = np.array(answer_nodes + input_nodes, np.int64)
+    output_nodes, state_index = np.unique(wanted, return_inverse=True)
+    answer_index, input_index = np.split(state_index, [len(answer_nodes)])
     output = batch.run(output_nodes, encoder, keep_keys, checkpoint)
-    token_index = output.node_start[output_nodes]
-    return _PackedStates(output.states, answer_index, token_index, output.key_values), output
-
-
-def _free_cuda_bytes(device: torch.device) -> int:
-    """What no process holds, and what torch has reserved but isn't using."""
-    free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    hidden = _PackedStates(
+        states=output.states,
+        answer_index=answer_index,
+        input_states=output.states,
+        input_index=input_index,
+        token_index=output.node_start[output_nodes],
+        key_values=output.key_values,
+    )
+    return hidden, output

@@ -178,7 +178,7 @@ class PackedBatch:
         output_index = None
         if output_nodes is not None:
             output_index = to_device(row.node_start[output_nodes], device)  # [outputs]
-            if len(output_nodes) < MAX_OUTPUT_SHARE * len(positions):
+            if 0 < len(output_nodes) < MAX_OUTPUT_SHARE * len(positions):
                 context.output_index = output_index
 
         states = stack(

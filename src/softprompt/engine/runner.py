@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -14,15 +15,19 @@ from softprompt.encoders import Prompt
 from softprompt.engine import quirks
 from softprompt.engine.embedding import device_of
 from softprompt.engine.forest import Array
-from softprompt.engine.head import Head
+from softprompt.engine.head import BaseHead
+from softprompt.engine.placement import input_indices, read_answers
+from softprompt.engine.pooling import pooling_of
 from softprompt.engine.prefix_cache import PrefixCache
 from softprompt.engine.transfer import to_device
 from softprompt.errors import SoftpromptError
 from softprompt.tasks import Example, ModelSpec, TokenIds
-from softprompt.tasks.example import Kind
+from softprompt.tasks.example import Kind, Objective
 
 MIN_BATCH_TOKENS = 512
 WEIGHT_SAMPLES = 4
+CACHE_BYTES = 4 * 2**30
+"""The room for decoding's keys and values, where the free memory can't be asked for."""
 
 
 class _PassLimit(NamedTuple):
@@ -45,16 +50,32 @@ class ModelInput(NamedTuple):
 
 @dataclass
 class HiddenStates:
-    """The last hidden states that predict the answers' tokens.
+    """The last hidden states that the rows' scores need. A state that several need is here once.
 
     Attributes:
-        states: `[outputs, hidden]`. A state that predicts several tokens is here once.
-        answer_index: `[answer tokens]` the state that predicts each token of each answer of each
-            row, laid end to end.
+        states: `[outputs, hidden]` from the stack that answers.
+        answer_index: `[answer tokens]` the state that predicts each token of each row's
+            `read_answers`, laid end to end.
+        input_states: `[outputs, hidden]` from the stack that reads the input. Where that is the
+            stack that answers, it is the same tensor as `states`.
+        input_index: `[input tokens]` which of those is at each row's `input_indices`, end to end.
     """
 
     states: Tensor
     answer_index: Array
+    input_states: Tensor = field(default_factory=lambda: torch.empty(0, 0))
+    input_index: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def of_rows(
+        self, kind: Kind, rows: Sequence[ModelInput], row_index: Sequence[int]
+    ) -> "HiddenStates":
+        """The same for only some of the pass's rows, which `row_index` gives in rising order."""
+        is_chosen = np.isin(np.arange(len(rows)), row_index)
+        num_answer_tokens = [sum(map(len, read_answers(kind, row.example))) for row in rows]
+        num_input_tokens = [len(input_indices(kind, row.example)) for row in rows]
+        answer_index = self.answer_index[np.repeat(is_chosen, num_answer_tokens)]
+        input_index = self.input_index[np.repeat(is_chosen, num_input_tokens)]
+        return HiddenStates(self.states, answer_index, self.input_states, input_index)
 
 
 class ModelRunner(ABC):
@@ -64,15 +85,19 @@ class ModelRunner(ABC):
 
     Attributes:
         model: The user's transformers model.
-        kind: Whether it is a decoder, an encoder-decoder or a masked LM.
+        kind: Whether it is a decoder, an encoder-decoder, a masked LM or a sentence encoder.
         spec: What tasks must know of it to turn rows into token ids.
         embedding: Its input embedding layer.
         prefix_cache: The keys and values of `shared_tokens`, kept between passes.
+        description: Which runner this is, and why it was chosen.
         head: From last hidden states to logits.
+        input_size: The size of a last hidden state of the stack that reads the input.
         sites: `(layers, key heads, head size)` of each attention site that can take a prefix.
     """
 
-    head: Head
+    head: BaseHead
+    input_size: int
+    description = ""
     sites: dict[str, tuple[int, int, int]]
 
     def __init__(self, model: PreTrainedModel, kind: Kind) -> None:
@@ -96,6 +121,12 @@ class ModelRunner(ABC):
         With `checkpoint`, the backward pass recomputes activations instead of keeping them.
         """
 
+    def first_token_logits(self, rows: Sequence[ModelInput]) -> Tensor:
+        """`[rows, vocabulary]` logits of the first token that each row would generate."""
+        self.head.require_vocabulary()
+        hidden = self.forward(rows)
+        return self.head(hidden.states)[hidden.answer_index]
+
     @property
     def device(self) -> torch.device:
         return device_of(self.embedding)
@@ -115,6 +146,10 @@ class ModelRunner(ABC):
         fitting = limit.activations // self._activations_per_token
         return min(max(fitting, MIN_BATCH_TOKENS), limit.tokens)
 
+    def num_features(self, objective: Objective) -> int:
+        """The size of a label vector for rows of this objective."""
+        return self.input_size if objective in ("tags", "span") else self.head.features
+
     def embed(self, token_ids: ArrayLike) -> Tensor:
         """From `[tokens]` ids to `[tokens, width]` input embeddings."""
         return self.embedding(to_device(token_ids, self.device)).detach()
@@ -122,6 +157,28 @@ class ModelRunner(ABC):
     @abstractmethod
     def num_tokens(self, example: Example) -> int:
         """How many tokens a row adds to a pass at most, apart from `shared_tokens`."""
+
+    def num_keys(self, row: ModelInput) -> int:
+        """How many keys each layer of the decoder holds for a row that is about to generate."""
+        prompt, example = row
+        count = len(example.tokens) + len(example.decoder_start_ids)
+        for site, prefix in prompt.prefixes.items():
+            if site != "encoder":
+                count += prefix.shape[2]
+        return count
+
+    def cache_bytes_per_token(self) -> int:
+        """The size of one token's keys and values in all of the decoder's layers.
+
+        This estimate has a key and a value of the hidden size in each layer.
+        """
+        return 2 * self._activations_per_token * self.embedding.weight.element_size()
+
+    def max_cache_tokens(self) -> int:
+        """How many tokens' keys and values decoding may hold at once."""
+        # A cache is copied to grow, and a pass needs room too.
+        room = _free_cuda_bytes(self.device) // 3 if self.device.type == "cuda" else CACHE_BYTES
+        return max(room // self.cache_bytes_per_token(), 1)
 
     def shared_tokens(self, example: Example) -> TokenIds:
         """A row's first tokens, if a pass computes them once for all of its prompt's rows."""
@@ -171,7 +228,15 @@ class ModelRunner(ABC):
 
 def input_stack(model: PreTrainedModel, kind: Kind) -> PreTrainedModel:
     """The part of a model that reads a row's input."""
-    return model.get_encoder() if kind == "encoder-decoder" else model.base_model
+    # T5's encoder alone, as in sentence-T5, is a model around a stack.
+    holds_stack = isinstance(getattr(model, "encoder", None), PreTrainedModel)
+    return model.get_encoder() if kind == "encoder-decoder" or holds_stack else model.base_model
+
+
+def _free_cuda_bytes(device: torch.device) -> int:
+    """What no process holds, and what torch has reserved but isn't using."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def _has_values(weight: Tensor) -> bool:
@@ -184,8 +249,11 @@ def _model_spec(model: PreTrainedModel, kind: Kind) -> ModelSpec:
     if positions:
         positions -= quirks.first_position(input_stack(model, kind))
     decoder_start_ids = _decoder_start_ids(model) if kind == "encoder-decoder" else ()
-    has_token_types = kind == "masked" and getattr(model.config, "type_vocab_size", 0) > 1
-    return ModelSpec(kind, positions, decoder_start_ids, _eos_ids(model), has_token_types)
+    is_encoder = kind in ("masked", "sentence-encoder")
+    has_token_types = is_encoder and getattr(model.config, "type_vocab_size", 0) > 1
+    max_length = pooling_of(model).max_length if kind == "sentence-encoder" else None
+    eos_ids = _eos_ids(model)
+    return ModelSpec(kind, positions, decoder_start_ids, eos_ids, has_token_types, max_length)
 
 
 def _eos_ids(model: PreTrainedModel) -> TokenIds:
