@@ -1,5 +1,6 @@
 """Fill a template and place its special, learned and mask tokens, for one kind of backbone."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import TYPE_CHECKING
@@ -71,7 +72,7 @@ class Layout:
         self._separator = vocabulary.literal(separator)
         self._instruction = [vocabulary.literal(task.instruction)] if task.instruction else []
         self.demonstrations = [
-            show(pieces, task.fields(row), task.answers.answer_text(row), vocabulary.literal)
+            self._show(pieces, task.fields(row), task.answers.answer_text(row))
             for row in task.demonstrations
         ]
         """The text of each of the task's demonstrations."""
@@ -107,7 +108,8 @@ class Layout:
 
     def fill(self, fields: Mapping[str, str], demonstrations: Sequence[str] = ()) -> str:
         """A row's whole input as text: the instruction, demonstrations and filled template."""
-        row = "".join(p if isinstance(p, str) else fields[p.column] for p in self._pieces)
+        escape = self.chat.escape
+        row = "".join(p if isinstance(p, str) else escape(fields[p.column]) for p in self._pieces)
         parts = [row, *demonstrations] if self._row_first else [*demonstrations, row]
         return self.chat.wrap(self._separator.join([*self._instruction, *parts]))
 
@@ -129,21 +131,23 @@ class Layout:
             added_before = len(tokens) - len(ids) - len(self.tail)
             yield tokens, [(0, 0)] * added_before + [*text_offsets] + [(0, 0)] * len(self.tail)
 
-    def locate(self, fields: Mapping[str, str], text: str, column: str) -> int:
-        """Where in `text`, which is `fill(fields)`, the last use of a field's text begins."""
-        value = fields[column]
-        marker = self.vocabulary.marker
-        before, _, after = self.fill({**fields, column: marker}).rpartition(marker)
-        start = len(before.replace(marker, value))
-        if len(text) == start + len(value) + len(after):
-            return start
-        # A chat template has stripped the space around the user's message.
-        content = value.strip()
-        leading_space = len(value) - len(value.lstrip())
-        message_end = len(text) - len(self.chat.after_user)
-        following = after.removesuffix(self.chat.after_user)
-        content_end = len(text[: message_end - len(following)].rstrip())
-        return content_end - len(content) - leading_space
+    def offsets_in_field(self, fields: Mapping[str, str], offsets: Offsets, column: str) -> Offsets:
+        """From offsets into `fill(fields)` to offsets into one field's text, at its last use."""
+        original = fields[column]
+        escaped = self.chat.escape(original)
+        origin = self._locate(fields, column, escaped)
+        shifted = [(start - origin, end - origin) for start, end in offsets]
+        if escaped == original:
+            return shifted
+        inserted: list[int] = []  # The characters of `escaped` that the row doesn't have.
+        for index, character in enumerate(escaped):
+            original_index = index - len(inserted)
+            if original[original_index : original_index + 1] != character:
+                inserted.append(index)
+        return [
+            (start - bisect_left(inserted, start), end - bisect_left(inserted, end))
+            for start, end in shifted
+        ]
 
     def answer_context(self, text: str) -> AnswerContext:
         """How the answer joins a text from `fill`."""
@@ -171,6 +175,20 @@ class Layout:
             answer_prefix=self.answer_context(text).prefix,
             text_end=len(tokens) - ending_length,
         )
+
+    def _show(self, pieces: Sequence[Piece], fields: Mapping[str, str], answer: str) -> str:
+        escaped = {column: self.chat.escape(text) for column, text in fields.items()}
+        return show(pieces, escaped, self.chat.escape(answer), self.vocabulary.literal)
+
+    def _locate(self, fields: Mapping[str, str], column: str, value: str) -> int:
+        """Where in `fill(fields)` the last use of a field, whose text is `value`, begins."""
+        marker = self.vocabulary.marker
+        marked = self.fill({**fields, column: marker})
+        origin = len(marked.rpartition(marker)[0].replace(marker, value))
+        opens_message = marked.startswith(marker, len(self.chat.before_user))
+        if self.chat.trims_user and opens_message:
+            origin -= len(value) - len(value.lstrip())
+        return origin
 
     def _decoder_start_ids(self, tokens: TokenIds) -> TokenIds:
         """What an encoder-decoder's decoder reads before it answers."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from softprompt.metrics import MetricFunction
 from softprompt.tasks.encoded_row import EncodedRow
-from softprompt.tasks.example import Example
+from softprompt.tasks.example import Example, Objective
 from softprompt.tasks.rows import Row, as_text
 
 if TYPE_CHECKING:
@@ -29,9 +29,11 @@ class Answers(ABC):
     """Whether a prediction is decoded token by token."""
     needs_label_vectors: ClassVar[bool] = False
     """Whether the kind is scored with label vectors and a bias, whatever the backbone or method."""
-    default_metrics: ClassVar[tuple[MetricFunction, ...]]
+    objective: ClassVar[Objective] = "answers"
+    """Which scores its examples get, and so what its label vectors are compared with."""
+    default_metrics: tuple[MetricFunction, ...]
     """What `evaluate` reports, the main one first."""
-    other_metrics: ClassVar[tuple[MetricFunction, ...]] = ()
+    other_metrics: tuple[MetricFunction, ...] = ()
     """What can also be asked for by name."""
     extract: str | None = None
     """The column in which the answer is found, if it is read off that column's tokens."""

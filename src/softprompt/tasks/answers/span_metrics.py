@@ -1,13 +1,13 @@
 """Scores over whole spans. For tags they are seqeval's micro averages, in its default mode."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 OUTSIDE = "O"
 """The tag of a word that is in no span."""
 _PREFIXES = {"B-": "B", "I-": "I", "E-": "E", "L-": "E", "S-": "S", "U-": "S"}
 
-Answer = Sequence[str] | Sequence[Mapping[str, object]]
+Answer = Sequence[str] | Sequence[Mapping[str, Any]]
 """A tag for each word, or spans as dicts with `start`, `end` and `label`."""
 
 
@@ -43,11 +43,13 @@ def spans_from_tags(tags: Sequence[str]) -> list[Span]:
     return spans
 
 
-def span_set(answer: Answer) -> set[tuple[object, object, str]]:
-    """A row's answer, in either form, as a set of `(start, end, label)`."""
-    tags = [item for item in answer if isinstance(item, str)]
-    dicts = [item for item in answer if isinstance(item, Mapping)]
-    return {*spans_from_tags(tags), *((d["start"], d["end"], str(d["label"])) for d in dicts)}
+def span_set(answer: Answer) -> set[Span]:
+    """The spans of a row's answer, which may be in either form."""
+    spans = set(spans_from_tags([item for item in answer if isinstance(item, str)]))
+    for item in answer:
+        if isinstance(item, Mapping):
+            spans.add(Span(item["start"], item["end"], str(item["label"])))
+    return spans
 
 
 def f1(predictions: Sequence[Answer], references: Sequence[Answer]) -> float:
