@@ -15,6 +15,7 @@ from softprompt.encoders.base import Temperature
 from softprompt.encoders.label_vectors import LabelHead
 from softprompt.engine import ModelRunner
 from softprompt.engine.embedder import embed
+from softprompt.engine.label_words import independent_bias, num_features, word_vectors
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks import Renderer, Task, Vocabulary
 from softprompt.tasks.answers.scored import MIN_TEMPERATURE
@@ -74,6 +75,8 @@ class BoundTask:
             prompt.before_bos,
             embed=partial(embed, task.embedder),
         )
+        if task.multi_label:
+            self._start_bias(prompt, runner)
         if encoder is not None:
             encoder.built = True
 
@@ -136,6 +139,18 @@ class BoundTask:
             return run, scores
         return {}, {}
 
+    @torch.no_grad()
+    def _start_bias(self, prompt: Prompt, runner: ModelRunner) -> None:
+        """Labels that are decided one by one need a bias even before anything is learned."""
+        if self.encoder is None:
+            bias = independent_bias(prompt, self.renderer, runner)
+            self._hard_prompt = replace(prompt, label_bias=bias)
+            return
+        head = self.encoder.label_head
+        if not self.encoder.built and head is not None and head.bias is not None:
+            is_new = ~torch.tensor(head.is_learned, device=runner.device)  # [labels]
+            head.bias[is_new] = independent_bias(prompt, self.renderer, runner)[is_new]
+
     def _prompt_of(self, encoder: PromptEncoder) -> Prompt:
         tensors = [*encoder.parameters(), *encoder.buffers()]
         if any(tensor.requires_grad for tensor in tensors):
@@ -187,7 +202,8 @@ def _build(encoder: PromptEncoder, task: Task, runner: ModelRunner, vocabulary: 
     is_learned = [name in learned for name in names]
     if not names or not (is_needed or any(is_learned) or encoder.wants_label_vectors(setting)):
         return
-    vectors, bias = _vectors_from_words(task, runner, vocabulary)
+    vectors = word_vectors(task, runner, vocabulary)
+    bias = torch.zeros(len(names))
     for index, name in enumerate(names):
         if name in learned:
             vectors[index], learned_bias = learned[name]
@@ -204,19 +220,7 @@ def _hard_prompt(task: Task, runner: ModelRunner, vocabulary: Vocabulary) -> Pro
             "A hard prompt can't give this kind of answer, which has to be learned. Add the task "
             "with an encoder, such as sp.PrefixTuning(), and train it."
         )
-    vectors, bias = _vectors_from_words(task, runner, vocabulary)
-    return Prompt(label_vectors=vectors.to(runner.device), label_bias=bias.to(runner.device))
-
-
-@torch.no_grad()
-def _vectors_from_words(
-    task: Task, runner: ModelRunner, vocabulary: Vocabulary
-) -> tuple[Tensor, Tensor]:
-    """`[labels, features]` vectors that stand for the labels' words, and a `[labels]` bias."""
-    words = list(task.answers.label_vector_words().values())
-    token_ids = vocabulary.encode_answers(words)
-    vectors = torch.stack([runner.head.embed(list(ids)).float().mean(0) for ids in token_ids])
-    return vectors.cpu(), torch.zeros(len(words))
+    return Prompt(label_vectors=word_vectors(task, runner, vocabulary).to(runner.device))
 
 
 def _tensor_version(tensor: Tensor) -> Hashable:
@@ -295,7 +299,7 @@ def check_shapes(
     num_vectors = len(task.answers.label_vector_words())
     expected_shapes: dict[str, list[int | str]] = {
         "embeddings": ["length", runner.width],
-        "label_vectors": [num_vectors, runner.head.features],
+        "label_vectors": [num_vectors, num_features(task, runner)],
         "label_bias": [num_vectors],
     }
     for site, (layers, heads, head_size) in runner.sites.items():

@@ -10,6 +10,10 @@ from softprompt.errors import SoftpromptError, require_count
 from softprompt.tasks.verbalizer import MANY_LABELS
 
 DEFAULT_LENGTH = 32
+SENTENCE_ENCODER_LENGTH = 16
+SENTENCE_ENCODER_SHRINK = 0.1
+"""Keys near zero draw little attention, and values near zero add little. So an untrained prefix
+leaves a sentence's embedding nearly as it was."""
 
 
 class PrefixTuning(PromptEncoder):
@@ -53,7 +57,12 @@ class PrefixTuning(PromptEncoder):
             self.learning_rate = 0.002
 
     def build(self, setting: Setting) -> None:
-        self.choose_length(setting, DEFAULT_LENGTH)
+        if setting.kind == "sentence-encoder":
+            self.choose_length(setting, SENTENCE_ENCODER_LENGTH)
+            shrink = SENTENCE_ENCODER_SHRINK
+        else:
+            self.choose_length(setting, DEFAULT_LENGTH)
+            shrink = 1.0
         self.sites = nn.ModuleDict()
         starts = setting.activations(self.init(setting, self.length))
         if self.decoder_only:
@@ -64,9 +73,9 @@ class PrefixTuning(PromptEncoder):
             if self.mlp:
                 network_input = torch.randn(self.length, self.hidden)
                 network = _MLP(self.hidden, *setting.sites[site])
-                self.sites[site] = Reparameterized(start, network_input, network)
+                self.sites[site] = Reparameterized(start, network_input, network, shrink)
             else:
-                self.sites[site] = Reparameterized(start)
+                self.sites[site] = Reparameterized(start, shrink=shrink)
 
     def wants_label_vectors(self, setting: Setting) -> bool:
         if self.label_vectors is None:

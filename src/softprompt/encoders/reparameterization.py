@@ -17,13 +17,14 @@ class Reparameterized(nn.Module):
         start: `[rows, width]` vectors, or a `[layers, 2, length, heads, head_size]` prefix.
         network_input: The first value of `delta`, if there is a network.
         network: A module that maps `network_input` to a tensor of the shape of `start`.
+        shrink: Begin at this share of `start`, with steps that are as large as ever.
     """
 
     origin: Tensor
     scale: Tensor
 
     def __init__(
-        self, start: Tensor, network_input: Tensor | None = None, network: nn.Module | None = None
+        self, start: Tensor, network_input: Tensor | None = None, network: nn.Module | None = None, shrink: float = 1.0
     ) -> None:
         super().__init__()
         # Vectors have one scale. A prefix has one for each layer's keys and one for its values.
@@ -35,7 +36,7 @@ class Reparameterized(nn.Module):
         self.delta = nn.Parameter(network_input)
         self.network = nn.Identity() if network is None else network
         with torch.no_grad():
-            self.register_buffer("origin", start - self.scale * self.network(self.delta))
+            self.register_buffer("origin", shrink * start - self.scale * self.network(self.delta))
 
     def forward(self) -> Tensor:
         return torch.addcmul(self.origin, self.scale, self.network(self.delta))

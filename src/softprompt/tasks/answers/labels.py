@@ -1,5 +1,6 @@
 """An answer that is one of the task's labels."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,18 @@ class LabelIndex:
             if len(matches) == 1:
                 return matches[0]
         return None
+
+    def unknown(self, cells: Iterable[object]) -> list[Label]:
+        """The cells that could be labels' names, but are none of these."""
+        names: list[Label] = []
+        for cell in cells:
+            if self.find(cell) is not None:
+                continue
+            if isinstance(cell, str) and cell.strip():
+                names.append(str(cell).strip())
+            elif isinstance(cell, int | float) and math.isfinite(cell):
+                names.append(cell)
+        return names
 
 
 class Labels(Scored):
@@ -64,6 +77,9 @@ class Labels(Scored):
             "labels={0: 'bad', 1: 'good'} or --labels 0=bad 1=good."
         )
 
+    def unknown_labels(self, row: Row) -> list[Label]:
+        return self._index.unknown([get_cell(row, self.target)])
+
     def to_evaluate_format(
         self, predictions: Sequence[object], references: Sequence[object]
     ) -> tuple[Sequence[object], Sequence[object]]:
@@ -93,8 +109,9 @@ def parse_labels(labels: object, at_least: int = 2) -> dict[Label, tuple[str, ..
             )
         label_words[name] = _parse_synonyms(name, words)
     if len(label_words) < at_least:
+        needed = "a label" if at_least == 1 else "two labels"
         raise SoftpromptError(
-            f"Classifying needs at least two labels, but found {format_list(label_words)}. "
+            f"This task needs at least {needed}, but found {format_list(label_words)}. "
             "To generate text, leave labels out."
         )
     return label_words

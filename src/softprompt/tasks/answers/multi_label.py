@@ -121,6 +121,17 @@ class MultiLabel(Scored):
             )
         return True
 
+    def unknown_labels(self, row: Row) -> list[Label]:
+        if self.has_label_columns(row):
+            return []  # A further column may be anything.
+        cell = parse_nested(get_cell(row, self.target))
+        items = list(cell) if isinstance(cell, Mapping) else self.split(cell)
+        if all(normalize_label(item) in _FLAGS for item in items):
+            return []  # A 0/1 vector names no labels.
+        # What may be several labels in one cell is left for `reference` to refuse.
+        unknown = self._index.unknown(items)
+        return [label for label in unknown if not _COMMON_SEPARATOR.search(str(label))]
+
     def reference(self, row: Row) -> list[Label]:
         pairs = zip(self.labels, self.target_probs(row), strict=True)
         return [label for label, prob in pairs if prob >= 0.5]

@@ -108,6 +108,10 @@ class Scored(Answers):
     def demonstration_cells(self, row: Row) -> dict[str, object]:
         return {self.target: self.reference(row)}
 
+    def unknown_labels(self, row: Row) -> list[Label]:
+        """The labels in a row's answer that the task doesn't have, but could be given."""
+        return []
+
     def check_input(self, row: Row) -> None:
         self.candidates(row)
 
