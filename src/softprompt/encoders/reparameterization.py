@@ -24,7 +24,11 @@ class Reparameterized(nn.Module):
     scale: Tensor
 
     def __init__(
-        self, start: Tensor, network_input: Tensor | None = None, network: nn.Module | None = None, shrink: float = 1.0
+        self,
+        start: Tensor,
+        network_input: Tensor | None = None,
+        network: nn.Module | None = None,
+        shrink: float = 1.0,
     ) -> None:
         super().__init__()
         # Vectors have one scale. A prefix has one for each layer's keys and one for its values.

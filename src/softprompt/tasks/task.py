@@ -20,6 +20,7 @@ from softprompt.tasks.answers import (
     Text,
     parse_labels,
 )
+from softprompt.tasks.answers.extraction import make_extraction
 from softprompt.tasks.chat import parse_chat_date, parse_chat_options
 from softprompt.tasks.generation import GenerationOptions
 from softprompt.tasks.rows import Row, as_unicode, get_cell, map_rows, normalize_name
@@ -28,6 +29,7 @@ from softprompt.tasks.versions import CURRENT_VERSION, RULES
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 LONG_TEXTS = ("keep_start", "keep_end", "windows")
+TAG_SCHEMES = ("bio", "plain")
 MAX_DRAWS = 64
 MAX_OPTION_CHARACTERS = 10**6
 MAX_DEMONSTRATION_CHARACTERS = 2**25
@@ -51,6 +53,9 @@ class Task:
         label_separator: What stands between several labels in a cell of text, such as `";"`.
         threshold: Predict None where the likeliest answer has a lower probability than this. With
             `multi_label`, it is the probability from which a label is given, and by default 0.5.
+        extract: The column in which the answer is found. With labels, the answer is labelled spans
+            of it, or a tag for each word if it holds a list of words. With none, it is one piece.
+        tag_scheme: `"bio"` for tags such as `B-city`, or `"plain"` for one label on each word.
         long_texts: What is read of a row that doesn't fit: `"keep_start"`, `"keep_end"`, or
             `"windows"`, which scores overlapping windows. `extract` always uses windows.
         instruction: Text that comes before any demonstrations and the filled template.
@@ -86,6 +91,8 @@ class Task:
         multi_label: bool = False,
         label_separator: str | None = None,
         threshold: float | None = None,
+        extract: str | None = None,
+        tag_scheme: str = "bio",
         long_texts: str = "keep_start",
         instruction: str | None = None,
         demonstrations: Iterable[Row] = (),
@@ -103,7 +110,7 @@ class Task:
         rendering_version: int = CURRENT_VERSION,
     ) -> None:
         _require_type(str, template=template, embedder=embedder, separator=separator)
-        _require_type(str | None, target=target, instruction=instruction)
+        _require_type(str | None, target=target, instruction=instruction, extract=extract)
         _require_type(
             str | None, system=system, chat_date=chat_date, label_separator=label_separator
         )
@@ -123,11 +130,13 @@ class Task:
         self.separator = separator
         self.max_length = None if max_length is None else require_count("max_length", max_length)
 
-        min_labels = 1 if multi_label else 2
+        min_labels = 1 if multi_label or extract is not None else 2
         self.verbalizer = {} if labels is None else parse_labels(labels, min_labels)
         self.labels = list(self.verbalizer)
         self.choices = choices if isinstance(choices, str | None) else list(choices)
-        self.target = target or ("label" if self.labels or choices else "target")
+        self.extract = extract
+        self.tag_scheme = _require_choice("tag_scheme", tag_scheme, TAG_SCHEMES)
+        self.target = target or self._default_target()
         self.normalize = normalize
         self.regression = regression
         self.multi_label = multi_label
@@ -136,6 +145,9 @@ class Task:
         self.long_texts = _require_choice("long_texts", long_texts, LONG_TEXTS)
         self.calibrate = calibrate
         self.generation = GenerationOptions.check(generation or {})
+        demonstration_rows = _as_list(demonstrations)
+        if extract is not None:
+            self._check_extraction(demonstration_rows)
         self.answers = self._make_answers()
 
         self.chat = chat
@@ -145,7 +157,7 @@ class Task:
             chat_date = datetime.date.today().isoformat()
         self.chat_date = parse_chat_date(chat_date) if chat and chat_date is not None else None
 
-        self.demonstrations = self._read_demonstrations(demonstrations)
+        self.demonstrations = self._read_demonstrations(demonstration_rows)
         self.nearest = None if nearest is None else require_count("nearest", nearest)
         self.draws = None if draws is None else require_count("draws", draws, 1, MAX_DRAWS)
         self.embedder = embedder
@@ -261,8 +273,15 @@ class Task:
         """Return a row that the task can answer, with `text` in each field."""
         return {**dict.fromkeys(self.columns, text), **self.answers.sample_cells()}
 
+    def _default_target(self) -> str:
+        if self.extract is not None:
+            return "spans" if self.labels else "answers"
+        return "label" if self.labels or self.choices else "target"
+
     def _make_answers(self) -> Answers:
         """The one place where the options decide the kind of answer."""
+        if self.extract is not None:
+            return make_extraction(self.target, self.extract, self.verbalizer, self.tag_scheme)
         if self.multi_label:
             if not self.labels or self.choices is not None or self.regression:
                 raise SoftpromptError("multi_label= needs labels, and no choices= or regression=.")
@@ -279,14 +298,7 @@ class Task:
             return Labels(self.target, self.verbalizer, self.threshold)
         return Text(self.target, self.rules.strip_answer)
 
-    def _read_demonstrations(self, rows: Iterable[Row]) -> list[dict[str, Any]]:
-        is_data_frame = hasattr(rows, "iloc")
-        if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable) or is_data_frame:
-            raise SoftpromptError(
-                f"demonstrations must be a list of dicts, but is {short_repr(rows)}. "
-                "sp.recipes.draw(task, data, count) takes them from any data."
-            )
-        rows = list(rows)
+    def _read_demonstrations(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
         locations = (f"Demonstration {index + 1}" for index in range(len(rows)))
         return map_rows(self._read_demonstration, rows, locations)
 
@@ -295,6 +307,26 @@ class Task:
         if not isinstance(row, Mapping):
             raise SoftpromptError(f"expected a dict with its answer, but found {short_repr(row)}.")
         return {**self.fields(row), **self.answers.demonstration_cells(row)}
+
+    def _check_extraction(self, demonstrations: Sequence[Row]) -> None:
+        if self.extract not in self.columns:
+            raise SoftpromptError(
+                f"extract must name one of the template's fields, {format_list(self.columns)}, "
+                f"but is {short_repr(self.extract)}."
+            )
+        is_given = {
+            "choices": self.choices is not None,
+            "regression": self.regression,
+            "multi_label": self.multi_label,
+            "threshold": self.threshold is not None,
+            "calibrate": self.calibrate,
+            "demonstrations": bool(demonstrations),
+            "generation": bool(self.generation),
+            "long_texts": self.long_texts == "keep_end",
+        }
+        conflicts = [name for name, given in is_given.items() if given]
+        if conflicts:
+            raise SoftpromptError(f"A task with extract= takes no {format_list(conflicts)}.")
 
     def _check_options(self) -> None:
         if not self.columns:
@@ -324,6 +356,8 @@ class Task:
             raise SoftpromptError(
                 "long_texts='windows' combines scores, so give labels or choices."
             )
+        if self.tag_scheme != "bio" and self.extract is None:
+            raise SoftpromptError("tag_scheme= is for tags on words, so pass extract= too.")
         if self.multi_label and (self.calibrate or self.draws):
             raise SoftpromptError("calibrate= and draws= are for one label a row, not multi_label.")
 
@@ -346,6 +380,17 @@ class Task:
                 f"A prompt file holds at most {MAX_SAVED_BYTES:,} bytes of a task's text, but this "
                 f"task has {size:,}. Give fewer demonstrations."
             )
+
+
+def _as_list(demonstrations: Iterable[Row]) -> list[Row]:
+    is_data_frame = hasattr(demonstrations, "iloc")
+    is_one_row = isinstance(demonstrations, str | Mapping)
+    if is_one_row or is_data_frame or not isinstance(demonstrations, Iterable):
+        raise SoftpromptError(
+            f"demonstrations must be a list of dicts, but is {short_repr(demonstrations)}. "
+            "sp.recipes.draw(task, data, count) takes them from any data."
+        )
+    return list(demonstrations)
 
 
 def _parse_threshold(threshold: object) -> float | None:
