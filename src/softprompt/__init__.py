@@ -11,6 +11,7 @@ __all__ = [
     "PTuning",
     "PrefixTuning",
     "Prompt",
+    "PromptClassifier",
     "PromptEncoder",
     "PromptModel",
     "PromptTuning",
@@ -29,6 +30,7 @@ _MODULE_OF = {
     "PTuning": "encoders",
     "PrefixTuning": "encoders",
     "Prompt": "encoders",
+    "PromptClassifier": "classifier",
     "PromptEncoder": "encoders",
     "PromptModel": "model",
     "PromptTuning": "encoders",
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 
     # It is left out of `__all__`, since it needs the `serve` extra.
     from softprompt import serve as serve
+    from softprompt.classifier import PromptClassifier
     from softprompt.data.data_file import DataFile
     from softprompt.encoders import (
         PrefixTuning,

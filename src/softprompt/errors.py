@@ -53,6 +53,13 @@ def short_repr(value: object, max_length: int = 80) -> str:
     return text if len(text) <= max_length else text[:max_length] + "..."
 
 
+def one_line(text: str, max_length: int = 80) -> str:
+    """A user's text as one short line, with escapes for whatever a terminal would act on."""
+    if len(text) > max_length:
+        text = text[: max_length - 1] + "…"
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def first_line(error: BaseException) -> str:
     """The first line of an error's message or, if it has none, the name of its class."""
     lines = str(error).strip().splitlines()

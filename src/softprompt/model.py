@@ -1,10 +1,12 @@
 """`PromptModel`: one frozen backbone and any number of tasks."""
 
+import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from softprompt import engine, inference
+from softprompt.batch import Batch, Output
 from softprompt.bound_task import ENCODER_LOCK, BoundTask
 from softprompt.data.records import row_locations
 from softprompt.data.sources import Data, read_labelled_rows, read_rows
@@ -24,36 +27,17 @@ from softprompt.files.fingerprint import identify
 from softprompt.files.identity import Identity
 from softprompt.files.prompt_file import PromptFile
 from softprompt.metrics import Metric, choose, measure
+from softprompt.report import Report, make_report, summary
 from softprompt.tasks import Example, Label, Task, TokenIds, TruncationStats, Vocabulary
 from softprompt.tasks.example import Kind
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.task import EMBEDDER
 
+T = TypeVar("T")
 TaskNames = str | Iterable[str] | None
 """One task's name, or a name for each row. It may be None while the model has a single task."""
 Option = float | bool | str | Sequence[str] | None
 """The value of an option for generating, such as `max_new_tokens` or `stop_strings`."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Rows as token ids, each with its task's name. It needs no moving to a device."""
-
-    tasks: Sequence[str]
-    examples: Sequence[Example]
-
-    def __len__(self) -> int:
-        return len(self.examples)
-
-
-@dataclass(frozen=True)
-class Output:
-    """What `PromptModel.forward` returns."""
-
-    loss: Tensor
-    """The mean of `losses`."""
-    losses: Tensor
-    """One per row."""
 
 
 class PromptModel(nn.Module):
@@ -77,6 +61,16 @@ class PromptModel(nn.Module):
         self.vocabulary = Vocabulary(self.tokenizer)
         self.prompts = nn.ModuleDict()
         self._bound_tasks: dict[str, BoundTask] = {}
+        self.register_state_dict_post_hook(_leave_out_backbone)
+        self.register_load_state_dict_pre_hook(_fill_in_backbone)
+
+    def __repr__(self) -> str:
+        bound_tasks = self._bound_tasks
+        files = [
+            sharing.to_prompt_file(name, bound_task, self.runner, self.identity)
+            for name, bound_task in islice(bound_tasks.items(), summary.MAX_TASKS)
+        ]
+        return summary.describe_model(self.runner, files, len(bound_tasks))
 
     @classmethod
     def from_pretrained(
@@ -127,6 +121,13 @@ class PromptModel(nn.Module):
             self.training = mode
             self.prompts.train(mode)
         return self
+
+    def without_tasks(self) -> Self:
+        """Return a new model that shares this one's backbone, and has no tasks."""
+        model = copy.copy(self)
+        model._modules = {**self._modules, "prompts": nn.ModuleDict()}
+        model._bound_tasks = {}
+        return model
 
     def add_task(
         self, name: str, task: Task, encoder: PromptEncoder | None = None, *, replace: bool = False
@@ -280,6 +281,24 @@ class PromptModel(nn.Module):
         requests = self._prediction_requests(rows, task, options)
         return inference.run(self.runner, requests, inference.RequestOutput.to_dict)
 
+    def predict_all(
+        self, rows: Data, tasks: str | Iterable[str] | None = None, **options: Option
+    ) -> list[dict[str, Any]]:
+        """Ask several tasks of every row, and return a `{task: prediction}` for each row.
+
+        Args:
+            rows: Rows that have the fields of all those tasks.
+            tasks: The tasks' names. By default, all of the model's tasks.
+            **options: Override the options of the tasks that generate.
+        """
+        return self._ask_all(rows, tasks, options, lambda output: output.prediction)
+
+    def answer_all(
+        self, rows: Data, tasks: str | Iterable[str] | None = None, **options: Option
+    ) -> list[dict[str, dict[str, Any]]]:
+        """Do as `predict_all` does, but give each task's answer in the form of `answer`."""
+        return self._ask_all(rows, tasks, options, inference.RequestOutput.to_dict)
+
     def predict_proba(self, rows: Data, task: TaskNames = None) -> list[dict[Label, float]]:
         """Return, for each row, a dict from each of its task's labels to its probability."""
         stats = TruncationStats()
@@ -319,11 +338,27 @@ class PromptModel(nn.Module):
         name = self._task_name(task)
         definition = self.get_task(name)
         chosen = choose(definition, metrics)
-        rows = read_labelled_rows(data, definition)
-        if not rows:
-            raise SoftpromptError("There are no rows to evaluate on.")
-        references = map_rows(definition.answers.reference, rows, row_locations(rows))
+        rows, references = _read_with_references(data, definition)
         return measure(chosen, self.predict(rows, name, **options), references)
+
+    def report(
+        self, data: Data, task: str | None = None, metrics: Metric | None = None, **options: Option
+    ) -> Report:
+        """Show how good a task's answers are, and where they go wrong.
+
+        The arguments are those of `evaluate`.
+
+        Returns:
+            The metrics, each label's precision and recall, the confusion matrix, the worst errors
+            and accuracy against coverage. Print it, or call its `plot` or `to_dict`.
+        """
+        name = self._task_name(task)
+        definition = self.get_task(name)
+        chosen = choose(definition, metrics)
+        rows, references = _read_with_references(data, definition)
+        requests = self._prediction_requests(rows, name, options)
+        outputs = inference.run(self.runner, requests, lambda output: output)
+        return make_report(name, definition, chosen, rows, references, outputs)
 
     def inputs(
         self, rows: Data, task: TaskNames = None, **options: Option
@@ -351,32 +386,36 @@ class PromptModel(nn.Module):
         """Tokenise rows that hold their answers, and return a batch for `forward`."""
         stats = TruncationStats()
 
-        def encode(bound_task: BoundTask, rows: list[Row], locations: list[str]) -> list[Example]:
-            return bound_task.renderer.encode_for_training(rows, locations, stats)
+        def encode(
+            bound_task: BoundTask, rows: list[Row], locations: list[str]
+        ) -> list[tuple[Example, ...]]:
+            return bound_task.renderer.training_examples(rows, locations, stats)
 
         rows, names = self._read_with_names(rows, task)
         examples = inference.map_by_task(rows, self._bind(names), encode)
         stats.warn()
         return Batch(names, examples)
 
-    def forward(self, batch: Batch, *, gradient_checkpointing: bool = False) -> Output:
+    def forward(
+        self, batch: Batch, *, gradient_checkpointing: bool = False, return_loss: bool = True
+    ) -> Output:
         """Return a batch's mean `loss`, and each row's in `losses`.
 
         Args:
             batch: What `collate` returned.
             gradient_checkpointing: Save memory by running each layer again in the backward pass.
+            return_loss: It has no effect, but tells transformers' `Trainer` that there is a loss.
         """
         if not isinstance(batch, Batch) or not batch:
             raise SoftpromptError(
                 f"Expected rows from model.collate(...), but found {short_repr(batch)}."
             )
         prompts = {name: self.bound_task(name).prompt() for name in dict.fromkeys(batch.tasks)}
-        inputs = [
-            engine.ModelInput(prompts[name], example)
-            for name, example in zip(batch.tasks, batch.examples, strict=True)
-        ]
+        inputs = []
+        for name, examples in zip(batch.tasks, batch.rows, strict=True):
+            inputs += [engine.ModelInput(prompts[name], example) for example in examples]
         scores = engine.scores(self.runner, inputs, checkpoint=gradient_checkpointing)
-        losses = engine.losses(inputs, scores)
+        losses = batch.row_means(engine.losses(inputs, scores))
         return Output(losses.mean(), losses)
 
     def _check_unused(self, name: str, encoder: PromptEncoder | None, replace: bool) -> None:
@@ -398,6 +437,39 @@ class PromptModel(nn.Module):
             if bound_task.encoder is not None
         }
         self._bound_tasks = bound_tasks
+
+    def _ask_all(
+        self,
+        data: Data,
+        tasks: str | Iterable[str] | None,
+        options: Mapping[str, Option],
+        keep: Callable[[inference.RequestOutput], T],
+    ) -> list[dict[str, T]]:
+        if tasks is None:
+            bound_tasks = self._bound_tasks
+        else:
+            names = tasks if isinstance(tasks, Iterable) and not isinstance(tasks, str) else [tasks]
+            bound_tasks = {name: self.bound_task(name) for name in names}
+        if not bound_tasks:
+            raise SoftpromptError(
+                f"There is no task to ask. The model has: {format_list(self.tasks)}."
+            )
+        columns = {column for bound in bound_tasks.values() for column in bound.task.columns}
+        rows = read_rows(data, list(columns))
+
+        stats = TruncationStats()
+        requests_by_task = []
+        for name, bound_task in bound_tasks.items():
+            with error_context(f"Can't ask {name!r}"):
+                row_tasks = [bound_task] * len(rows)
+                requests_by_task.append(
+                    inference.prediction_requests(rows, row_tasks, stats, options)
+                )
+        stats.warn()
+        # A row's requests are neighbours, so tasks that read its text alike can share that work.
+        requests = list(chain.from_iterable(zip(*requests_by_task, strict=True)))
+        answers = iter(inference.run(self.runner, requests, keep))
+        return [{name: next(answers) for name in bound_tasks} for _ in rows]
 
     def _prediction_requests(
         self, data: Data, task: TaskNames, options: Mapping[str, Option]
@@ -457,6 +529,29 @@ class PromptModel(nn.Module):
 def embed_sentences(texts: Sequence[str], embedder: str = EMBEDDER) -> np.ndarray:
     """Return a unit vector for each text, as `[texts, width]`, from the named sentence encoder."""
     return embed(embedder, texts)
+
+
+def _read_with_references(data: Data, task: Task) -> tuple[list[Row], list[object]]:
+    rows = read_labelled_rows(data, task)
+    if not rows:
+        raise SoftpromptError("There are no rows to evaluate on.")
+    return rows, map_rows(task.answers.reference, rows, row_locations(rows))
+
+
+def _leave_out_backbone(
+    model: nn.Module, state_dict: dict[str, Tensor], prefix: str, _metadata: object
+) -> None:
+    """The backbone never changes, so a checkpoint of the model needs only its prompts."""
+    for key in [key for key in state_dict if key.startswith(f"{prefix}backbone.")]:
+        del state_dict[key]
+
+
+def _fill_in_backbone(
+    model: PromptModel, state_dict: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    """Loading asks for every weight, so the backbone is offered those that it has."""
+    for key, tensor in model.backbone.state_dict(prefix=f"{prefix}backbone.").items():
+        state_dict.setdefault(key, tensor)
 
 
 def _module_key(name: str) -> str:

@@ -283,6 +283,6 @@ def test_validation_takes_losses_and_predictions_from_one_pass(model, monkeypatc
     losses, predictions = model(batch).losses.tolist(), model.predict(rows, "mood")
     scores, passes = engine.scores, []
     monkeypatch.setattr(engine, "scores", lambda *args: passes.append(args) or scores(*args))
-    outputs = inference.validate(model.runner, model.bound_task("mood"), rows, batch.examples, True)
+    outputs = inference.validate(model.runner, model.bound_task("mood"), rows, batch.rows, True)
     assert [output.loss for output in outputs] == pytest.approx(losses, abs=1e-5)
     assert [output.prediction for output in outputs] == predictions and len(passes) == 1

@@ -60,7 +60,7 @@ def test_a_masked_lm_reads_a_similar_demonstration_of_each_label_after_the_row()
         for b in ("", "cat ")
     }
     examples = Sampler(POOL[:1], renderer, 0, TruncationStats()).examples(0)
-    shown = {model.tokenizer.decode(next(examples).tokens) for _ in range(20)}
+    shown = {model.tokenizer.decode(next(examples)[0].tokens) for _ in range(20)}
     assert len(shown) > 1 and not any("[SEP] good it" in text for text in shown)
 
 

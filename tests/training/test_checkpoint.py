@@ -54,7 +54,7 @@ def test_a_broken_run_resumes_to_the_same_prompt(how, raised, tmp_path):
 def test_a_run_is_not_resumed_from_another_saved_prompt(tmp_path):
     model = fresh()
     for name in ("first", "second"):
-        fit(model, steps=1, learning_rate=1e-4, output=tmp_path / name)
+        fit(model, steps=1, learning_rate=1e-4, bits=32, output=tmp_path / name)
     model.load_task(tmp_path / "first", replace=True)
     interrupt_at(model, 2, crash)
     with pytest.raises(MemoryError):

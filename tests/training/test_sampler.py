@@ -40,7 +40,7 @@ def test_a_stream_sorted_by_label_is_shuffled_whole_or_refused(window, monkeypat
     rows = sorted(ROWS, key=lambda row: row["label"])
     streamed, listed = (fit(fresh(), train=data).steps for data in (Stream(rows), rows))
     assert [record["loss"] for record in streamed] == [record["loss"] for record in listed]
-    monkeypatch.setattr(sampler, "MAX_SORTED_ROWS", 20)
+    monkeypatch.setattr(sampler, "MAX_HELD_ROWS", 20)
     with pytest.raises(sp.SoftpromptError, match="grouped by their 'label'"):
         fit(fresh(), train=Stream(rows))
 

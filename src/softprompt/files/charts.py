@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from softprompt.errors import SoftpromptError, missing_packages
+from softprompt.errors import SoftpromptError, missing_packages, one_line
 from softprompt.files.atomic import atomic_write
 
 if TYPE_CHECKING:
@@ -24,10 +24,8 @@ def figure(width: float, height: float) -> "Figure":
 
 def label(text: str, max_length: int = 40) -> str:
     """A user's text as one short line that matplotlib draws as it is."""
-    line = " ".join(text.replace("\n", r"\n").split())
-    if len(line) > max_length:
-        line = line[: max_length - 1] + "…"
-    return line.replace("$", r"\$")  # What lies between dollars would be read as a formula.
+    # What lies between dollars would be read as a formula.
+    return one_line(text, max_length).replace("$", r"\$")
 
 
 def check_path(path: Path) -> None:

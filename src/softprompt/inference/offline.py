@@ -1,7 +1,7 @@
 """Run requests to their end, in the caller's thread."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
@@ -10,7 +10,15 @@ from torch import Tensor
 from softprompt import engine
 from softprompt.bound_task import BoundTask
 from softprompt.inference.rendering import prediction_requests
-from softprompt.inference.requests import LossRequest, Request, RequestOutput, TextRequest
+from softprompt.inference.requests import (
+    InputScores,
+    LabelRequest,
+    Request,
+    RequestOutput,
+    ScoringRequest,
+    TextRequest,
+    ValidationRequest,
+)
 from softprompt.inference.scheduler import Scheduler
 from softprompt.inference.submission import Submission
 from softprompt.tasks import Example, TruncationStats
@@ -20,7 +28,7 @@ T = TypeVar("T")
 
 
 def run(
-    runner: engine.PackedRunner, requests: Sequence[Request], keep: Callable[[RequestOutput], T]
+    runner: engine.ModelRunner, requests: Sequence[Request], keep: Callable[[RequestOutput], T]
 ) -> list[T]:
     """Return `keep(output)` for each request, in order, or raise the first request's error.
 
@@ -39,36 +47,58 @@ def run(
 
 @torch.no_grad()
 def validate(
-    runner: engine.PackedRunner,
+    runner: engine.ModelRunner,
     bound_task: BoundTask,
     rows: Sequence[Row],
-    examples: Sequence[Example],
+    examples: Sequence[Sequence[Example]],
     predict: bool,
 ) -> list[RequestOutput]:
     """Return each labelled row's `loss` and `prediction`.
 
     Args:
-        examples: The rows as `encode_for_training` gives them, with `exact=True`.
-        predict: Whether predictions are worth a second pass, where the loss's scores don't give
-            them. Without it they are then None.
+        examples: Each row's, as `training_examples` gives them with `exact=True`.
+        predict: Whether to generate, for a task that does. Otherwise its predictions are None.
     """
-    task = bound_task.task
     prompt = bound_task.prompt()
-    # Calibration and draws read other inputs than training does.
-    answers = None if task.calibrate or task.draws else task.scored
+    generates = bound_task.task.answers.generates
+    predicting: Sequence[Request | None] = [None] * len(rows)
+    if predict or not generates:
+        predicting = prediction_requests(rows, [bound_task] * len(rows), TruncationStats(), {})
+
     requests = [
-        LossRequest(answers, row, engine.ModelInput(prompt, example))
-        for row, example in zip(rows, examples, strict=True)
+        ValidationRequest(
+            prompt, row_examples, request if isinstance(request, LabelRequest) else None
+        )
+        for row_examples, request in zip(examples, predicting, strict=True)
     ]
-    outputs = run(runner, requests, lambda output: output)
-    if answers is not None or not predict:
-        return outputs
-    second_pass = prediction_requests(rows, [bound_task] * len(rows), TruncationStats(), {})
-    predictions = run(runner, second_pass, lambda output: output.prediction)
-    return [
-        replace(output, prediction=prediction)
-        for output, prediction in zip(outputs, predictions, strict=True)
-    ]
+    outputs = run(runner, requests, lambda output: replace(output, probabilities=None))
+    text_requests = [request for request in predicting if isinstance(request, TextRequest)]
+    for index, text in enumerate(run(runner, text_requests, lambda output: output.prediction)):
+        outputs[index] = replace(outputs[index], prediction=text)
+    return outputs
+
+
+def score(
+    runner: engine.ModelRunner, requests: Sequence[ScoringRequest]
+) -> list[list[InputScores]]:
+    """Return the scores of each request's inputs, from which its `output` can be made later."""
+    recorders = [_ScoreRecorder(request) for request in requests]
+    run(runner, recorders, lambda _: None)
+    return [recorder.results for recorder in recorders]
+
+
+@dataclass
+class _ScoreRecorder(ScoringRequest):
+    request: ScoringRequest
+    results: list[InputScores] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[engine.ModelInput]:
+        return self.request.inputs
+
+    def output(self, results: Sequence[InputScores]) -> RequestOutput:
+        self.results = list(results)
+        return RequestOutput(None)
 
 
 @torch.no_grad()

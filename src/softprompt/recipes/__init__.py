@@ -13,6 +13,7 @@ from softprompt.recipes.instruction_tuning import (
     with_options,
 )
 from softprompt.recipes.nearest_tokens import nearest_words
+from softprompt.recipes.new_labels import add_labels
 from softprompt.recipes.prompt_search.candidates import Found, Trial, choose
 from softprompt.recipes.prompt_search.label_words import search_label_words
 from softprompt.recipes.prompt_search.lm_bff import search
@@ -29,6 +30,7 @@ __all__ = [
     "Source",
     "Trial",
     "across",
+    "add_labels",
     "chain_of_thought",
     "choose",
     "compare",

@@ -30,15 +30,17 @@ class RunConfig:
         settings: JSON values, each under the words that an error calls it by.
         tasks: Each task by its name.
         backbone: The backbone's identity. Format 1 has only the fingerprint in `settings`.
+        began_in_format_1: Whether the run's first checkpoint had that format.
     """
 
     settings: dict[str, Any]
     tasks: dict[str, Task]
     backbone: Identity | None
+    began_in_format_1: bool = False
 
     @classmethod
     def describe(
-        cls, states: list[TaskState], backbone: Identity, seed: int, precision: str
+        cls, states: list[TaskState], backbone: Identity, seed: int, precision: str, format_1: bool
     ) -> "RunConfig":
         settings = {
             "tasks": [state.name for state in states],
@@ -51,7 +53,7 @@ class RunConfig:
             for setting, value in _task_settings(state).items():
                 settings[f"{setting} of {state.name!r}"] = value
         tasks = {state.name: state.bound_task.task for state in states}
-        return cls(settings, tasks, backbone)
+        return cls(settings, tasks, backbone, format_1)
 
     def differences(self, earlier: "RunConfig") -> list[str]:
         """Name each thing that differs from an earlier run's."""
@@ -79,6 +81,8 @@ def _task_settings(state: TaskState) -> dict[str, Any]:
         "the steps": state.steps,
         "the batch size": state.batch_size,
         "the learning rate": state.learning_rate,
+        "the balancing": bool(state.sampler.balanced),
+        "the bits": state.bits,
     }
     if state.validation is not None:
         settings["the validation data"] = state.validation.digest
@@ -105,6 +109,7 @@ class Checkpoint:
             "settings": self.config.settings,
             "tasks": {name: task.to_dict() for name, task in self.config.tasks.items()},
             "backbone": None if backbone is None else asdict(backbone),
+            "began_in_format_1": self.config.began_in_format_1,
             "history": vars(self.history),
             "loss_scale": self.loss_scale,
             "progress": [asdict(progress) for progress in self.progress],
@@ -136,7 +141,7 @@ class Checkpoint:
             by_task = unflatten(tensors)
             return cls(
                 path,
-                RunConfig(dict(header["settings"]), tasks, backbone),
+                RunConfig(dict(header["settings"]), tasks, backbone, header["began_in_format_1"]),
                 History(**header["history"]),
                 float(header["loss_scale"]),
                 progress,

@@ -18,10 +18,13 @@ def upgrade(
         # The task goes on being rendered as it was, since that is what the prompt has learned.
         task = Task.from_dict(settings.pop(f"the task of {name!r}"), format_version=1)
         tasks[name] = task.to_dict()
+        settings[f"the balancing of {name!r}"] = False
+        settings[f"the bits of {name!r}"] = 32
     upgraded = {
         "settings": settings,
         "tasks": tasks,
         "backbone": None,
+        "began_in_format_1": True,
         "history": state["history"],
         "loss_scale": state["scale"],
         "progress": [_progress(saved) for saved in state["progress"]],

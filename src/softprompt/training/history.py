@@ -23,11 +23,34 @@ class History:
         validations: A record for each task and validation, which holds its metrics too. The
             first, at step 0, is of the prompt before training.
         best: For each task that was validated, the record of the step that was kept.
+        commonest: For each validated task that has labels, its metrics if every row got the
+            commonest answer of the training data. A prompt that scores no more has learned nothing.
+        num_validation_rows: How many rows each task was validated on.
     """
 
     steps: list[Record] = field(default_factory=list)
     validations: list[Record] = field(default_factory=list)
     best: dict[str, Record] = field(default_factory=dict)
+    commonest: dict[str, dict[str, float]] = field(default_factory=dict)
+    num_validation_rows: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def untrained(self) -> dict[str, Record]:
+        """For each task that was validated, the record of step 0."""
+        return {record["task"]: record for record in self.validations if record["step"] == 0}
+
+    def summary(self, task: str) -> str:
+        """Return a line with a task's main score beside its baselines, or "" if it has no score."""
+        if task not in self.best:
+            return ""
+        metric, score = next(iter(scores(self.best[task]).items()))
+        line = f"{metric} {score:.3f} on {self.num_validation_rows[task]:,} validation rows"
+        baselines = {"untrained prompt": self.untrained, "commonest answer": self.commonest}
+        shown = []
+        for baseline, by_task in baselines.items():
+            if metric in by_task.get(task, {}):
+                shown.append(f"{baseline} {by_task[task][metric]:.3f}")
+        return f"{line} ({', '.join(shown)})" if shown else line
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the losses and the validation metrics, and return the matplotlib figure.

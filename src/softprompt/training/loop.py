@@ -4,23 +4,34 @@ import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from softprompt import engine
+from softprompt.batch import Batch
 from softprompt.errors import SoftpromptError
-from softprompt.model import Batch, PromptModel
+from softprompt.model import PromptModel
 from softprompt.tasks import Example
 from softprompt.training.checkpoint import Checkpoint, RunConfig
 from softprompt.training.distributed import PeerLost, Processes, all_reduce_sum, any_process
 from softprompt.training.logger import Logger
+from softprompt.training.sampler import RowExamples
 from softprompt.training.signals import deferred_signals, interruption
 from softprompt.training.task_state import TaskState
 
 
 class Diverged(SoftpromptError):
     """A loss or a gradient is no longer finite."""
+
+
+class _LossTerm(NamedTuple):
+    """One example of a row, whose loss is the mean of its examples'."""
+
+    task: str
+    example: Example
+    examples_in_row: int
 
 
 @dataclass
@@ -82,10 +93,15 @@ class TrainingLoop:
                     "Leave it in the model until fit has returned."
                 )
 
+    def autocast(self) -> torch.autocast:
+        """The run's mixed precision."""
+        enabled = self.autocast_dtype is not None
+        return torch.autocast(self.model.device.type, self.autocast_dtype, enabled=enabled)
+
     def _train_step(self, states: list[TaskState]) -> None:
         """Update each task's prompt from one batch of its rows."""
         start_time = time.perf_counter()
-        rows = [(state, example) for state in states for example in state.next_batch()]
+        rows = [(state, examples) for state in states for examples in state.next_batch()]
         while True:
             losses = self._compute_gradients(states, self.processes.shard(rows))
             overflowed = [
@@ -104,7 +120,7 @@ class TrainingLoop:
         self.logger.log_step(states, losses, time.perf_counter() - start_time)
 
     def _compute_gradients(
-        self, states: list[TaskState], rows: list[tuple[TaskState, Example]]
+        self, states: list[TaskState], rows: list[tuple[TaskState, RowExamples]]
     ) -> list[float]:
         """Leave each prompt with its gradient over all processes, and return each task's loss."""
         self.check_not_replaced()
@@ -112,24 +128,29 @@ class TrainingLoop:
             state.optimizer.zero_grad()
         with torch.no_grad():
             prompts = {state.name: state.bound_task.prompt() for state in states}
-        inputs = [engine.ModelInput(prompts[state.name], example) for state, example in rows]
+        # A long row's windows may not fit in one pass, so passes are made of examples.
+        terms = []
+        for state, examples in rows:
+            terms += [_LossTerm(state.name, example, len(examples)) for example in examples]
+        inputs = [engine.ModelInput(prompts[term.task], term.example) for term in terms]
 
         losses = torch.zeros(len(states), device=self.model.device)  # [tasks]
         for micro_batch in engine.split_rows(self.model.runner, inputs, self.accumulation):
-            losses += self._backward(states, rows[micro_batch])
+            losses += self._backward(states, terms[micro_batch])
 
         gradients = [gradient for state in states for gradient in state.optimizer.gradients()]
         all_reduce_sum(self.processes, [*gradients, losses])
         return losses.tolist()
 
-    def _backward(self, states: list[TaskState], rows: list[tuple[TaskState, Example]]) -> Tensor:
+    def _backward(self, states: list[TaskState], terms: list[_LossTerm]) -> Tensor:
         """Run one pass forward and back. Return `[tasks]`: its part of each task's mean loss."""
-        names = [state.name for state, _ in rows]
-        batch = Batch(names, [example for _, example in rows])
-        with self._autocast():
+        names = [term.task for term in terms]
+        batch = Batch(names, [(term.example,) for term in terms])
+        with self.autocast():
             output = self.model(batch, gradient_checkpointing=self.gradient_checkpointing)
         self.check_not_replaced()
-        losses = output.losses / states[0].batch_size  # [rows]
+        divisors = [term.examples_in_row * states[0].batch_size for term in terms]
+        losses = output.losses / output.losses.new_tensor(divisors)  # [examples]
         if not losses.requires_grad:
             raise SoftpromptError(
                 f"No gradient reaches the prompt of {names[0]!r}. Its method's forward must "
@@ -137,22 +158,18 @@ class TrainingLoop:
             )
         (losses.sum() * self.loss_scale).backward()
 
-        # The rows are in the order of their tasks. Unlike `index_add`, a sum is deterministic.
+        # They are in the order of their tasks. Unlike `index_add`, a sum is deterministic.
         by_task = losses.detach().split([names.count(state.name) for state in states])
         return torch.stack([task_losses.sum() for task_losses in by_task])
 
     def _validate(self, state: TaskState) -> None:
         assert state.validation is not None
-        with self._autocast():
+        with self.autocast(), state.rounded():
             result = state.validation.run(self.processes)
         if not math.isfinite(result.metrics["loss"]):
             raise _diverged(state, "validation loss")
         is_best = state.record_validation(result)
         self.logger.log_validation(state, result.metrics, is_best)
-
-    def _autocast(self) -> torch.autocast:
-        enabled = self.autocast_dtype is not None
-        return torch.autocast(self.model.device.type, self.autocast_dtype, enabled=enabled)
 
     def _save_checkpoint(self) -> bool:
         """Write the checkpoint if there is anything to keep, and say whether this process did."""

@@ -4,14 +4,15 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 from accelerate import Accelerator
 
-from softprompt.data.sources import Data
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.model import PromptModel
+
+T = TypeVar("T")
 
 AUTOCAST_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP16_LOSS_SCALE = 2.0**10
@@ -22,16 +23,14 @@ def check_learning_rate(rate: object) -> None:
         raise SoftpromptError(f"learning_rate must be a number above 0, but is {short_repr(rate)}.")
 
 
-def data_by_task(
-    data: Data | Mapping[str, Data] | None, names: Sequence[str], role: str
-) -> dict[str, Data]:
+def data_by_task(data: T | Mapping[str, T] | None, names: Sequence[str], role: str) -> dict[str, T]:
     """Return `{name: data}` for the tasks that have any. `role` names the data in an error."""
     if data is None:
         return {}
     if isinstance(data, Mapping) and data.keys() <= set(names):
-        return {name: cast(Data, rows) for name, rows in data.items() if rows is not None}
+        return {name: cast(T, rows) for name, rows in data.items() if rows is not None}
     if len(names) == 1:
-        return {names[0]: cast(Data, data)}  # A dict of columns is data too.
+        return {names[0]: cast(T, data)}  # A dict of columns is data too.
     found = f"the keys {format_list(data)}" if isinstance(data, Mapping) else type(data).__name__
     raise SoftpromptError(
         f"Expected the {role} data as {{name: data}} for {format_list(names)}, but found {found}."

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count, islice, pairwise
 
 import numpy as np
@@ -12,8 +13,11 @@ from torch.utils.data import IterableDataset
 from softprompt.data.records import row_locations
 from softprompt.data.sources import Data, read_labelled_rows, stream_labelled_rows
 from softprompt.errors import SoftpromptError
-from softprompt.tasks import Example, Renderer, Task, TruncationStats
+from softprompt.tasks import Example, Label, Renderer, Task, TruncationStats
 from softprompt.tasks.rows import Row, map_rows
+
+RowExamples = tuple[Example, ...]
+"""All that one row teaches: usually one example, but one for each window of a long text."""
 
 EPOCHS = 3
 FEWEST_STEPS = 100
@@ -21,37 +25,69 @@ MOST_STEPS = 1000
 SAMPLE_SIZE = 48
 WINDOW = 4096
 """How many streamed rows are held and shuffled at a time."""
-MAX_SORTED_ROWS = 200_000
-"""A stream that is sorted by its answers is held whole, to be shuffled, up to this size."""
+MAX_HELD_ROWS = 200_000
+"""A stream that can't be used a window at a time is held whole, up to this size."""
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Rows that are shuffled together."""
+
+    rows: list[Row]
+    examples: list[RowExamples]
 
 
 class Sampler:
     """Endless shuffled epochs over some data. Only a long stream is read a window at a time.
 
+    Args:
+        balanced: Draw each label equally often, and not each row.
+        check_order: Whether a stream that is grouped by its answers is shuffled whole.
+
     Attributes:
         size: The number of rows, or None for a long stream.
-        digest: A hash of the examples that were read beforehand.
+        rows: Those that were read beforehand, which are all unless it is a long stream.
+        digest: A hash of their examples.
         sample_rows: A few rows from all over those, and `sample` their examples.
         stream_stats: What rendering cut from the windows of a stream after its first.
     """
 
-    def __init__(self, data: Data, renderer: Renderer, seed: int, stats: TruncationStats) -> None:
+    def __init__(
+        self,
+        data: Data,
+        renderer: Renderer,
+        seed: int,
+        stats: TruncationStats,
+        balanced: bool = False,
+        check_order: bool = True,
+    ) -> None:
+        self.balanced = balanced
         self._data = data
         self._renderer = renderer
+        self._task = renderer.task
         self._seed = seed
-        rows, is_complete = _read_ahead(data, renderer.task)
-        if not rows:
+        self._check_order = check_order
+        self.rows, is_complete = self._read_ahead()
+        if not self.rows:
             raise SoftpromptError("The training data has no rows.")
-        self._examples = renderer.encode_for_training(rows, row_locations(rows), stats)
-        # A task that draws its demonstrations renders its rows anew in each epoch.
-        self._rows_to_redraw = rows if renderer.task.draws else []
+        self._first_window = self._render(self.rows, stats)
+        if balanced and not any(_label_sets(self.rows, self._task)):
+            raise SoftpromptError(
+                "balanced=True draws each label equally often, but these rows have no classes. "
+                "Leave it out."
+            )
 
-        self.size = len(rows) if is_complete else None
-        self.digest = digest(self._examples)
+        self.size = len(self.rows) if is_complete else None
+        self.digest = digest(self.row_examples)
         self.stream_stats = TruncationStats()
-        stride = math.ceil(len(rows) / SAMPLE_SIZE)  # Spread evenly, since the data may be sorted.
-        self.sample_rows = rows[::stride]
-        self.sample = self._examples[::stride]
+        stride = math.ceil(len(self.rows) / SAMPLE_SIZE)  # Spread evenly, as data may be sorted.
+        self.sample_rows = self.rows[::stride]
+        self.sample = self.row_examples[::stride]
+
+    @property
+    def row_examples(self) -> list[RowExamples]:
+        """The examples of each of `rows`."""
+        return self._first_window.examples
 
     def default_steps(self, batch_size: int) -> int:
         """How many steps to take if the user doesn't say."""
@@ -60,79 +96,143 @@ class Sampler:
         steps = math.ceil(EPOCHS * self.size / batch_size)
         return min(max(steps, FEWEST_STEPS), MOST_STEPS)
 
-    def examples(self, skip: int = 0) -> Iterator[Example]:
-        """Yield examples without end, leaving out the first `skip` that a run has already seen."""
-        windows = self._stream_windows() if self.size is None else self._epochs()
+    def examples(self, skip: int = 0) -> Iterator[RowExamples]:
+        """Yield rows' examples without end, leaving out the first `skip` rows that a run saw."""
+        windows = self._stream_windows() if self.size is None else self._epochs(self._first_window)
         for number, window in enumerate(windows):
-            order = np.random.default_rng([self._seed, number]).permutation(len(window))
-            for index in order[skip:]:
-                yield window[index]
-            skip = max(skip - len(window), 0)
+            if skip >= len(window.rows):
+                skip -= len(window.rows)
+                continue
+            rng = np.random.default_rng([self._seed, number])
+            indices = np.arange(len(window.rows))
+            if self.balanced:
+                indices = _balanced_indices(_label_sets(window.rows, self._task), rng)
+            for index in rng.permutation(indices)[skip:]:
+                yield window.examples[index]
+            skip = 0
 
-    def _epochs(self) -> Iterator[list[Example]]:
-        rows = self._rows_to_redraw
-        for epoch in count():
-            if epoch > 0 and rows:
-                yield self._renderer.encode_for_training(
-                    rows, row_locations(rows), TruncationStats(), turn=epoch
-                )
-            else:
-                yield self._examples
+    def _render(
+        self, rows: list[Row], stats: TruncationStats, first_number: int = 1, epoch: int = 0
+    ) -> _Window:
+        locations = row_locations(rows, first_number)
+        examples = self._renderer.training_examples(rows, locations, stats, turn=epoch)
+        return _Window(rows, examples)
 
-    def _stream_windows(self) -> Iterator[list[Example]]:
+    def _epochs(self, window: _Window) -> Iterator[_Window]:
+        for epoch in count(1):
+            yield window
+            if self._task.draws:  # Each epoch has other demonstrations.
+                window = self._render(window.rows, TruncationStats(), epoch=epoch)
+
+    def _stream_windows(self) -> Iterator[_Window]:
+        first_change_rate = _change_rate(_answers(self.rows, self._task))
         for epoch in count():
-            stream = stream_labelled_rows(self._data, self._renderer.task)
+            stream = stream_labelled_rows(self._data, self._task)
             if not list(islice(stream, WINDOW)):
                 raise SoftpromptError("The stream can be read only once. Pass one that restarts.")
-            yield self._examples  # The first window is rendered already.
+            yield self._first_window
 
             stats = self.stream_stats if epoch == 0 else TruncationStats()  # Count each row once.
             rows_read = WINDOW
             while rows := list(islice(stream, WINDOW)):
-                locations = row_locations(rows, rows_read + 1)
-                yield self._renderer.encode_for_training(rows, locations, stats)
+                # One change is added, since a rare label may be missing from a window by chance.
+                change_rate = _change_rate(_answers(rows, self._task, rows_read + 1)) + 1 / len(
+                    rows
+                )
+                if self._check_order and change_rate < first_change_rate / 4:
+                    yield from self._epochs(self._whole_stream(rows_read))
+                yield self._render(rows, stats, rows_read + 1)
                 rows_read += len(rows)
 
+    def _whole_stream(self, grouped_after: int) -> _Window:
+        rows = list(islice(stream_labelled_rows(self._data, self._task), MAX_HELD_ROWS + 1))
+        if len(rows) > MAX_HELD_ROWS:
+            raise _too_long_to_shuffle(f"rows after its first {grouped_after:,}", self._task)
+        self.stream_stats = TruncationStats()
+        later = self._render(rows[WINDOW:], self.stream_stats, WINDOW + 1)
+        return _Window(self.rows + later.rows, self.row_examples + later.examples)
 
-def digest(examples: Sequence[Example]) -> str:
+    def _read_ahead(self) -> tuple[list[Row], bool]:
+        """Return the rows to hold in memory, and whether they are all that there are."""
+        task = self._task
+        if not is_stream(self._data):
+            return read_labelled_rows(self._data, task), True
+        stream = stream_labelled_rows(self._data, task)
+        first_rows = list(islice(stream, WINDOW))
+        if len(first_rows) < WINDOW:
+            return first_rows, True
+        if not self._check_order:
+            return first_rows, False
+        labels_seen = set().union(*_label_sets(first_rows, task))
+        lacks_labels = 0 < len(labels_seen) < len(task.labels)
+        if not lacks_labels and not _is_grouped(_answers(first_rows, task)):
+            return first_rows, False
+
+        # Shuffled a window at a time, it may teach one answer after another, or only its first.
+        rows = first_rows + list(islice(stream, MAX_HELD_ROWS + 1 - WINDOW))
+        if len(rows) <= MAX_HELD_ROWS:
+            return rows, True
+        if _is_grouped(_answers(rows, task)):
+            raise _too_long_to_shuffle(f"first {MAX_HELD_ROWS:,} rows", task)
+        return first_rows, False
+
+
+def is_stream(data: Data) -> bool:
+    """Whether the data is an `IterableDataset`, which may be endless."""
+    return isinstance(data, IterableDataset) or hasattr(data, "n_shards")
+
+
+def digest(rows: Sequence[RowExamples]) -> str:
     """A hash that changes if the rows, their order, the template or the tokenizer do.
 
     Checkpoints of every format hold it, so what it covers can't change without a migration.
     """
     state = hashlib.sha256()
-    for example in examples:
-        state.update(repr((example.tokens, example.gold, hash(example.answers))).encode())
-        state.update(repr(example.target_probs).encode())
+    for examples in rows:
+        for example in examples:
+            state.update(repr((example.tokens, example.gold, hash(example.answers))).encode())
+            state.update(repr(example.target_probs).encode())
+            if example.token_indices:
+                state.update(repr((example.token_indices, example.token_targets)).encode())
     return state.hexdigest()[:16]
 
 
-def _read_ahead(data: Data, task: Task) -> tuple[list[Row], bool]:
-    """Return the rows to hold in memory, and whether they are all that there are."""
-    is_stream = isinstance(data, IterableDataset) or hasattr(data, "n_shards")
-    if not is_stream:
-        return read_labelled_rows(data, task), True
-    stream = stream_labelled_rows(data, task)
-    rows = list(islice(stream, WINDOW))
-    if len(rows) < WINDOW:
-        return rows, True
-    if not _is_sorted_by_answer(rows, task):
-        return rows, False
-
-    # Shuffled a window at a time, it would teach one answer after another, or only its first.
-    rows += islice(stream, MAX_SORTED_ROWS + 1 - WINDOW)
-    if len(rows) > MAX_SORTED_ROWS:
-        raise SoftpromptError(
-            f"The stream's first {WINDOW:,} rows are grouped by their {task.target!r}, and it has "
-            f"over {MAX_SORTED_ROWS:,} rows, too many to shuffle here. Shuffle it first, with a "
-            "buffer that spans the groups, or pass a Dataset or a list."
-        )
-    return rows, True
+def _label_sets(rows: Sequence[Row], task: Task) -> list[set[Label]]:
+    references = map_rows(task.answers.reference, rows, row_locations(rows))
+    return [set(task.answers.labelled_parts(reference).values()) for reference in references]
 
 
-def _is_sorted_by_answer(rows: Sequence[Row], task: Task) -> bool:
-    """Whether the answer changes from row to row far less often than it would after shuffling."""
-    answers = list(map(repr, map_rows(task.answers.reference, rows, row_locations(rows))))
-    changes = sum(previous != answer for previous, answer in pairwise(answers))
+def _balanced_indices(label_sets: Sequence[set[Label]], rng: np.random.Generator) -> np.ndarray:
+    """`[rows]` indices, in which a row repeats in inverse proportion to its rarest label's rows."""
+    classes = [labels or {None} for labels in label_sets]  # Having no label is a class too.
+    counts = Counter(label for labels in classes for label in labels)
+    weights = [1 / min(counts[label] for label in labels) for labels in classes]
+    # Evenly spaced draws give each row its due to within one, which independent ones wouldn't.
+    order = rng.permutation(len(weights))
+    cumulative = np.cumsum(np.array(weights)[order])  # [rows]
+    draws = (np.arange(len(weights)) + rng.random()) / len(weights) * cumulative[-1]
+    return order[np.searchsorted(cumulative, draws)]
+
+
+def _answers(rows: Sequence[Row], task: Task, first_number: int = 1) -> list[str]:
+    references = map_rows(task.answers.reference, rows, row_locations(rows, first_number))
+    return [repr(reference) for reference in references]
+
+
+def _change_rate(answers: Sequence[str]) -> float:
+    """How often the answer changes from one row to the next."""
+    return sum(previous != answer for previous, answer in pairwise(answers)) / len(answers)
+
+
+def _is_grouped(answers: Sequence[str]) -> bool:
+    """Whether the answer changes far less often than it would after shuffling."""
     chance_of_repeat = sum((n / len(answers)) ** 2 for n in Counter(answers).values())
-    changes_if_shuffled = len(answers) * (1 - chance_of_repeat)
-    return changes <= changes_if_shuffled / 4
+    return _change_rate(answers) <= (1 - chance_of_repeat) / 4
+
+
+def _too_long_to_shuffle(which_rows: str, task: Task) -> SoftpromptError:
+    return SoftpromptError(
+        f"The stream's {which_rows} are grouped by their {task.target!r}, and it has over "
+        f"{MAX_HELD_ROWS:,} rows, too many to shuffle here. Shuffle it first, with a buffer that "
+        "spans the groups, or pass a Dataset or a list."
+    )

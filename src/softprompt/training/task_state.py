@@ -1,6 +1,7 @@
 """One task's part of a run: its data, its optimiser and its best step."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -9,9 +10,10 @@ from torch import Tensor
 from softprompt.bound_task import BoundTask
 from softprompt.encoders import PromptEncoder
 from softprompt.encoders.reparameterization import Reparameterized
-from softprompt.tasks import Example, Label
+from softprompt.tasks import Label
+from softprompt.training import rounding
 from softprompt.training.optimizer import PromptOptimizer
-from softprompt.training.sampler import Sampler
+from softprompt.training.sampler import RowExamples, Sampler
 from softprompt.training.validation import BestStep, EvalResult, Validation
 
 START_TOLERANCE = 0.05
@@ -53,13 +55,17 @@ class TaskState:
     learning_rate: float
     validate_every: int
     patience: int | None
+    bits: int
+    calibrates: bool
     progress: Progress = field(default_factory=Progress)
     best: BestStep = field(default_factory=BestStep)
 
     def __post_init__(self) -> None:
         self.optimizer = PromptOptimizer(self.encoder, self.learning_rate, self.steps)
         self.last_finite_weights = self.copy_weights()
-        self._examples: Iterator[Example] | None = None
+        self._start_is_untrained = self.bound_task.is_untrained
+        self._start_rounding = rounding.get_rounding(self.encoder)
+        self._examples: Iterator[RowExamples] | None = None
 
     @property
     def is_active(self) -> bool:
@@ -78,7 +84,7 @@ class TaskState:
         # A validation just before the last would tell little.
         return step % self.validate_every == 0 and self.steps - step >= self.validate_every / 2
 
-    def next_batch(self) -> list[Example]:
+    def next_batch(self) -> list[RowExamples]:
         if self._examples is None:
             self._examples = self.sampler.examples(skip=self.progress.step * self.batch_size)
         return list(islice(self._examples, self.batch_size))
@@ -88,6 +94,26 @@ class TaskState:
         self.last_finite_weights = self.copy_weights()
         self.optimizer.step(self.progress.step, loss_scale)
         self.progress.step += 1
+
+    def keeps_start(self, step: int) -> bool:
+        """Whether this step is a prompt that the run was given, and so must not be altered."""
+        return step == 0 and not self._start_is_untrained
+
+    def round_prompt(self, step: int) -> None:
+        """Make the prompt, whose weights are those of `step`, what a file would hold."""
+        if self.keeps_start(step):
+            rounding.set_rounding(self.encoder, self._start_rounding)
+        else:
+            rounding.round_prompt(self.bound_task, self.bits)
+
+    @contextmanager
+    def rounded(self) -> Iterator[None]:
+        """Round the current step's prompt for a while. Training goes on from the exact one."""
+        self.round_prompt(self.progress.step)
+        try:
+            yield
+        finally:
+            rounding.set_rounding(self.encoder, self._start_rounding)
 
     def record_validation(self, result: EvalResult) -> bool:
         """Keep this step if it is the best so far, and say whether it is."""

@@ -2,37 +2,35 @@
 
 import math
 import os
-import statistics
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
+from itertools import chain
 from numbers import Real
 
 from accelerate import Accelerator
 
 from softprompt.data.sources import Data
-from softprompt.errors import (
-    SoftpromptError,
-    SoftpromptWarning,
-    format_list,
-    require_count,
-    short_repr,
-)
+from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.metrics import Metric
 from softprompt.model import PromptModel
 from softprompt.tasks import TruncationStats
+from softprompt.tasks.rows import Row
 from softprompt.training import options, setup
 from softprompt.training.checkpoint import Checkpoint, RunConfig
-from softprompt.training.distributed import Processes, join_processes, run_on_main
-from softprompt.training.history import History, scores
+from softprompt.training.distributed import join_processes, run_on_main
+from softprompt.training.finish import finish, recover
+from softprompt.training.history import History
+from softprompt.training.holdout import Split, is_automatic, split_data
+from softprompt.training.label_start import start_label_vectors
 from softprompt.training.logger import Logger, Trackers, tracking
 from softprompt.training.loop import Diverged, TrainingLoop
 from softprompt.training.outputs import Outputs
+from softprompt.training.rounding import BITS
 from softprompt.training.sampler import Sampler
 from softprompt.training.task_state import TaskState
-from softprompt.training.validation import Validation, validate
+from softprompt.training.validation import Validation, count_tokens
 
 MAX_VALIDATIONS = 10
 
@@ -50,6 +48,10 @@ class Trainer:
         output: The prompt file to write or, for several tasks, a folder. Until the run ends, a
             checkpoint lies beside it. Without it nothing is written.
         learning_rate: By default the method's own.
+        balanced: Draw each label equally often, however rare it is, and keep the step with the
+            best macro F1.
+        bits: The precision that the prompt is rounded to: 8, 4, or 32 for none. The rounded
+            prompt is the one that is validated, left in the model and saved.
         metrics: What to measure on the validation data. The first picks the best step.
         validate_every: By default as often as keeps validation to a fifth of the time.
         patience: Stop a task after this many validations with no gain; None never stops.
@@ -60,6 +62,7 @@ class Trainer:
         log_with: accelerate's trackers, such as `"tensorboard"`, which write to `log_dir`.
         progress: Show a progress bar and the validation scores on standard error.
         accelerator: Your own, if you have one.
+        validation_rows: After `fit`, the rows that each task was validated on, if it was.
     """
 
     model: PromptModel
@@ -70,6 +73,8 @@ class Trainer:
     output: str | os.PathLike[str] | None = None
     _: KW_ONLY
     learning_rate: float | None = None
+    balanced: bool = False
+    bits: int = 8
     metrics: Metric | None = None
     validate_every: int | None = None
     patience: int | None = 5
@@ -85,6 +90,7 @@ class Trainer:
     def __post_init__(self) -> None:
         names = [self.tasks] if isinstance(self.tasks, str) else self.tasks
         self._names = list(dict.fromkeys(names))
+        self.validation_rows: dict[str, list[Row]] = {}
         if not isinstance(self.model, PromptModel) or not self._names:
             raise SoftpromptError(
                 "Expected Trainer(model, tasks), with a PromptModel and a task's name."
@@ -99,6 +105,12 @@ class Trainer:
             if getattr(self, option) is not None:
                 setattr(self, option, require_count(option, getattr(self, option)))
         options.check_learning_rate(self.learning_rate)
+        if self.bits not in BITS:
+            raise SoftpromptError(f"bits must be 4, 8 or 32, but is {short_repr(self.bits)}.")
+        if self.balanced not in (True, False):
+            raise SoftpromptError(
+                f"balanced must be True or False, but is {short_repr(self.balanced)}."
+            )
         if not isinstance(self.checkpoint_seconds, Real):
             raise SoftpromptError(
                 f"checkpoint_seconds must be a number, not {short_repr(self.checkpoint_seconds)}. "
@@ -110,22 +122,31 @@ class Trainer:
                 f"metrics names {format_list(unknown)}, but the tasks are {tasks}."
             )
 
+    @classmethod
+    def option_names(cls) -> set[str]:
+        """Return the names of the arguments that follow the model and the tasks."""
+        return {field.name for field in fields(cls)} - {"model", "tasks"}
+
     def fit(
         self,
         train: Data | Mapping[str, Data],
-        validation: Data | Mapping[str, Data] | None = None,
+        validation: Data | float | Mapping[str, Data | float] | None = None,
     ) -> History:
         """Train the prompts, and write them to `output` if there is one.
 
         Args:
             train: Rows that hold their answers or, for several tasks, `{name: rows}`.
-            validation: Held-out rows in the same form. A task that has some ends with the step
-                that scores best on them, which may be its start. Any other ends with its last.
+            validation: Held-out rows in the same form, or a share of `train` to hold out, such
+                as 0.2. `"auto"` holds out a fifth, unless the rows are too few to spare any. A
+                task that is validated ends with the step that scores best, which may be its
+                start, and its probabilities are calibrated. Any other ends with its last step.
 
         Returns:
             The loss of every step, and the scores of every validation.
         """
         train_data = options.data_by_task(train, self._names, "training")
+        if isinstance(validation, Real) or is_automatic(validation):
+            validation = dict.fromkeys(self._names, validation)
         validation_data = options.data_by_task(validation, self._names, "validation")
         if missing := [name for name in self._names if name not in train_data]:
             raise SoftpromptError(f"There is no training data for {format_list(missing)}.")
@@ -149,11 +170,16 @@ class Trainer:
                 for name in outputs.prompts:
                     self.model.prompt_file(name).check_size()
                 stats = TruncationStats()
-                states = [
-                    self._task_state(name, train_data[name], validation_data.get(name), stats)
+                format_1 = _began_in_format_1(checkpoint)
+                splits = {
+                    name: self._split(name, train_data[name], validation_data.get(name), format_1)
                     for name in self._names
+                }
+                states = [
+                    self._task_state(name, splits[name], stats, checkpoint) for name in splits
                 ]
-                config = RunConfig.describe(states, self.model.identity, self.seed, precision)
+                identity = self.model.identity
+                config = RunConfig.describe(states, identity, self.seed, precision, format_1)
                 setup.synchronize(processes, config, states)
                 if checkpoint is not None:
                     checkpoint.restore(config, states)
@@ -165,6 +191,7 @@ class Trainer:
             )
             history = checkpoint.history if checkpoint else History()
             logger = Logger(history, self.progress and processes.is_main_process, accelerator)
+            self._note_validation(states, splits, logger)
             if checkpoint is not None:
                 logger.say(
                     f"Resuming after step {history.steps[-1]['step']}, from {checkpoint.path}."
@@ -188,33 +215,51 @@ class Trainer:
             try:
                 loop.run()
             except Diverged as error:
-                raise SoftpromptError(f"{error} {self._recover(loop, outputs)}") from None
-
-            loop.check_not_replaced()
-            for state in states:
-                self._keep_best(state, logger)
-            self._write(loop, outputs)
-            for state in states:
-                self._warn(state, processes)
+                raise SoftpromptError(f"{error} {recover(loop, outputs)}") from None
+            finish(loop, outputs, self.seed)
         return history
 
+    def _split(
+        self, name: str, train: Data, validation: Data | float | None, format_1: bool
+    ) -> Split:
+        if format_1 and is_automatic(validation):  # The run began with all of the rows.
+            validation = None
+        return split_data(train, validation, self.model.get_task(name), self.seed)
+
     def _task_state(
-        self, name: str, train: Data, held_out: Data | None, stats: TruncationStats
+        self, name: str, data: Split, stats: TruncationStats, checkpoint: Checkpoint | None
     ) -> TaskState:
-        """Read and render a task's data, and settle the defaults that depend on it."""
+        """Read and render a task's data, and settle the defaults that depend on it.
+
+        A run that began in format 1 ends as it would have then: with its rows in the same
+        order, and with a prompt that is neither rounded nor calibrated.
+        """
+        format_1 = _began_in_format_1(checkpoint)
         bound_task, encoder = self.model.bound_task(name), self.model.encoder(name)
-        sampler = Sampler(train, bound_task.renderer, self.seed, stats)
+        sampler = Sampler(
+            data.train,
+            bound_task.renderer,
+            self.seed,
+            stats,
+            self.balanced,
+            check_order=not format_1,
+        )
         steps = self.steps or sampler.default_steps(self.batch_size)
         validation, validate_every = None, steps
-        if held_out is not None:
+        if data.validation is not None:
             metrics = self.metrics.get(name) if isinstance(self.metrics, Mapping) else self.metrics
-            validation = Validation(self.model, name, held_out, metrics, stats)
+            validation = Validation(
+                self.model, name, data.validation, metrics, stats, self.balanced
+            )
             # A token costs half as much to validate as to train on.
-            row_tokens = statistics.fmean(map(self.model.runner.num_tokens, sampler.sample))
+            row_tokens = count_tokens(self.model, sampler.sample) / len(sampler.sample)
             cost_in_steps = validation.num_tokens / 2 / (row_tokens * self.batch_size)
             affordable = math.ceil(max(steps / MAX_VALIDATIONS, 4 * cost_in_steps))
             validate_every = self.validate_every or affordable
         encoder.float().unfreeze()
+        if checkpoint is None:
+            examples = list(chain.from_iterable(sampler.row_examples))
+            start_label_vectors(self.model.runner, bound_task, examples, steps * self.batch_size)
         return TaskState(
             name=name,
             bound_task=bound_task,
@@ -226,54 +271,27 @@ class Trainer:
             learning_rate=float(self.learning_rate or encoder.learning_rate),
             validate_every=validate_every,
             patience=self.patience,
+            bits=32 if format_1 else int(self.bits),
+            calibrates=not format_1,
         )
 
-    def _keep_best(self, state: TaskState, logger: Logger) -> None:
-        """Put the best step's prompt in the model, and note how it was made for its file."""
-        best = logger.history.best.get(state.name, {})
-        if best:
-            state.encoder.load_state_dict(state.best.weights)
-            if best["step"] == 0:
-                logger.say(f"{state.name}: no step validated better than the start, which is kept.")
-        facts = {
-            "steps": best.get("step", state.progress.step),
-            "batch_size": state.batch_size,
-            "learning_rate": state.learning_rate,
-            "seed": self.seed,
-        }
-        if state.sampler.size is not None:
-            facts["training_rows"] = state.sampler.size
-        if state.validation is not None:
-            facts["validation_rows"] = len(state.validation.rows)
-        state.bound_task.record(facts, scores(best))
+    def _note_validation(
+        self, states: list[TaskState], splits: dict[str, Split], logger: Logger
+    ) -> None:
+        """Say what was held out, and note what the scores are to be read against."""
+        self.validation_rows = {}
+        for state in states:
+            name = state.name
+            if splits[name].note:
+                logger.say(f"{name}: {splits[name].note}")
+            if state.validation is None:
+                continue
+            self.validation_rows[name] = state.validation.rows
+            logger.history.num_validation_rows[name] = len(state.validation.rows)
+            commonest = state.validation.score_commonest(state.sampler.rows)
+            if commonest:
+                logger.history.commonest[name] = commonest
 
-    def _recover(self, loop: TrainingLoop, outputs: Outputs) -> str:
-        """Put the last good prompts back after a divergence, and say where they are."""
-        for state in loop.states:
-            state.encoder.load_state_dict(state.best.weights or state.last_finite_weights)
-        if not outputs.prompts or not loop.logger.history.steps:
-            return "The model keeps the last good prompt."
-        spare = outputs.last_good()
-        self._write(loop, spare)
-        return f"The last good prompt is in {', '.join(map(str, spare.prompts.values()))}."
 
-    def _write(self, loop: TrainingLoop, outputs: Outputs) -> None:
-        files = {name: self.model.prompt_file(name) for name in outputs.prompts}
-        loop.check_not_replaced()  # So the files hold the prompts that were trained.
-        run_on_main(loop.processes, partial(outputs.write, files))
-
-    def _warn(self, state: TaskState, processes: Processes) -> None:
-        """Warn of what only the finished run shows."""
-        only_label, checked = state.progress.only_label, "validation data"
-        if state.validation is None and state.bound_task.task.labels:
-            only_label = validate(self.model, state.name, state.sampler.sample_rows).only_label
-            checked = "training data's sample"
-        if not processes.is_main_process:
-            return
-        state.sampler.stream_stats.warn()
-        if only_label is not None:
-            message = (
-                f"{state.name!r} predicts {only_label!r} for every row of the {checked}. "
-                "Try more steps, other label words or a lower learning rate."
-            )
-            warnings.warn(message, SoftpromptWarning, stacklevel=3)
+def _began_in_format_1(checkpoint: Checkpoint | None) -> bool:
+    return checkpoint is not None and checkpoint.config.began_in_format_1

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from softprompt import engine
+from softprompt.batch import Batch
 from softprompt.encoders import Prompt
 from softprompt.errors import SoftpromptError, first_line
 from softprompt.model import PromptModel
-from softprompt.tasks import Example
 from softprompt.training.optimizer import WARMUP_STEPS
-from softprompt.training.sampler import Sampler
+from softprompt.training.sampler import RowExamples, Sampler
 
 
 def train(
@@ -62,7 +62,7 @@ def train(
         trainer = transformers.Trainer(
             model=_Loss(model),
             args=training_arguments,
-            data_collator=lambda examples: {"examples": examples},
+            data_collator=lambda rows: Batch([""] * len(rows), rows),
             train_dataset=_Examples(sampler),
             callbacks=[_AfterStep(after_step)],
         )
@@ -96,23 +96,24 @@ class _Loss(nn.Module):
     def __init__(self, model: PromptModel) -> None:
         super().__init__()
         self.backbone = model.backbone.requires_grad_(True)
+        self.hard_prompt = Prompt()
         self.runner = engine.PaddedRunner(model.backbone, model.kind)
         # The trainer turns checkpointing on by one of these names, depending on its version.
         for name in ("gradient_checkpointing_enable", "activation_checkpointing_enable"):
             if hasattr(model.backbone, name):
                 setattr(self, name, getattr(model.backbone, name))
 
-    def forward(self, examples: list[Example]) -> dict[str, Tensor]:
-        hard_prompt = Prompt()
-        rows = [engine.ModelInput(hard_prompt, example) for example in examples]
-        return {"loss": engine.losses(rows, engine.scores(self.runner, rows)).mean()}
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        inputs = [engine.ModelInput(self.hard_prompt, example) for example in batch.examples]
+        losses = engine.losses(inputs, engine.scores(self.runner, inputs))  # [examples]
+        return {"loss": batch.row_means(losses).mean()}
 
 
-class _Examples(IterableDataset[Example]):
+class _Examples(IterableDataset[RowExamples]):
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
 
-    def __iter__(self) -> Iterator[Example]:
+    def __iter__(self) -> Iterator[RowExamples]:
         return self.sampler.examples()
 
 

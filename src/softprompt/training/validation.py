@@ -2,21 +2,28 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import Tensor, nn
 
 from softprompt import inference
+from softprompt.bound_task import BoundTask
 from softprompt.data.records import row_locations
 from softprompt.data.sources import Data, read_labelled_rows
 from softprompt.errors import SoftpromptError
-from softprompt.metrics import Metric, choose, measure
+from softprompt.inference.offline import score
+from softprompt.metrics import Metric, MetricFunction, choose, measure
 from softprompt.model import PromptModel
-from softprompt.tasks import Label, TruncationStats
-from softprompt.tasks.rows import map_rows
+from softprompt.report.confidence import GradedAnswers
+from softprompt.report.labels import count_confusion, score_commonest, score_labels
+from softprompt.tasks import Label, Task, TruncationStats
+from softprompt.tasks.rows import Row, map_rows
+from softprompt.training import temperature
 from softprompt.training.distributed import Processes, distributed_map, join_processes
 from softprompt.training.history import RECORD_KEYS
-from softprompt.training.sampler import digest
+from softprompt.training.sampler import RowExamples, digest
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class EvalResult:
         metrics: Each metric's value by its name, and then the mean `loss`.
         rank: What results are compared by, the higher the better: the first metric, and then the
             negated loss.
-        only_label: The one label that was predicted for rows that have several, or None.
+        only_label: The one answer that was predicted for rows whose labels differ, or None.
     """
 
     metrics: dict[str, float]
@@ -39,7 +46,8 @@ class Validation:
     """Held-out rows, checked and rendered once so that they can be scored again and again.
 
     With no `metrics`, a task that chooses its answer is judged by its first default metric, such
-    as accuracy, and a task that generates is judged by its loss.
+    as accuracy, or by macro F1 if it is `balanced`. A task that generates is judged by its loss.
+    A task's `threshold` is ignored.
     """
 
     def __init__(
@@ -49,12 +57,19 @@ class Validation:
         data: Data,
         metrics: Metric | None,
         stats: TruncationStats,
+        balanced: bool = False,
     ) -> None:
         self._runner = model.runner
         self._bound_task = model.bound_task(name)
-        task = self._bound_task.task
-        if metrics is None:
-            self.metrics = choose(task, None)[:1] if task.scored else []
+        task, encoder = self._bound_task.task, self._bound_task.encoder
+        if task.threshold is not None:
+            # Counting abstentions as errors would favour whichever step is most overconfident.
+            task = task.replace(threshold=None)
+            self._bound_task = BoundTask(task, encoder, model.runner, model.vocabulary)
+        if metrics is None and balanced:
+            self.metrics = [_macro_f1(task), choose(task, None)[0]]
+        elif metrics is None:
+            self.metrics = [] if task.answers.generates else choose(task, None)[:1]
         elif metrics == "loss":
             self.metrics = []  # The loss is always measured.
         else:
@@ -66,9 +81,9 @@ class Validation:
         locations = row_locations(self.rows)
         self._references = map_rows(task.answers.reference, self.rows, locations)
         renderer = self._bound_task.renderer
-        self._examples = renderer.encode_for_training(self.rows, locations, stats, exact=True)
+        self._examples = renderer.training_examples(self.rows, locations, stats, exact=True)
         self.digest = digest(self._examples)
-        self.num_tokens = sum(map(self._runner.num_tokens, self._examples)) * (task.draws or 1)
+        self.num_tokens = count_tokens(model, self._examples) * (task.draws or 1)
 
     def run(self, processes: Processes) -> EvalResult:
         """Score the prompt as it is now. Each row is run by one process, and all get the result."""
@@ -82,9 +97,41 @@ class Validation:
         rank = [-math.inf if math.isnan(value) else value for value in scores.values()][:1]
         rank.append(-loss)
         only_label = None
-        if self._bound_task.task.labels and len(set(predictions)) == 1 < len(set(self._references)):
+        references_differ = any(other != self._references[0] for other in self._references)
+        predictions_differ = any(other != predictions[0] for other in predictions)
+        if self._bound_task.task.labels and references_differ and not predictions_differ:
             only_label = predictions[0]
         return EvalResult({**scores, "loss": loss}, rank, only_label)
+
+    def score_commonest(self, train_rows: Sequence[Row]) -> dict[str, float]:
+        """Score the training rows' commonest answer, if the task has a fixed set of answers."""
+        task = self._bound_task.task
+        known = [task.answers.reference(row) for row in train_rows] if task.labels else []
+        return score_commonest(task, self.metrics, known, self._references)
+
+    def fit_temperature(self, processes: Processes) -> float:
+        """Find the temperature that calibrates the prompt's probabilities on these rows."""
+        answers = self._bound_task.task.scored
+        if answers is None or self._has_soft_labels():
+            return 1.0
+        stride = math.ceil(len(self.rows) / temperature.MAX_ROWS)
+        rows, references = self.rows[::stride], self._references[::stride]
+        bound_tasks = [self._bound_task] * len(rows)
+        requests = inference.label_requests(rows, bound_tasks, TruncationStats())
+        all_scores = distributed_map(processes, requests, partial(score, self._runner))
+
+        def grade(value: float) -> GradedAnswers | None:
+            probabilities = [
+                replace(request, temperature=value).output(row_scores).probabilities
+                for request, row_scores in zip(requests, all_scores, strict=True)
+            ]
+            return GradedAnswers.collect(answers, probabilities, references)
+
+        return temperature.fit_temperature(grade)
+
+    def _has_soft_labels(self) -> bool:
+        """If the rows give probabilities, the prompt has learned to match those already."""
+        return any(0 < prob < 1 for first, *_ in self._examples for prob in first.target_probs)
 
     def _run_rows(self, indices: list[int]) -> list[inference.RequestOutput]:
         rows = [self.rows[index] for index in indices]
@@ -120,3 +167,16 @@ def validate(
     """Score the task `name` on held-out rows, as the trainer does when it picks the best step."""
     validation = Validation(model, name, data, metrics, TruncationStats())
     return validation.run(join_processes(model.device))
+
+
+def count_tokens(model: PromptModel, rows: Sequence[RowExamples]) -> int:
+    """How many tokens the backbone reads for all of the rows' examples."""
+    return sum(model.runner.num_tokens(example) for examples in rows for example in examples)
+
+
+def _macro_f1(task: Task) -> MetricFunction:
+    def macro_f1(predictions: Sequence[object], references: Sequence[object]) -> float:
+        scores = score_labels(task.labels, count_confusion(task.answers, predictions, references))
+        return statistics.fmean(label.f1 for label in scores.values()) if scores else 0.0
+
+    return macro_f1
