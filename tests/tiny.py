@@ -170,6 +170,12 @@ def backbone(family, seed=0, **changes):
     return model, tokenizer(style)
 
 
+def sentence_encoder(family="bert", **changes):
+    """A masked LM's body, which has no head and so is pooled by the mean."""
+    masked_lm, tokenizer = backbone(family, **changes)
+    return sp.PromptModel(masked_lm.base_model, tokenizer)
+
+
 def model(family, **changes):
     return sp.PromptModel(*backbone(family, **changes))
 

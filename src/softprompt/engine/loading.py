@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from softprompt.engine.cpu.int8 import convert_to_int8
+from softprompt.engine.pooling import as_sentence_encoder
 from softprompt.engine.pretrained import load_pretrained
 from softprompt.engine.tokenizer_backend import with_tokenizers_backend
 from softprompt.engine.wrapping import auto_class_for, wrap
@@ -51,7 +52,9 @@ def load(
     if device.type != "cpu":
         options.setdefault("device_map", device)
     with _explain_failure("model", name):
-        model, tokenizer = load_pretrained(name, auto_class_for, options)
+        model, tokenizer = load_pretrained(
+            name, auto_class_for, options, if_headless=as_sentence_encoder
+        )
     return model, with_tokenizers_backend(tokenizer)
 
 

@@ -93,7 +93,7 @@ class PaddedRunner(ModelRunner):
                     start = placement.mask_index
                 sequence = _Sequence(placement.encoder_ids, decoder_ids, placement.token_type_ids)
                 by_answer[index] = (sequence, range(start, start + len(answer)))
-        return [by_answer[index] for index in range(len(example.answers))]
+        return [by_answer[index] for index in range(len(by_answer))]
 
     def _run(self, sequences: list[_Sequence], soft_tokens: SoftTokens) -> Tensor:
         """The last stack's `[sequences, longest, hidden]` states."""

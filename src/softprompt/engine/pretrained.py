@@ -61,6 +61,7 @@ def load_pretrained(
     choose_auto_class: Callable[[PreTrainedConfig], AutoClass],
     options: dict[str, Any],
     unused_modules: tuple[str, ...] = (),
+    if_headless: Callable[[PreTrainedModel, Repository], PreTrainedModel] | None = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load a model, with its adapter if `name` is one, and its tokenizer.
 
@@ -70,6 +71,8 @@ def load_pretrained(
         options: Keyword arguments of transformers' `from_pretrained`. With
             `use_safetensors=True`, no weights are read from any other kind of file.
         unused_modules: Modules that the caller never runs, so their weights may be missing.
+        if_headless: Makes the model that is returned from an encoder whose checkpoint has no
+            language-modelling head. Without it, such a checkpoint is refused.
     """
     options = dict(options)
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
@@ -99,10 +102,25 @@ def load_pretrained(
         options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
         auto_class = choose_auto_class(config)
         model, report = auto_class.from_pretrained(base.name, **options, **base.hub_options)
+        if if_headless is not None and _is_headless_encoder(model, auto_class, report):
+            model = if_headless(model, base)
+            report["missing_keys"] = []
         _require_all_weights(report, unused_modules)
         if base is not repository:
             _load_adapter(model, repository)
     return model, tokenizer
+
+
+def _is_headless_encoder(
+    model: PreTrainedModel, auto_class: AutoClass, report: dict[str, Any]
+) -> bool:
+    """Whether a checkpoint has all of an encoder's body, but no masked-LM head."""
+    missing = report["missing_keys"]
+    if auto_class is transformers.AutoModelForTextEncoding:
+        return not missing
+    if auto_class is not transformers.AutoModelForMaskedLM or not missing:
+        return False
+    return not any(key.startswith(f"{model.base_model_prefix}.") for key in missing)
 
 
 def _load_tokenizer(repository: Repository, trust_remote_code: bool) -> PreTrainedTokenizerBase:

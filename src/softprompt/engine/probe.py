@@ -15,7 +15,7 @@ from softprompt.engine import quirks
 from softprompt.engine.attention import UnsupportedModel
 from softprompt.engine.head import has_readable_rows, project_in_fp32
 from softprompt.engine.patching import current_forward, override, with_attention
-from softprompt.engine.runner import ModelInput, ModelRunner
+from softprompt.engine.runner import ModelInput, ModelRunner, input_stack
 from softprompt.errors import SoftpromptError
 from softprompt.tasks import Example, TokenIds
 
@@ -154,7 +154,11 @@ def _run_reference(runner: ModelRunner, example: Example, seed: int) -> _Referen
 
     model = _reference_model(runner, offsets, label_ids)
     batch = {key: torch.tensor([ids] * 4, device=runner.device) for key, ids in inputs.items()}
-    logits = model(**batch, use_cache=False).logits[:, answer_positions]
+    output = model(**batch, use_cache=False)
+    if runner.kind == "sentence-encoder":
+        logits = runner.head(output.last_hidden_state[:, answer_positions])
+    else:
+        logits = output.logits[:, answer_positions]
     logits = logits.float().to(runner.device)  # [4, answer tokens, vocabulary]
     if not logits.isfinite().all():
         raise SoftpromptError(
@@ -214,11 +218,11 @@ def _reference_model(runner: ModelRunner, offsets: Tensor, label_ids: Tensor) ->
     """The model's own code, but for offsets to its embeddings and fp32 logits for `label_ids`."""
     # Only eager attention is complete: transformers' SDPA path ignores Gemma's cap on scores.
     model = with_attention(runner.model, "eager")
-    first_stack = model.get_encoder() if runner.kind == "encoder-decoder" else model
+    first_stack = input_stack(model, runner.kind)
     embedding = first_stack.get_input_embeddings()
     override(embedding, _add_offsets, current_forward(embedding), offsets)
     projection = model.get_output_embeddings()
-    if has_readable_rows(projection):
+    if projection is not None and has_readable_rows(projection):
         override(projection, _project_labels_in_fp32, current_forward(projection), label_ids)
     return model
 
@@ -226,7 +230,7 @@ def _reference_model(runner: ModelRunner, offsets: Tensor, label_ids: Tensor) ->
 def _model_inputs(runner: ModelRunner, example: Example) -> tuple[dict[str, TokenIds], slice]:
     """The row as transformers takes it, and the positions whose logits predict its answer."""
     tokens, first_answer_token = example.tokens, example.answers[0][:1]
-    if runner.kind == "masked":
+    if runner.kind in ("masked", "sentence-encoder"):
         two_masks = tokens[: _MASK_INDEX + 1] + tokens[_MASK_INDEX:]
         return {"input_ids": two_masks}, slice(_MASK_INDEX, _MASK_INDEX + 2)
     if runner.kind == "decoder":

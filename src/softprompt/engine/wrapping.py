@@ -16,6 +16,7 @@ from softprompt.engine.packed_runner import (
     EncoderDecoderRunner,
     MaskedLMRunner,
     PackedRunner,
+    SentenceEncoderRunner,
 )
 from softprompt.engine.pretrained import AutoClass, quiet_transformers
 from softprompt.engine.probe import probe
@@ -29,6 +30,7 @@ _PACKED_RUNNERS: dict[Kind, type[PackedRunner]] = {
     "decoder": DecoderRunner,
     "encoder-decoder": EncoderDecoderRunner,
     "masked": MaskedLMRunner,
+    "sentence-encoder": SentenceEncoderRunner,
 }
 # torch raises most failures of a device or a kernel as a plain RuntimeError.
 _DEVICE_ERROR = re.compile(
@@ -53,7 +55,8 @@ def wrap(model: nn.Module) -> PackedRunner:
     name = type(model).__name__
     if model.name_or_path:
         name += f" ({model.name_or_path})"
-    _require_trained_head(model, name)
+    if kind_of_model(model) != "sentence-encoder":
+        _require_trained_head(model, name)
     _require_no_activated_lora(model, name)
     try:
         with _frozen(model), quiet_transformers():
@@ -78,8 +81,17 @@ def kind_of(config: PreTrainedConfig) -> Kind:
     return "decoder"
 
 
+def kind_of_model(model: PreTrainedModel) -> Kind:
+    """Its config's kind, except that an encoder with no head is a sentence encoder."""
+    kind = kind_of(model.config)
+    is_encoder = kind == "masked" or type(model).__name__.endswith("EncoderModel")
+    return "sentence-encoder" if is_encoder and model.get_output_embeddings() is None else kind
+
+
 def auto_class_for(config: PreTrainedConfig) -> AutoClass:
     """The transformers class that loads this config's model with its language-modelling head."""
+    if any(name.endswith("T5EncoderModel") for name in config.architectures or ()):
+        return transformers.AutoModelForTextEncoding  # Such as sentence-T5, which has no decoder.
     kind = kind_of(config)
     if kind == "masked":
         return transformers.AutoModelForMaskedLM
@@ -98,7 +110,7 @@ def _choose_runner(model: PreTrainedModel) -> PackedRunner:
             "it doesn't compute attention through transformers' AttentionInterface"
         )
     with _failures_as_unsupported():
-        runner = _PACKED_RUNNERS[kind_of(model.config)](model)
+        runner = _PACKED_RUNNERS[kind_of_model(model)](model)
         probe(runner)
     return runner
 

@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from softprompt.encoders import Prompt
 from softprompt.engine import ModelInput, ModelRunner, quirks
+from softprompt.engine.head import SentenceHead
 from softprompt.files.identity import LOGIT, SAMPLES_PER_WEIGHT, STAMP, WEIGHT_SAMPLE, Identity
 from softprompt.tasks import Example
 
@@ -59,7 +60,7 @@ def identify(runner: ModelRunner, tokenizer: PreTrainedTokenizerBase) -> Identit
         tokenizer=_hash_tokenizer(tokenizer, token_ids),
         logits=_sample_logits(runner, token_ids),
         precision=quirks.precision(runner.model),
-        structure=_describe_structure(config),
+        structure=_describe_structure(runner),
         num_tensors=len(list(runner.model.named_parameters(remove_duplicate=False))),
         adapter_tensor=_first_adapter_tensor(runner.model),
     )
@@ -118,13 +119,15 @@ def _sample_logits(runner: ModelRunner, token_ids: list[int]) -> str:
     return _to_base64(logits.clamp(-_MAX_LOGIT, _MAX_LOGIT).cpu().numpy().astype(LOGIT))
 
 
-def _describe_structure(config: PreTrainedConfig) -> str:
-    """Such as "30 layers and RoPE base 100000"."""
-    config = getattr(config, "text_config", config)
+def _describe_structure(runner: ModelRunner) -> str:
+    """Such as "30 layers and RoPE base 100000", or "6 layers with mean pooling"."""
+    config = getattr(runner.model.config, "text_config", runner.model.config)
     description = f"{getattr(config, 'num_hidden_layers', 'unknown')} layers"
     bases = sorted(set(_rope_bases(getattr(config, "rope_parameters", None) or {})))
     if bases:
         description += " and RoPE base " + ", ".join(f"{base:.0f}" for base in bases)
+    if isinstance(runner.head, SentenceHead):
+        description += f" with {runner.head.pooling}"
     return description
 
 
