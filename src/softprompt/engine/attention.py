@@ -22,6 +22,8 @@ PositionBias = Callable[[Tensor, Tensor], Tensor]
 """From queries' and keys' positions to a `[batch, heads, queries, keys]` bias, as in T5."""
 SlidingWindow = Callable[[int, int, Tensor, Tensor], Tensor]
 """A mask function of transformers: from a batch, a head and those positions to what is visible."""
+QueryScale = Callable[[Tensor], Tensor]
+"""From queries' positions to a factor for each, as in Llama 4."""
 
 
 class UnsupportedModel(Exception):
@@ -67,23 +69,27 @@ class AttentionMetadata:
     Attributes:
         layout: The dense batches that attention runs in.
         prefixes: Keys and values that aren't computed: learned prefixes and cached ones. For each
-            prefix and layer, `[2, length, heads, size]`.
+            prefix and layer, `[2, length, heads, size]`. See `stack_layers`.
         recorded: If a list, it receives each layer's keys and values, the prefixes' first.
     """
 
     layout: AttentionLayout
     prefixes: Sequence[Sequence[Tensor]] = ()
     recorded: list[tuple[Tensor, Tensor]] | None = None
-    _masks: dict[object, Tensor] = field(default_factory=dict)
+    _masks: dict[object, tuple[PositionBias | None, Tensor]] = field(default_factory=dict)
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Put the prefixes before a layer's `[tokens, heads, size]` keys and values."""
         if self.prefixes:
             pairs = [prefix[layer].to(key) for prefix in self.prefixes]
             prefix_keys, prefix_values = zip(*pairs, strict=True)
+            if not pairs[0].shape[2:] == key.shape[1:] == value.shape[1:]:
+                prefix_keys = tuple(crop_like(states, key) for states in prefix_keys)
+                prefix_values = tuple(crop_like(states, value) for states in prefix_values)
             value = torch.cat([*prefix_values, value.to(key)])
             key = torch.cat([*prefix_keys, key])
-        if self.recorded is not None:
+        # Layers that share keys have one number, and only the first of them is recorded.
+        if self.recorded is not None and layer == len(self.recorded):
             self.recorded.append((key, value))
         return key, value
 
@@ -92,10 +98,11 @@ class AttentionMetadata:
     ) -> Tensor:
         """Group `index`'s additive `[batch, heads or 1, queries, keys]` mask, in `like`'s dtype.
 
-        Layers with the same window and bias share it.
+        Layers with the same window and bias share it. Only the latest bias's mask is kept, since
+        UMT5 has another in every layer.
         """
-        cache_key = (index, like.dtype, like.device, window, bias)
-        if cache_key not in self._masks:
+        cache_key = (index, like.dtype, like.device, window)
+        if cache_key not in self._masks or self._masks[cache_key][0] != bias:
             group = self.layout.groups[index]
             query_positions = group.query_positions[:, :, None]  # [batch, queries, 1]
             key_positions = group.key_positions[:, None, :]  # [batch, 1, keys]
@@ -107,8 +114,8 @@ class AttentionMetadata:
             else:
                 scores = bias(query_positions, key_positions).to(like)
             visible = visible[:, None].to(like.device)
-            self._masks[cache_key] = torch.where(visible, scores, -torch.inf)
-        return self._masks[cache_key]
+            self._masks[cache_key] = (bias, torch.where(visible, scores, -torch.inf))
+        return self._masks[cache_key][1]
 
     def attend(
         self,
@@ -121,6 +128,8 @@ class AttentionMetadata:
         position_bias: PositionBias | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
+        *,
+        query_scale: QueryScale | None = None,
         **unused: object,
     ) -> Tensor:
         """One layer's attention, from and to `[tokens, heads, size]`.
@@ -134,6 +143,9 @@ class AttentionMetadata:
         for index, (q, k, v) in enumerate(self.layout.gather(layer, query, key, value)):
             if dtype is not None:
                 q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+            if query_scale is not None:
+                factors = query_scale(self.layout.groups[index].query_positions)  # [batch, queries]
+                q = (q * factors[:, None, :, None].to(q.device)).to(q.dtype)
             mask = self.mask(index, q, window, position_bias)
             if softcap is None and s_aux is None:
                 output = _sdpa(q, k, v, mask, scaling)
@@ -165,8 +177,30 @@ class ForwardContext:
 
 
 def site_and_layer(module: nn.Module) -> tuple[str, int]:
-    """An attention module's site and its layer's number there, as `Stack` found them."""
+    """An attention module's site and its layer's number there, as `Stack` found them.
+
+    A layer that reuses an earlier one's keys and values, as in Gemma 4, has that one's number. So
+    they share a prefix and an entry in the KV cache.
+    """
     return vars(module)["softprompt_site"]
+
+
+def stack_layers(states: Sequence[Tensor]) -> Tensor:
+    """From each layer's `[length, heads, size]` keys and then its values, to a prefix.
+
+    A prefix is one `[layers, 2, length, heads, size]` tensor, with the largest number of heads and
+    the largest size of any layer. Smaller keys or values fill its corner, and zeros the rest.
+    """
+    heads = max(part.shape[1] for part in states)
+    size = max(part.shape[2] for part in states)
+    padded = [F.pad(part, (0, size - part.shape[2], 0, heads - part.shape[1])) for part in states]
+    return torch.stack(padded).unflatten(0, (-1, 2))
+
+
+def crop_like(prefix_states: Tensor, states: Tensor) -> Tensor:
+    """The corner of a prefix's `[length, heads, size]` that a layer with these states reads."""
+    _, heads, size = states.shape
+    return prefix_states[:, :heads, :size]
 
 
 def concat_groups(outputs: Sequence[Tensor]) -> Tensor:

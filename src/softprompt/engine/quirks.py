@@ -1,15 +1,21 @@
 """Where architectures differ. Each quirk is found by a module's traits, not by its name."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from softprompt.engine.patching import clone, override
+from softprompt.engine.patching import clone, current_forward, override
 
 if TYPE_CHECKING:
     from transformers.models.albert.modeling_albert import AlbertTransformer
+    from transformers.models.llama4.modeling_llama4 import Llama4TextAttention
+    from transformers.models.m2m_100.modeling_m2m_100 import M2M100SinusoidalPositionalEmbedding
     from transformers.models.t5.modeling_t5 import T5Attention
 
 
@@ -24,30 +30,69 @@ def adapt(patched_model: nn.Module) -> None:
     """Change a cloned model wherever its code assumes one ordinary row."""
     for module in list(patched_model.modules()):
         if hasattr(module, "has_relative_attention_bias"):
-            override(module, _attend_with_relative_bias)
+            _use_relative_bias(module)
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            vars(module)["attn_temperature_tuning"] = False
+            override(module, _attend_with_temperature)
+        if hasattr(module, "_maybe_slice_kv_shared_inputs"):
+            vars(module)["_maybe_slice_kv_shared_inputs"] = _keep_every_token
         if hasattr(module, "albert_layer_groups"):
             _unshare_layers(module)
 
 
+def base_model(model: PreTrainedModel) -> PreTrainedModel:
+    """The model without its head. Llama 4 misnames it, so that `base_model` is the whole."""
+    if model.base_model is model and model.get_output_embeddings() is not None:
+        return getattr(model, "model", model)
+    return model.base_model
+
+
+def per_layer_inputs(stack: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    """Gemma 3n and 4 look up a second embedding of each token for every layer.
+
+    Returns:
+        A function from `[batch, seq]` ids to the stack's `per_layer_inputs` argument, or None if
+        it takes none. A learned token, whose id is negative, gets the padding token's, as the
+        tokens of an image do.
+    """
+    for module in stack.modules():
+        if "embed_tokens_per_layer" in module._modules:
+            return partial(_look_up_per_layer, module)
+    return None
+
+
+def treat_as_learned(patched_model: nn.Module, positions: slice) -> None:
+    """Make a cloned model that is given ids read the tokens at `positions` as learned ones."""
+    for module in patched_model.modules():
+        table = module._modules.get("embed_tokens_per_layer")
+        if table is not None:
+            override(table, _look_up_padding_at, current_forward(table), positions)
+
+
 def first_position(stack: nn.Module) -> int:
-    """The position id of a row's first token. RoBERTa counts from after its padding id."""
+    """The position id of a row's first token. RoBERTa and MPNet count from their padding id."""
     embeddings = getattr(stack, "embeddings", None)
-    if embeddings is not None and hasattr(embeddings, "create_position_ids_from_input_ids"):
+    if embeddings is not None and hasattr(embeddings, "create_position_ids_from_inputs_embeds"):
         return embeddings.padding_idx + 1
     return 0
 
 
-def detach_positions(stack: nn.Module) -> nn.Module | None:
+def detach_positions(stack: nn.Module) -> Callable[[Tensor, Tensor], Tensor] | None:
     """Take over a table of positions, such as BART's, that ignores `position_ids`.
 
-    The stack's table then adds nothing, and the copy that is returned is for the engine to apply.
+    Returns:
+        A function that adds `[tokens]` positions to `[1, tokens, width]` embeddings, which the
+        stack itself no longer does; or None if the stack has no such table.
     """
     table = stack._modules.get("embed_positions")
     if table is None:
         return None
     working_table = clone(table)
     override(table, _no_positions)
-    return working_table
+    # Marian and Pegasus scale the embeddings outside their layer, and before adding positions.
+    scale = vars(stack).get("embed_scale", 1.0)
+    vars(stack)["embed_scale"] = 1.0
+    return partial(_add_positions, working_table, scale)
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
@@ -60,7 +105,12 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
-    return getattr(config, "max_position_embeddings", None)
+    # MPT and LED have names of their own for it.
+    for name in ("max_position_embeddings", "max_seq_len", "max_encoder_position_embeddings"):
+        limit = getattr(config, name, None)
+        if limit is not None:
+            return limit if limit > 0 else None  # XLNet's is -1.
+    return None
 
 
 @dataclass(frozen=True)
@@ -68,19 +118,39 @@ class _RelativeBias:
     """T5's bias for real positions. Its own would be a square over the whole packed row."""
 
     module: "T5Attention"
+    takes_bucket_options: bool = True
 
     def __call__(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         """From `[n, queries, 1]` and `[n, 1, keys]` to `[n, heads, queries, keys]`."""
         module = self.module
         if not module.has_relative_attention_bias:
             return query_positions.new_zeros(())
-        buckets = module._relative_position_bucket(
-            key_positions - query_positions,
-            bidirectional=not module.is_decoder,
-            num_buckets=module.relative_attention_num_buckets,
-            max_distance=module.relative_attention_max_distance,
-        )
+        distances = key_positions - query_positions  # [n, queries, keys]
+        if self.takes_bucket_options:
+            buckets = module._relative_position_bucket(
+                distances,
+                bidirectional=not module.is_decoder,
+                num_buckets=module.relative_attention_num_buckets,
+                max_distance=module.relative_attention_max_distance,
+            )
+        else:
+            buckets = module._relative_position_bucket(distances)
         return module.relative_attention_bias(buckets).permute(0, 3, 1, 2).contiguous()
+
+
+def _use_relative_bias(module: "T5Attention") -> None:
+    if "position_bias" in inspect.signature(type(module).forward).parameters:
+        override(module, _attend_with_relative_bias)
+        return
+    # Each layer of UMT5 computes a bias of its own or, if it has no table, a square of zeros.
+    bias = None
+    if module.has_relative_attention_bias:
+        bias = _RelativeBias(module, takes_bucket_options=False)
+    vars(module).update(has_relative_attention_bias=True, compute_bias=partial(_constant, bias))
+
+
+def _constant(value: object, *args: object, **kwargs: object) -> object:
+    return value
 
 
 def _attend_with_relative_bias(
@@ -94,8 +164,57 @@ def _attend_with_relative_bias(
     return type(module).forward(module, *args, position_bias=bias, **kwargs)
 
 
-def _no_positions(module: nn.Embedding, *args: object, **kwargs: object) -> Tensor:
-    return module.weight.new_zeros(())
+def _attend_with_temperature(
+    module: "Llama4TextAttention", *args: object, **kwargs: object
+) -> tuple[Tensor, ...]:
+    """Llama 4 sharpens late tokens' attention, but by their index and not their position id."""
+
+    def query_scale(positions: Tensor) -> Tensor:
+        steps = torch.floor((positions.float() + 1) / module.floor_scale)
+        return torch.log1p(steps) * module.attn_scale + 1
+
+    return type(module).forward(module, *args, query_scale=query_scale, **kwargs)
+
+
+def _keep_every_token(*args: object, **kwargs: object) -> tuple[object, ...]:
+    """Gemma 4 would slice its states, per-layer inputs, rotations and masks to the last tokens."""
+    return args[:4]
+
+
+def _look_up_per_layer(text_model: nn.Module, token_ids: Tensor) -> Tensor:
+    """From `[batch, seq]` ids to `[batch, seq, layers, size]`."""
+    table = text_model.embed_tokens_per_layer
+    # Gemma 3n's table stops before the ids of images and sounds.
+    in_table = (token_ids >= 0) & (token_ids < table.num_embeddings)
+    embeddings = table(token_ids.where(in_table, table.padding_idx or 0))
+    return embeddings.unflatten(-1, (-1, text_model.hidden_size_per_layer_input))
+
+
+def _look_up_padding_at(
+    table: nn.Embedding, forward: Callable[[Tensor], Tensor], positions: slice, token_ids: Tensor
+) -> Tensor:
+    token_ids = token_ids.clone()  # [batch, seq]
+    token_ids[:, positions] = table.padding_idx or 0
+    return forward(token_ids)
+
+
+def _add_positions(
+    table: "nn.Embedding | M2M100SinusoidalPositionalEmbedding",
+    scale: float,
+    embeddings: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    if hasattr(table, "create_position_ids_from_inputs_embeds"):
+        # M2M-100's table can't be given positions, and counts from after its padding id.
+        rows = positions.to(table.weights.device) + table.padding_idx + 1
+        position_embeddings = table.weights[rows].to(embeddings.device)
+    else:
+        position_embeddings = table(embeddings, position_ids=positions)
+    return torch.add(position_embeddings, embeddings, alpha=scale)
+
+
+def _no_positions(table: nn.Module, *args: object, **kwargs: object) -> Tensor:
+    return torch.zeros((), device="cpu")  # A scalar on the CPU can be added to any tensor.
 
 
 def _unshare_layers(encoder: "AlbertTransformer") -> None:

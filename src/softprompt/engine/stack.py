@@ -32,7 +32,8 @@ class Stack:
         encoder_size: The hidden size of an encoder that this stack also attends to.
 
     Attributes:
-        sites: `(layers, key heads, head size)` of each attention site.
+        sites: `(layers, key heads, head size)` of each attention site. Where layers differ, or
+            keys differ from values, these are the largest.
         width: The size of an input embedding.
         hidden_size: The size of a last hidden state.
         folds: Whether cross-attention's keys and values are plain projections of the encoder's
@@ -50,7 +51,8 @@ class Stack:
         self.site = site
         self.embedding: nn.Embedding = patched_model.get_input_embeddings()
         self.first_position = quirks.first_position(patched_model)
-        self._position_table = quirks.detach_positions(patched_model) if add_positions else None
+        self._add_positions = quirks.detach_positions(patched_model) if add_positions else None
+        self._per_layer_inputs = quirks.per_layer_inputs(patched_model)
 
         tracer, self.width, self.hidden_size = self._trace(encoder_size)
         self.sites = tracer.sites()
@@ -73,17 +75,24 @@ class Stack:
         context: "ForwardContext | _Tracer",
         encoder_states: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        token_ids: ArrayLike | None = None,
     ) -> Tensor:
-        """From `[tokens, width]` embeddings at `[tokens]` positions to `[tokens, hidden]`."""
+        """From `[tokens, width]` embeddings at `[tokens]` positions to `[tokens, hidden]`.
+
+        `token_ids` are the embeddings' `[tokens]` ids, which are negative for learned tokens.
+        """
         positions = positions + self.first_position
         embeddings = embeddings[None]
-        if self._position_table is not None:
-            embeddings = embeddings + self._position_table(embeddings, position_ids=positions)
+        if self._add_positions is not None:
+            embeddings = self._add_positions(embeddings, positions)
         keywords: dict[str, object] = {NAME: context}
         if encoder_states is not None:
             keywords["encoder_hidden_states"] = encoder_states[None]
         if token_type_ids is not None:
             keywords["token_type_ids"] = token_type_ids[None]
+        if self._per_layer_inputs is not None and token_ids is not None:
+            device_ids = to_device(token_ids, self.device)[None]
+            keywords["per_layer_inputs"] = self._per_layer_inputs(device_ids)
         output = self.patched_model(
             inputs_embeds=embeddings,
             position_ids=positions[None],
@@ -97,14 +106,16 @@ class Stack:
     @torch.no_grad()
     def _trace(self, encoder_size: int | None) -> tuple["_Tracer", int, int]:
         """Run two tokens to learn the attention sites and the sizes; configs don't always tell."""
-        embeddings = self.embed([0, 0])
+        token_ids = [0, 0]
+        embeddings = self.embed(token_ids)
+        positions = torch.arange(2, device=self.device)
         # The encoder gets another length, by which cross-attention is recognised.
         encoder_states = None if encoder_size is None else embeddings.new_zeros(3, encoder_size)
         tracer = _Tracer(self.site, encoder_states)
         linears = [m for m in self.patched_model.modules() if isinstance(m, nn.Linear | Conv1D)]
         hooks = [linear.register_forward_hook(tracer.record_linear) for linear in linears]
         try:
-            output = self(embeddings, torch.arange(2, device=self.device), tracer, encoder_states)
+            output = self(embeddings, positions, tracer, encoder_states, None, token_ids)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -132,12 +143,14 @@ class _Tracer:
         self.can_fold = True
         self._site = site
         self._encoder_states = encoder_states
-        # For each site and layer, `(heads, head size)` of the keys and of the values.
-        self._shapes: dict[str, list[tuple[torch.Size, torch.Size]]] = {}
+        # For each site and layer, its `[tokens, heads, size]` keys and values.
+        self._states: dict[str, list[tuple[Tensor, Tensor]]] = {}
         # The layers that projected the encoder's states, by their output's address.
         self._projections: dict[int, tuple[nn.Module, Tensor]] = {}
 
-    def record_linear(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def record_linear(self, module: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
+        if not isinstance(output, Tensor):
+            return  # A mixture's router is a linear layer that also chooses the experts.
         self.linears_since_attention.add(module)
         if self._encoder_states is None:
             return
@@ -161,15 +174,22 @@ class _Tracer:
         self.linears_since_attention.clear()
 
         site = self._site if len(key) == len(query) else "cross"
-        shapes = self._shapes.setdefault(site, [])
-        vars(module)["softprompt_site"] = (site, len(shapes))
-        shapes.append((key.shape[1:], value.shape[1:]))
+        vars(module)["softprompt_site"] = (site, self._layer_number(site, key, value))
         if site == "cross":
             found = [self._projections.get(states.data_ptr()) for states in (key, value)]
             vars(module)["softprompt_projections"] = tuple(entry[0] for entry in found if entry)
-            if not all(found) or query.shape[1:] != key.shape[1:] or options.get("softcap"):
+            has_one_shape = query.shape[1:] == key.shape[1:] == value.shape[1:]
+            if not all(found) or not has_one_shape or options.get("softcap"):
                 self.can_fold = False
         return query.new_zeros(*query.shape[:2], value.shape[2])
+
+    def _layer_number(self, site: str, key: Tensor, value: Tensor) -> int:
+        layers = self._states.setdefault(site, [])
+        for number, (earlier_key, earlier_value) in enumerate(layers):
+            if key.is_set_to(earlier_key) and value.is_set_to(earlier_value):
+                return number
+        layers.append((key, value))
+        return len(layers) - 1
 
     def sites(self) -> dict[str, tuple[int, int, int]]:
         """`(layers, key heads, head size)` of each attention site that ran."""
@@ -178,11 +198,9 @@ class _Tracer:
                 "it doesn't compute attention through transformers' AttentionInterface"
             )
         sites = {}
-        for site, layers in self._shapes.items():
-            shape = layers[0][0]
-            if any(layer != (shape, shape) for layer in layers):
-                raise UnsupportedModel("its keys and values don't have one shape in every layer")
-            heads, head_size = shape
+        for site, layers in self._states.items():
+            heads = max(key.shape[1] for key, _ in layers)
+            head_size = max(max(key.shape[2], value.shape[2]) for key, value in layers)
             sites[site] = (len(layers), heads, head_size)
         return sites
 
