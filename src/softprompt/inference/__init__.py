@@ -19,10 +19,11 @@ from softprompt.inference.requests import (
     TextRequest,
 )
 from softprompt.inference.scheduler import Scheduler
-from softprompt.inference.submission import StepOutput, Submission
+from softprompt.inference.submission import OnBatch, StepOutput, Submission
 
 __all__ = [
     "LabelRequest",
+    "OnBatch",
     "Probabilities",
     "Request",
     "RequestOutput",

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from softprompt import engine
 from softprompt.errors import overflow
+from softprompt.inference.logprobs import StepLogprobs, TokenLogprobs
 from softprompt.inference.requests import TextRequest
-from softprompt.inference.submission import StepOutput, Submission, fail, succeed
+from softprompt.inference.submission import OnBatch, StepOutput, Submission, fail, succeed
 
 MIN_SHARE = 8
 """The beams that each submission may run even when the batch is full."""
@@ -45,6 +46,7 @@ class _Row:
     """The most that it can come to hold."""
     max_batch_rows: int = sys.maxsize
     """After a step has failed, the most rows that it may run among."""
+    logprobs: tuple[TokenLogprobs, ...] = ()
 
     @property
     def num_beams(self) -> int:
@@ -86,7 +88,9 @@ class GenerationQueue:
         runner: engine.PackedRunner,
         budget: DecodeBudget,
         new_batch: Callable[[], engine.DecodeBatch],
+        on_batch: OnBatch,
     ) -> None:
+        self._on_batch = on_batch
         self._runner = runner
         self._budget = budget
         self._new_batch = new_batch
@@ -116,6 +120,7 @@ class GenerationQueue:
         try:
             self._drop_cancelled()
             if self._should_decode():
+                self._on_batch("decode", len(self._running))
                 self._choose_tokens(*self._batch.decode(), outputs)
         except Exception as error:
             self._restart(error, outputs)
@@ -203,6 +208,7 @@ class GenerationQueue:
         rows = [row for row in rows if not row.submission.cancelled]
         if not rows:
             return
+        self._on_batch("prefill", len(rows))
         try:
             groups = [engine.SequenceGroup(row.request.generation) for row in rows]
             logits = self._batch.prefill(groups)  # [rows, vocabulary]
@@ -226,19 +232,22 @@ class GenerationQueue:
         is_nan = logits[:, 0].isnan().tolist()
         if any(is_nan):
             logits.nan_to_num_()
+        rows = [self._running[group] for group in groups]
+        logprobs = _requested_logprobs(rows, logits)  # Before the sampler overwrites the logits.
         engine.choose_next_tokens(groups, logits)
         first_beam = 0
-        for group in groups:
-            row = self._running[group]
+        for group, row in zip(groups, rows, strict=True):
+            if logprobs is not None and first_beam in logprobs:
+                row.logprobs += (logprobs.of_token(first_beam, group.beams[0][-1]),)
             if any(is_nan[first_beam : first_beam + group.num_beams]):
                 group.finished = True
                 outputs.append(fail(row.submission, row.index, overflow()))
             elif group.finished:
                 make_output = partial(row.request.output, group.output_ids)
-                outputs.append(succeed(row.submission, row.index, make_output))
+                outputs.append(succeed(row.submission, row.index, make_output, row.logprobs))
             elif row.submission.streams and group.num_beams == 1:
                 make_output = partial(row.request.partial_output, group.beams[0])
-                outputs.append(succeed(row.submission, row.index, make_output))
+                outputs.append(succeed(row.submission, row.index, make_output, row.logprobs))
             if group.finished:
                 del self._running[group]
             first_beam += group.num_beams
@@ -256,5 +265,17 @@ class GenerationQueue:
             outputs.append(fail(rows[0].submission, rows[0].index, error))
             return
         for row in reversed(rows):
+            row.logprobs = ()
             row.max_batch_rows = min(row.max_batch_rows, len(rows) // 2)
             self._waiting.setdefault(row.submission, deque()).appendleft(row)
+
+
+def _requested_logprobs(rows: Sequence[_Row], logits: Tensor) -> StepLogprobs | None:
+    """A step's log-probabilities, for the rows whose submissions want them."""
+    counts: dict[int, int] = {}
+    first_beam = 0
+    for row in rows:
+        if row.submission.top_logprobs is not None and row.num_beams == 1:
+            counts[first_beam] = row.submission.top_logprobs
+        first_beam += row.num_beams
+    return StepLogprobs(logits, counts) if counts else None

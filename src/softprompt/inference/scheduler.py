@@ -9,7 +9,7 @@ from softprompt import engine
 from softprompt.inference.generation_queue import DecodeBudget, GenerationQueue
 from softprompt.inference.requests import ScoringRequest, TextRequest
 from softprompt.inference.scoring_queue import ScoringQueue
-from softprompt.inference.submission import StepOutput, Submission
+from softprompt.inference.submission import OnBatch, StepOutput, Submission
 
 TOKENS_PER_BEAM = 16
 """A beam has a whole vocabulary of logits, and so counts as this many tokens of a pass."""
@@ -27,6 +27,7 @@ class Scheduler:
         online: Whether submissions will arrive while others run, as on a server. Room is then
             kept for them.
         new_decode_batch: Makes the running batch, through which alone generation uses the model.
+        on_batch: Is told of each pass, for a server's metrics.
     """
 
     def __init__(
@@ -35,18 +36,19 @@ class Scheduler:
         *,
         online: bool = False,
         new_decode_batch: Callable[[], engine.DecodeBatch] | None = None,
+        on_batch: OnBatch = lambda kind, size: None,
     ) -> None:
         max_tokens = runner.max_batch_tokens
         max_keys = runner.max_cache_tokens()
         # Half a pass runs as fast per row, and lets its clients ask again while the next runs.
-        self._scoring = ScoringQueue(runner, max_tokens // 2 if online else max_tokens)
+        self._scoring = ScoringQueue(runner, max_tokens // 2 if online else max_tokens, on_batch)
         budget = DecodeBudget(
             beams=max_tokens // TOKENS_PER_BEAM,
             keys=max_keys,
             reserved_keys=max_keys // 4 if online else 0,
         )
         new_decode_batch = new_decode_batch or partial(engine.PackedDecodeBatch, runner)
-        self._generation = GenerationQueue(runner, budget, new_decode_batch)
+        self._generation = GenerationQueue(runner, budget, new_decode_batch, on_batch)
 
     @property
     def busy(self) -> bool:

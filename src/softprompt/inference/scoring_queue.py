@@ -10,7 +10,7 @@ from softprompt import engine
 from softprompt.encoders import Prompt
 from softprompt.errors import overflow
 from softprompt.inference.requests import InputScores, ScoringRequest
-from softprompt.inference.submission import StepOutput, Submission, fail, succeed
+from softprompt.inference.submission import OnBatch, StepOutput, Submission, fail, succeed
 from softprompt.tasks import Example
 
 
@@ -39,7 +39,8 @@ class ScoringQueue:
         target_tokens: A pass is cut short once this many tokens have followed its first input.
     """
 
-    def __init__(self, runner: engine.ModelRunner, target_tokens: int) -> None:
+    def __init__(self, runner: engine.ModelRunner, target_tokens: int, on_batch: OnBatch) -> None:
+        self._on_batch = on_batch
         self._runner = runner
         self._target_tokens = target_tokens
         self._waiting: deque[deque[_PendingInput]] = deque()  # A queue for each submission.
@@ -73,6 +74,7 @@ class ScoringQueue:
         batch = self._next_batch()
         if not batch:
             return []
+        self._on_batch("score", len(batch))
         try:
             results = self._score(batch)
         except Exception as error:
@@ -111,18 +113,18 @@ class ScoringQueue:
 
     def _score(self, batch: Sequence[_PendingInput]) -> list[InputScores]:
         inputs = [pending.model_input for pending in batch]
-        device_scores = engine.scores(self._runner, inputs)  # [inputs, labels]
+        device_scores = engine.scores(self._runner, inputs)  # [inputs, flattened scores]
         losses = [math.nan] * len(inputs)
         if any(pending.needs_loss for pending in batch):
             losses = engine.losses(inputs, device_scores).tolist()
         scores = device_scores.cpu().double()
-        overflowed = scores.softmax(1).isnan().any(1).tolist()
+        overflowed = (scores.isnan() | scores.isposinf()).any(1).tolist()  # -inf is padding.
         if any(bad and not p.needs_loss for p, bad in zip(batch, overflowed, strict=True)):
             raise overflow()
         results = []
         for model_input, row_scores, loss in zip(inputs, scores.numpy(), losses, strict=True):
-            num_labels = max(model_input.example.labels, default=0) + 1
-            results.append(InputScores(row_scores[:num_labels], loss))
+            shape = model_input.example.scores_shape
+            results.append(InputScores(row_scores[: math.prod(shape)].reshape(shape), loss))
         return results
 
     def _retry_or_fail(self, batch: list[_PendingInput], error: Exception) -> list[StepOutput]:

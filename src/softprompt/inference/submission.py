@@ -3,8 +3,13 @@
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from softprompt.inference.logprobs import TokenLogprobs
 from softprompt.inference.requests import Request, RequestOutput
+
+OnBatch = Callable[[Literal["score", "prefill", "decode"], int], None]
+"""Is told of each pass of the model: its kind, and how many inputs or rows it holds."""
 
 
 @dataclass(eq=False)
@@ -13,12 +18,15 @@ class Submission:
 
     Attributes:
         streams: Whether to report generated text as it grows.
+        top_logprobs: If it is set, each generated token is reported with its log-probability and
+            this many of the likeliest tokens. A beam search has none.
         cancelled: Any thread may set it, and the next step drops the requests that remain. The
             scheduler sets it when a request fails.
     """
 
     requests: Sequence[Request]
     streams: bool = False
+    top_logprobs: int | None = None
     cancelled: bool = False
 
 
@@ -29,12 +37,19 @@ class StepOutput:
     submission: Submission
     index: int
     result: RequestOutput | Exception
+    logprobs: Sequence[TokenLogprobs] = ()
+    """For each token that has been generated so far, if the submission asked for them."""
 
 
-def succeed(submission: Submission, index: int, make: Callable[[], RequestOutput]) -> StepOutput:
+def succeed(
+    submission: Submission,
+    index: int,
+    make: Callable[[], RequestOutput],
+    logprobs: Sequence[TokenLogprobs] = (),
+) -> StepOutput:
     """Report what `make` returns. If it raises instead, that fails only this submission."""
     try:
-        return StepOutput(submission, index, make())
+        return StepOutput(submission, index, make(), logprobs)
     except Exception as error:
         return fail(submission, index, error)
 
