@@ -169,8 +169,8 @@ def test_a_full_queue_refuses_at_once(port, steps):
         ("/predict", {**LONG, "options": {"max_new_tokens": 101}}, 413, "100 new tokens"),
         ("/predict", {**LONG, "options": {"num_beams": 9}}, 413, "beams"),
         ("/v1/completions", {"model": "echo", "prompt": "a", "n": 10**12}, 413, "rows"),
-        ("/v1/completions", {"model": "echo", "prompt": "a", "logprobs": 2}, 400, "logprobs"),
-        ("/v1/chat/completions", {}, 404, "endpoints"),
+        ("/v1/completions", {"model": "echo", "prompt": "a", "echo": True}, 400, "echo"),
+        ("/v1/embeddings", {}, 404, "endpoints"),
     ],
 )
 def test_a_bad_request_is_told_why(port, path, body, status, message):
@@ -278,7 +278,7 @@ def test_the_command_skips_broken_files_and_finishes_its_work_on_sigterm(folders
     line = [sys.executable, "-m", "softprompt", "serve", tmp_path, "--port", "0"]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as server:
         try:
-            said = "".join(server.stderr.readline() for _ in range(4))
+            said = "".join(server.stderr.readline() for _ in range(5))
             assert all(f"{name}.safetensors" in said for name in ("huge", "alien", "broken"))
             port = int(re.search(r"'echo' at http://127\.0\.0\.1:(\d+)", said)[1])
             assert call(port, "/health")[1]["skipped_files"] == 3

@@ -1,9 +1,12 @@
 """`softprompt serve`"""
 
+import logging
 import os
 import signal
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -43,9 +46,9 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     try:
-        from softprompt.serve import Limits, access, create_app, http_server
+        from softprompt.serve import Limits, PromptFolder, access, create_app, http_server
     except ImportError as error:
-        raise missing_packages("Serving", "fastapi", "uvicorn") from error
+        raise missing_packages("Serving", "fastapi", "uvicorn", "prometheus-client") from error
     host = arguments.host
     api_key = arguments.api_key or os.environ.get(KEY_VARIABLE) or None
     if api_key is None and not access.is_loopback(host):
@@ -56,53 +59,57 @@ def run(arguments: Namespace) -> None:
     given = {field.name: getattr(arguments, f"max_{field.name}") for field in fields(Limits)}
     limits = Limits(**{name: value for name, value in given.items() if value is not None})
     # The port is taken before the model loads, so that one in use is found at once.
-    with http_server.bind(host, require_count("--port", arguments.port, 0, 65535)) as listener:
-        model, num_skipped = _load_folder(arguments)
-        app = create_app(model, api_key, limits, num_skipped)
+    port = require_count("--port", arguments.port, 0, 65535)
+    with http_server.bind(host, port) as listener, _logging_to_stderr():
+        model = _open_commonest_backbone(arguments)
+        folder = PromptFolder(model, arguments.folder)
+        if folder.num_skipped and not folder.names():
+            raise SoftpromptError(
+                f"No prompt in {arguments.folder} can be used with this backbone."
+            )
+        app = create_app(model, api_key, limits, folder=folder)
         listener.listen(2048)
         address = f"[{host}]" if ":" in host else host
-        say(f"Serving {format_list(model.tasks)} at http://{address}:{listener.getsockname()[1]}")
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        say(f"Serving {format_list(folder.names())} at {url}")
         # uvicorn finishes what it has accepted, and then passes the signal on to this handler.
         signal.signal(signal.SIGTERM, lambda *_: None)
         http_server.create_server(app).run([listener])
 
 
-def _load_folder(arguments: Namespace) -> tuple["PromptModel", int]:
-    """The model with a task for each usable file, and the number of files that were skipped.
-
-    Each task is named after its file, since two files can't share that name.
-    """
+def _open_commonest_backbone(arguments: Namespace) -> "PromptModel":
+    """The model that `--model` names or, without it, that most of the folder's files name."""
     from softprompt.files.prompt_file import PromptFile, prompt_paths
 
     folder: Path = arguments.folder
-    paths = prompt_paths(folder)
-    backbone_names: dict[Path, str] = {}
-    for path in paths:
+    backbone_names: Counter[str] = Counter()
+    errors = []
+    for path in prompt_paths(folder):
         try:
-            backbone_names[path] = PromptFile.read(path).backbone.name
+            backbone_names[PromptFile.read(path).backbone.name] += 1
         except SoftpromptError as error:
-            say(f"Skipped: {error}")
-    if not backbone_names:
-        raise SoftpromptError(
-            f"Expected a folder of .safetensors prompt files, but {folder} has none."
-        )
-    [(commonest_name, _)] = Counter(backbone_names.values()).most_common(1)
-    model = open_backbone(commonest_name, folder, arguments)
-    for path in backbone_names:
-        try:
-            _load_and_warm_up(model, path)
-        except SoftpromptError as error:
-            say(f"Skipped: {error}")
-    if not model.tasks:
-        raise SoftpromptError(f"No prompt in {folder} can be used with this backbone.")
-    return model, len(paths) - len(model.tasks)
+            errors.append(error)
+    if backbone_names:
+        [(commonest_name, _)] = backbone_names.most_common(1)
+        return open_backbone(commonest_name, folder, arguments)
+    if arguments.model:
+        return open_backbone(arguments.model, folder, arguments)
+    for skipped in errors:
+        say(f"Skipped: {skipped}")
+    raise SoftpromptError(
+        f"Expected a folder of .safetensors prompt files, but {folder} has none. "
+        "To start with no task and add files later, name the backbone with --model."
+    )
 
 
-def _load_and_warm_up(model: "PromptModel", path: Path) -> None:
-    """Finite tensors can still overflow, which one row shows. It also fills the prefix cache."""
-    name = model.load_task(path, path.stem)
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger = logging.getLogger("softprompt.serve")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     try:
-        model.predict([model.tasks[name].sample_row()], name, max_new_tokens=1, min_new_tokens=0)
-    except SoftpromptError as error:
-        model.remove_task(name)
-        raise SoftpromptError(f"Can't use {path}: {error}") from None
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -4,22 +4,20 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Request
 
 from softprompt import inference
-from softprompt.bound_task import BoundTask
-from softprompt.errors import SoftpromptError, format_list, short_repr
-from softprompt.inference import RequestOutput, Submission
-from softprompt.model import PromptModel
-from softprompt.serve.limits import Limits, RequestError
-from softprompt.serve.worker import RowResult, Worker
+from softprompt.errors import format_list, short_repr
+from softprompt.inference import RequestOutput, StepOutput, Submission
+from softprompt.inference.logprobs import TokenLogprobs
+from softprompt.serve.limits import TOO_LONG, Limits, RequestError
+from softprompt.serve.registry import ServedTask, TaskRegistry
+from softprompt.serve.worker import Worker
 from softprompt.tasks import GenerationOptions, TruncationStats
 from softprompt.tasks.rows import Row
-
-RowOutputs = AsyncIterator[tuple[int, RequestOutput]]
-"""Outputs as they come, each with the index of its row."""
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 64
@@ -27,61 +25,99 @@ MAX_UNSENT_STEPS = 32
 """For a client that reads more slowly than this, the pieces of a stream are merged."""
 
 
+@dataclass(frozen=True)
+class Job:
+    """What one request asks for.
+
+    Attributes:
+        tasks: `[times that the rows are asked][rows]`. Outputs are numbered in this order.
+        options: Options for generating, which override the tasks' own.
+        streams: Whether to report generated text as it grows.
+        top_logprobs: As in `Submission`.
+    """
+
+    rows: Sequence[Row]
+    tasks: Sequence[Sequence[ServedTask]]
+    options: Mapping[str, Any]
+    streams: bool = False
+    top_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RowOutput:
+    """A row's answer or, in a stream, its answer so far."""
+
+    index: int
+    output: RequestOutput
+    logprobs: Sequence[TokenLogprobs]
+
+
+RowOutputs = AsyncIterator[RowOutput]
+
+
 class AsyncEngine:
     """Apart from `_prepare`, this runs on the event loop, and so needs no lock."""
 
-    def __init__(self, model: PromptModel, limits: Limits) -> None:
-        self.model = model
+    def __init__(self, registry: TaskRegistry, worker: Worker, limits: Limits) -> None:
+        self.registry = registry
+        self.worker = worker
         self.limits = limits
         self.pending_rows = 0
-        self.worker = Worker(model.runner)
         # Few, since each thread that tokenises fills caches of its own.
         self._tokenizing_pool = ThreadPoolExecutor(2)
 
-    def find_task(self, name: str) -> BoundTask:
-        """The task called `name`, or a 404."""
-        try:
-            return self.model.bound_task(name)
-        except SoftpromptError:
-            names = format_list(self.model.tasks)
-            message = f"No task is named {short_repr(name)}. Choose from {names}."
-            raise RequestError(404, message) from None
+    def all_tasks(self) -> list[ServedTask]:
+        """Every task that is served now."""
+        found = map(self.registry.find, self.registry.names())
+        return [task for task in found if task is not None]
 
-    def check_size(self, num_rows: int) -> None:
-        """Refuse a request that has too many rows."""
-        max_rows = min(self.limits.rows, self.limits.queue)
+    def find_task(self, name: str) -> ServedTask:
+        """The task called `name`, or a 404."""
+        task = self.registry.find(name)
+        if task is None:
+            names = format_list(self.registry.names())
+            message = f"No task is named {short_repr(name)}. Choose from {names}."
+            raise RequestError(404, message, "model_not_found")
+        return task
+
+    def find_tasks(self, request: Request, names: Sequence[str] | None) -> list[ServedTask]:
+        """Each named task once, or every task. These versions answer the whole request."""
+        if names is None:
+            tasks = self.all_tasks()
+        else:
+            tasks = [self.find_task(name) for name in dict.fromkeys(names)]
+        request.state.record.tasks = tasks
+        return tasks
+
+    def check_size(self, num_rows: int, num_tasks: int = 1) -> None:
+        """Refuse a request that has too many rows, for the number of tasks asked of each."""
+        max_rows = min(self.limits.rows, self.limits.queue // max(num_tasks, 1))
         if num_rows > max_rows:
+            limit = f"{max_rows} for {num_tasks} tasks" if num_tasks > 1 else max_rows
             raise RequestError(
-                413, f"The request has {num_rows:,} rows, and the limit is {max_rows}. Split it."
+                413, f"The request has {num_rows:,} rows, and the limit is {limit}. Split it."
             )
 
     @asynccontextmanager
-    async def submit(
-        self,
-        request: Request,
-        rows: Sequence[Row],
-        task_names: Sequence[str],
-        options: Mapping[str, Any],
-        streams: bool = False,
-    ) -> AsyncIterator[RowOutputs]:
-        """Run the rows, and give their outputs. Leaving the block frees the rows that remain."""
-        self.check_size(len(rows))
-        bound_tasks = [self.find_task(name) for name in task_names]
-        if self.pending_rows + len(rows) > self.limits.queue:
+    async def submit(self, request: Request, job: Job) -> AsyncIterator[RowOutputs]:
+        """Run a job that `check_size` has passed. Leaving the block frees the rows that remain."""
+        num_rows = len(job.rows) * len(job.tasks)
+        request.state.record.rows = len(job.rows)
+        if self.pending_rows + num_rows > self.limits.queue:
             raise RequestError(
                 429, f"The queue is full, at {self.limits.queue:,} rows. Try again soon."
             )
         loop = asyncio.get_running_loop()
         # The results of each step, or None once the client has gone.
-        inbox: asyncio.Queue[list[RowResult] | None] = asyncio.Queue()
+        inbox: asyncio.Queue[list[StepOutput] | None] = asyncio.Queue()
 
-        def deliver(results: list[RowResult]) -> None:
+        def deliver(results: list[StepOutput]) -> None:
             if inbox.qsize() >= MAX_UNSENT_STEPS:  # A later output holds the earlier text too.
                 results = [result for result in results if not _is_partial(result)]
             if results:
                 inbox.put_nowait(results)
 
-        def deliver_from_worker(results: list[RowResult]) -> None:
+        def deliver_from_worker(results: list[StepOutput]) -> None:
             with suppress(RuntimeError):  # A forced shutdown has closed the loop.
                 loop.call_soon_threadsafe(deliver, results)
 
@@ -91,39 +127,46 @@ class AsyncEngine:
             submission.cancelled = True
             inbox.put_nowait(None)
 
-        submission = Submission([], streams)
+        submission = Submission([], job.streams, job.top_logprobs)
         watcher = asyncio.create_task(watch_for_disconnect())
-        self.pending_rows += len(rows)
+        self.pending_rows += num_rows
         try:
             submission.requests = await loop.run_in_executor(
-                self._tokenizing_pool, self._prepare, rows, bound_tasks, options
+                self._tokenizing_pool, self._prepare, job
             )
             self.worker.submit(submission, deliver_from_worker)
-            yield _outputs(inbox, len(rows))
+            yield _outputs(inbox, job)
         finally:
-            self.pending_rows -= len(rows)
+            self.pending_rows -= num_rows
             submission.cancelled = True
             watcher.cancel()
 
-    def _prepare(
-        self, rows: Sequence[Row], bound_tasks: Sequence[BoundTask], options: Mapping[str, Any]
-    ) -> list[inference.Request]:
+    def _prepare(self, job: Job) -> list[inference.Request]:
+        options = job.options
         self._check_options(GenerationOptions.parse(options), options.get("max_new_tokens") or 0)
-        stats = TruncationStats()
-        requests = inference.prediction_requests(
-            rows, bound_tasks, stats, options, max_default_tokens=self.limits.new_tokens
-        )
-        if stats.cut:
-            limit = min(bound_task.renderer.limit for bound_task in bound_tasks)
-            raise RequestError(
-                413,
-                f"{stats.cut} of {len(rows)} rows don't fit in {limit:,} tokens, with the template "
-                "and the answer. Shorten the text, or ask for fewer new tokens.",
+        requests = []
+        for tasks in job.tasks:
+            bound_tasks = [task.bound_task for task in tasks]
+            stats = TruncationStats()
+            requests += inference.prediction_requests(
+                job.rows, bound_tasks, stats, options, max_default_tokens=self.limits.new_tokens
             )
+            if stats.cut or stats.lost_turns:
+                limit = min(bound_task.renderer.limit for bound_task in bound_tasks)
+                message = (
+                    f"{max(stats.cut, stats.lost_turns)} of {len(job.rows)} rows don't fit in the "
+                    f"maximum context length of {limit:,} tokens, with the template and the "
+                    "answer. Shorten the input, or ask for fewer new tokens."
+                )
+                raise RequestError(413, message, TOO_LONG)
         # A prompt file has options of its own.
         in_use = {r.generation.options for r in requests if isinstance(r, inference.TextRequest)}
         for task_options in in_use:
             self._check_options(task_options, task_options.max_new_tokens)
+            if job.top_logprobs is not None and task_options.num_beams > 1:
+                raise RequestError(
+                    400, "This task's beam search gives no logprobs. Leave them out."
+                )
         return requests
 
     def _check_options(self, options: GenerationOptions, new_tokens: int) -> None:
@@ -140,27 +183,26 @@ class AsyncEngine:
                 )
 
 
-def _is_partial(result: RowResult) -> bool:
-    _, output = result
-    return isinstance(output, RequestOutput) and output.finish_reason is None
+def _is_partial(step: StepOutput) -> bool:
+    return isinstance(step.result, RequestOutput) and step.result.finish_reason is None
 
 
-async def _outputs(inbox: asyncio.Queue[list[RowResult] | None], num_rows: int) -> RowOutputs:
-    unfinished = num_rows
+async def _outputs(inbox: asyncio.Queue[list[StepOutput] | None], job: Job) -> RowOutputs:
+    unfinished = len(job.rows) * len(job.tasks)
     while unfinished:
-        results = await inbox.get()
-        if results is None:
+        steps = await inbox.get()
+        if steps is None:
             raise RequestError(499, "The client has gone.")
-        for index, output in results:
-            if isinstance(output, Exception):
-                message = f"The model failed on row {index + 1}. The log has the cause."
-                raise RequestError(500, message)
-            if output.finish_reason is not None:
+        for step in steps:
+            if isinstance(step.result, Exception):
+                number = step.index % len(job.rows) + 1
+                raise RequestError(500, f"The model failed on row {number}. The log has the cause.")
+            if step.result.finish_reason is not None:
                 unfinished -= 1
-            yield index, output
+            yield RowOutput(step.index, step.result, step.logprobs)
 
 
-async def collect(outputs: RowOutputs) -> list[RequestOutput]:
-    """Wait for every row, and return their final outputs in the rows' order."""
-    latest = {index: output async for index, output in outputs}
+async def collect(outputs: RowOutputs) -> list[RowOutput]:
+    """Wait for every row, and return their final outputs in order."""
+    latest = {row.index: row async for row in outputs}
     return [latest[index] for index in range(len(latest))]

@@ -1,119 +1,160 @@
-"""OpenAI's `/v1/models` and `/v1/completions`, with a task as the model."""
+"""OpenAI's `/v1/models`, `/v1/completions` and `/v1/chat/completions`, with a task as the model."""
 
 import json
 import secrets
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack
-from typing import Any, Literal
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field
 from starlette.types import Receive, Scope, Send
 
-from softprompt.inference import RequestOutput
-from softprompt.serve.async_engine import AsyncEngine, RowOutputs, collect
-from softprompt.serve.limits import RequestError
-
-UNSUPPORTED = (
-    "best_of",
-    "echo",
-    "logprobs",
-    "suffix",
-    "logit_bias",
-    "frequency_penalty",
-    "presence_penalty",
-)
-"""Settings that would not be applied, and so may only have the value that changes nothing."""
-
-
-class StreamOptions(BaseModel):
-    include_usage: bool = False
-
-
-class CompletionRequest(BaseModel):
-    """The body of `POST /v1/completions`."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    model: str
-    prompt: str | list[str] | dict[str, Any] | list[dict[str, Any]]
-    max_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = None
-    top_p: float | None = None
-    stop: str | list[str] | None = None
-    seed: int | None = None
-    n: int | None = Field(None, ge=1)
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    user: str | None = None
-    best_of: Literal[1] | None = None
-    echo: Literal[False] | None = None
-    logprobs: None = None
-    suffix: Literal[""] | None = None
-    logit_bias: dict[str, Any] | None = Field(None, max_length=0)
-    frequency_penalty: float | None = Field(None, ge=0, le=0)
-    presence_penalty: float | None = Field(None, ge=0, le=0)
-
-    def options(self) -> dict[str, Any]:
-        """The options for generating that were given, under transformers' names."""
-        named = {
-            "max_new_tokens": self.max_tokens,
-            "temperature": self.temperature,
-            "top_p": None if self.top_p == 1 else self.top_p,  # Clients send 1 to mean nothing.
-            "stop_strings": self.stop or None,
-            "seed": self.seed,
-        }
-        return {name: value for name, value in named.items() if value is not None}
+from softprompt.errors import format_list
+from softprompt.serve import schemas
+from softprompt.serve.async_engine import AsyncEngine, Job, RowOutput, RowOutputs, collect
+from softprompt.serve.choices import ChatWriter, ChoiceWriter, CompletionWriter, prediction_text
+from softprompt.serve.limits import TOO_LONG, RequestError
+from softprompt.serve.registry import ServedTask
+from softprompt.tasks.answers.conversation import Conversation
+from softprompt.tasks.messages import read_messages
+from softprompt.tasks.rows import Row
 
 
 def router(async_engine: AsyncEngine) -> APIRouter:
     """The routes under `/v1`."""
-    routes = APIRouter(prefix="/v1")
-    started = int(time.time())
+    routes = APIRouter()
 
-    def describe(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": started, "owned_by": "softprompt"}
+    @routes.get("/v1/models")
+    async def list_models() -> schemas.ModelList:
+        """List the tasks, each with the version that is served now."""
+        return schemas.ModelList(data=[_model_card(task) for task in async_engine.all_tasks()])
 
-    @routes.get("/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [describe(name) for name in async_engine.model.tasks]}
+    @routes.get("/v1/models/{name}")
+    async def get_model(name: str) -> schemas.ModelCard:
+        """Describe one task."""
+        return _model_card(async_engine.find_task(name))
 
-    @routes.get("/models/{name}")
-    async def get_model(name: str) -> dict[str, Any]:
-        async_engine.find_task(name)
-        return describe(name)
-
-    @routes.post("/completions")
-    async def complete(body: CompletionRequest, request: Request) -> Response:
+    @routes.post("/v1/completions", response_model=schemas.CompletionResponse)
+    async def complete(body: schemas.CompletionRequest, request: Request) -> Response:
+        """Answer each prompt. With `stream`, the response is a series of server-sent events."""
+        [task] = async_engine.find_tasks(request, [body.model])
         prompts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
-        num_samples = body.n or 1
-        async_engine.find_task(body.model)
-        async_engine.check_size(len(prompts) * num_samples)
-        rows = [prompt for prompt in prompts for _ in range(num_samples)]
-        envelope = {
-            "id": f"cmpl-{secrets.token_hex(12)}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": body.model,
-        }
-        submission = async_engine.submit(
-            request, rows, [body.model] * len(rows), body.options(), streams=bool(body.stream)
-        )
-        async with AsyncExitStack() as cleanup:
-            outputs = await cleanup.enter_async_context(submission)
-            if body.stream:
-                include_usage = (body.stream_options or StreamOptions()).include_usage
-                return _EventStream(_events(envelope, outputs, include_usage), cleanup.pop_all())
-            finished = await collect(outputs)
-        choices = [
-            _choice(index, output, str(output.prediction)) for index, output in enumerate(finished)
-        ]
-        return JSONResponse({**envelope, "choices": choices, "usage": _usage(finished)})
+        completion = _Completion(body, task, CompletionWriter, body.logprobs)
+        return await completion.respond(async_engine, request, prompts)
+
+    @routes.post("/v1/chat/completions", response_model=schemas.ChatResponse)
+    async def chat(body: schemas.ChatRequest, request: Request) -> Response:
+        """Write the next turn. A task that takes no conversation answers the last message."""
+        [task] = async_engine.find_tasks(request, [body.model])
+        if body.top_logprobs is not None and not body.logprobs:
+            raise RequestError(400, "'top_logprobs' needs 'logprobs' to be true.")
+        top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        completion = _Completion(body, task, ChatWriter, top_logprobs)
+        return await completion.respond(async_engine, request, [_chat_row(body, task)])
 
     return routes
+
+
+def _model_card(task: ServedTask) -> schemas.ModelCard:
+    return schemas.ModelCard(id=task.name, created=task.created, version=task.version)
+
+
+def _chat_row(body: schemas.ChatRequest, served: ServedTask) -> Row:
+    task = served.bound_task.task
+    if len(task.columns) > 1:
+        raise RequestError(
+            400,
+            f"{served.name!r} has the fields {format_list(task.columns)}, but a chat fills only "
+            "one. Send them as an object, to /predict or /v1/completions.",
+        )
+    given = [message.model_dump() for message in body.messages]
+    last = read_messages(given)[-1]
+    if last.role != "user":
+        raise RequestError(400, f"The last message must be the user's, but is the {last.role}'s.")
+    return {task.columns[0]: given} if isinstance(task.answers, Conversation) else last.text
+
+
+class _Completion:
+    """One request of either kind, from its rows to its response."""
+
+    def __init__(
+        self,
+        body: schemas.OpenAIRequest,
+        task: ServedTask,
+        writer_class: type[ChoiceWriter],
+        top_logprobs: int | None,
+    ) -> None:
+        self._body = body
+        self._task = task
+        self._writer_class = writer_class
+        self._top_logprobs = top_logprobs
+        self._num_samples = body.n or 1
+        self._envelope = {
+            "id": f"{writer_class.id_prefix}-{secrets.token_hex(12)}",
+            "object": writer_class.chunk_object if body.stream else writer_class.response_object,
+            "created": int(time.time()),
+            "model": task.name,
+            "system_fingerprint": task.version,
+        }
+
+    async def respond(
+        self, async_engine: AsyncEngine, request: Request, prompts: Sequence[Row]
+    ) -> Response:
+        streams = bool(self._body.stream)
+        async_engine.check_size(len(prompts) * self._num_samples)
+        rows = [prompt for prompt in prompts for _ in range(self._num_samples)]
+        tasks = [self._task] * len(rows)
+        job = Job(rows, [tasks], self._body.options(), streams, self._top_logprobs)
+        writers = [
+            self._writer_class(self._task.bound_task, self._top_logprobs, streams) for _ in rows
+        ]
+        async with AsyncExitStack() as cleanup:
+            try:
+                outputs = await cleanup.enter_async_context(async_engine.submit(request, job))
+            except RequestError as error:
+                if error.code != TOO_LONG:
+                    raise
+                param = self._writer_class.input_name
+                raise RequestError(400, str(error), TOO_LONG, param) from None
+            if streams:
+                return _EventStream(self._events(request, outputs, writers), cleanup.pop_all())
+            finished = await collect(outputs)
+        choices = [writers[row.index].write(row) for row in finished]
+        return JSONResponse({**self._envelope, "choices": choices, "usage": self._usage(finished)})
+
+    async def _events(
+        self, request: Request, outputs: RowOutputs, writers: Sequence[ChoiceWriter]
+    ) -> AsyncIterator[str]:
+        latest: dict[int, RowOutput] = {}
+        try:
+            async for row in outputs:
+                latest[row.index] = row
+                choice = writers[row.index].write(row)
+                if choice is not None:
+                    yield _event({**self._envelope, "choices": [choice]})
+            if self._body.stream_options and self._body.stream_options.include_usage:
+                usage = self._usage(latest.values())
+                yield _event({**self._envelope, "choices": [], "usage": usage})
+        except RequestError as error:
+            request.state.record.status = error.status
+            yield _event(error.body)
+        yield "data: [DONE]\n\n"
+
+    def _usage(self, rows: Collection[RowOutput]) -> dict[str, int]:
+        """As OpenAI counts: a prompt once, however many samples it has, and every sample."""
+        first_samples = [row for row in rows if row.index % self._num_samples == 0]
+        prompt_tokens = sum(row.output.num_prompt_tokens for row in first_samples)
+        completion_tokens = sum(row.output.num_new_tokens for row in rows)
+        # An answer that was chosen, and not generated, counts as the tokens that would spell it.
+        chosen = [prediction_text(r.output.prediction) for r in rows if not r.output.num_new_tokens]
+        completion_tokens += sum(map(len, self._task.bound_task.renderer.vocabulary.encode(chosen)))
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
 
 
 class _EventStream(StreamingResponse):
@@ -128,38 +169,5 @@ class _EventStream(StreamingResponse):
             await self.stream_response(send)
 
 
-async def _events(
-    envelope: dict[str, Any], outputs: RowOutputs, include_usage: bool
-) -> AsyncIterator[str]:
-    latest: dict[int, RequestOutput] = {}
-    characters_sent: Counter[int] = Counter()
-    try:
-        async for index, output in outputs:
-            latest[index] = output
-            new_text = str(output.prediction)[characters_sent[index] :]
-            characters_sent[index] += len(new_text)
-            if new_text or output.finish_reason:
-                yield _event({**envelope, "choices": [_choice(index, output, new_text)]})
-        if include_usage:
-            yield _event({**envelope, "choices": [], "usage": _usage(latest.values())})
-    except RequestError as error:
-        yield _event(error.body)
-    yield "data: [DONE]\n\n"
-
-
 def _event(values: dict[str, Any]) -> str:
     return f"data: {json.dumps(values)}\n\n"
-
-
-def _choice(index: int, output: RequestOutput, text: str) -> dict[str, Any]:
-    return {"index": index, "text": text, "logprobs": None, "finish_reason": output.finish_reason}
-
-
-def _usage(outputs: Collection[RequestOutput]) -> dict[str, int]:
-    prompt_tokens = sum(output.num_prompt_tokens for output in outputs)
-    completion_tokens = sum(output.num_new_tokens for output in outputs)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }

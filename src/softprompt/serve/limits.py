@@ -7,6 +7,9 @@ from fastapi.responses import JSONResponse
 
 from softprompt.errors import require_count
 
+TOO_LONG = "context_length_exceeded"
+"""OpenAI's code for an input that doesn't fit."""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -34,16 +37,20 @@ class Limits:
 class RequestError(Exception):
     """An error in the form that OpenAI's clients read."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
+        self.param = param
 
     @property
     def body(self) -> dict[str, Any]:
         kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
         kind = kinds.get(self.status, "invalid_request_error")
         message = str(self).encode(errors="backslashreplace").decode()
-        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

@@ -8,13 +8,11 @@ from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from softprompt import engine
-from softprompt.inference import RequestOutput, Scheduler, StepOutput, Submission
+from softprompt.inference import OnBatch, Scheduler, StepOutput, Submission
 
 log = logging.getLogger("softprompt.serve")
 
-RowResult = tuple[int, RequestOutput | Exception]
-"""A row's index in its submission, with its output or its error."""
-Callback = Callable[[list[RowResult]], None]
+Callback = Callable[[list[StepOutput]], None]
 
 GENERATION_SHARE = 0.5
 """After a pass of scoring, generation goes on for this share of the time that the pass took."""
@@ -23,8 +21,8 @@ GENERATION_SHARE = 0.5
 class Worker:
     """Takes turns at one pass of scoring and a few steps of generation, so neither starves."""
 
-    def __init__(self, runner: engine.PackedRunner) -> None:
-        self._scheduler = Scheduler(runner, online=True)
+    def __init__(self, runner: engine.PackedRunner, on_batch: OnBatch) -> None:
+        self._scheduler = Scheduler(runner, online=True, on_batch=on_batch)
         self._inbox: queue.SimpleQueue[tuple[Submission, Callback] | None] = queue.SimpleQueue()
         self._callbacks: WeakKeyDictionary[Submission, Callback] = WeakKeyDictionary()
         self.thread = threading.Thread(target=self._run, name="softprompt", daemon=True)
@@ -61,10 +59,10 @@ class Worker:
         return True
 
     def _report(self, outputs: Sequence[StepOutput]) -> None:
-        results: dict[Submission, list[RowResult]] = {}
+        results: dict[Submission, list[StepOutput]] = {}
         for output in outputs:
             if isinstance(output.result, Exception):
                 log.error("The model failed on a row.", exc_info=output.result)
-            results.setdefault(output.submission, []).append((output.index, output.result))
+            results.setdefault(output.submission, []).append(output)
         for submission, row_results in results.items():
             self._callbacks[submission](row_results)
