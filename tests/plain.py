@@ -32,7 +32,9 @@ def _attention(module, query, key, value, mask, **kwargs):
         length = given.shape[3]
         skip = 0 if site == "cross" else length
         key, value = (
-            torch.cat([g, x[:, :, skip:]], 2) for g, x in zip(given, (key, value), strict=True)
+            # A layer reads the corner of the prefix that has its own number of heads and size.
+            torch.cat([g[:, : x.shape[1], :, : x.shape[3]], x[:, :, skip:]], 2)
+            for g, x in zip(given, (key, value), strict=True)
         )
         if site == "cross":
             mask = None if mask is None else F.pad(mask, (length, 0))
@@ -55,6 +57,8 @@ class Plain:
         for name, module in self.model.named_modules():
             if self.seq2seq and name.endswith("embed_positions"):
                 module.register_forward_hook(lambda _, __, table: table.roll(self.skip, -2))
+            if self.seq2seq and name.endswith("rotary_emb"):
+                module.register_forward_pre_hook(lambda _, args: (args[0], args[1] - self.skip))
             if hasattr(module, "config"):
                 module.config._attn_implementation = "plain"
                 type(module.config).plain = [self]

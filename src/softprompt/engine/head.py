@@ -98,6 +98,8 @@ class Head(BaseHead):
         for name, child in patched_model.named_children():
             if any(module in stacks for module in child.modules()):
                 self._model._modules[name] = _SkippedStack()
+        # T5Gemma's head looks for its cap on logits in the decoder's config.
+        vars(self._model)["get_decoder"] = patched_model.get_decoder
         projection = patched_model.get_output_embeddings()
         self._projection_name = next(
             name for name, module in patched_model.named_modules() if module is projection

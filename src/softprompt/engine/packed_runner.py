@@ -113,7 +113,8 @@ class PackedRunner(ModelRunner):
             # The encoder's keys are cached, but the layers still want something to project.
             encoder_states = embeddings.new_zeros(1, self.stacks[0].hidden_size)
         context = ForwardContext({site: AttentionMetadata(layouts[site]) for site in decoder.sites})
-        return self.head(decoder(embeddings, positions.to(decoder.device), context, encoder_states))
+        positions = positions.to(decoder.device)
+        return self.head(decoder(embeddings, positions, context, encoder_states, None, token_ids))
 
     def num_tokens(self, example: Example) -> int:
         count = -len(self.shared_tokens(example))
@@ -188,7 +189,7 @@ class DecoderRunner(PackedRunner):
         return example.tokens[: min(example.shared_prefix_length, first_read)]
 
     def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
-        return [Stack(patched_model.base_model, "decoder")]
+        return [Stack(quirks.base_model(patched_model), "decoder")]
 
     def _forward(
         self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool

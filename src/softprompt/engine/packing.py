@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from softprompt.encoders import Prompt
-from softprompt.engine.attention import AttentionMetadata, ForwardContext
+from softprompt.engine.attention import AttentionMetadata, ForwardContext, stack_layers
 from softprompt.engine.cpu import folding
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow
@@ -47,7 +46,7 @@ class KeyValues:
         for layer in self.layers:
             # Under a `device_map`, layers are on different devices.
             selected += [states[index.to(states.device)].to(device) for states in layer]
-        return torch.stack(selected).unflatten(0, (-1, 2))
+        return stack_layers(selected)
 
 
 class EncoderOutput(NamedTuple):
@@ -187,6 +186,7 @@ class PackedBatch:
             context,
             encoder_states,
             self._token_type_ids(row),
+            row.token_ids,
         ).to(device)  # [tokens, hidden]
         if output_index is not None:
             states = states.index_select(0, output_index)

@@ -230,7 +230,9 @@ def input_stack(model: PreTrainedModel, kind: Kind) -> PreTrainedModel:
     """The part of a model that reads a row's input."""
     # T5's encoder alone, as in sentence-T5, is a model around a stack.
     holds_stack = isinstance(getattr(model, "encoder", None), PreTrainedModel)
-    return model.get_encoder() if kind == "encoder-decoder" or holds_stack else model.base_model
+    if kind == "encoder-decoder" or holds_stack:
+        return model.get_encoder()
+    return quirks.base_model(model)
 
 
 def _free_cuda_bytes(device: torch.device) -> int:
