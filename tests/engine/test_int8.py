@@ -1,0 +1,83 @@
+"""8-bit linear layers against the fp32 model that they were made from."""
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from mixed import rows_for
+from torch import nn
+
+import softprompt as sp
+from softprompt.engine.cpu import int8
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.fixture(params=[True, False], ids=["this processor", "no fast path"])
+def either_processor(request, monkeypatch):
+    if not request.param:
+        monkeypatch.setattr(int8, "has_fast_int8", lambda: False)
+
+
+def test_a_layer_with_a_huge_channel_is_close_in_both_directions(either_processor):
+    torch.manual_seed(0)
+    layer = nn.Linear(64, 48)
+    layer.weight.data[:, 3] /= 100
+    x = torch.randn(2, 5, 64)
+    x[..., 3] *= 100
+    x.requires_grad_()
+    upstream = torch.randn(2, 5, 48)
+
+    smoothed = int8.Int8Linear(layer, x.detach().square().mean((0, 1)).sqrt())
+    assert relative_error(smoothed(x), layer(x)) < 0.03
+    [found] = torch.autograd.grad(smoothed(x), x, upstream)
+    [expected] = torch.autograd.grad(layer(x), x, upstream)
+    assert relative_error(found, expected) < 0.03
+    assert smoothed(x * 0).equal(layer.bias.expand(2, 5, -1))
+
+
+def test_a_token_is_rounded_alike_whatever_is_beside_it(either_processor):
+    layer = int8.Int8Linear(nn.Linear(64, 48), torch.ones(64))
+    x = torch.randn(7, 64)
+    x[1:] *= 1000
+    assert layer(x)[:1].equal(layer(x[:1]))
+
+
+@pytest.mark.filterwarnings("ignore:.*8-bit")
+@pytest.mark.parametrize("family", tiny.KINDS)
+def test_a_prompt_means_the_same_in_int8(family, folders, tmp_path, either_processor):
+    full = sp.PromptModel.from_pretrained(folders[family])
+    rounded = sp.PromptModel.from_pretrained(folders[family], dtype="int8")
+    assert any(weight.dtype == torch.int8 for weight in rounded.backbone.parameters())
+    rounded.add_task("mood", tiny.MOOD, sp.PrefixTuning(3))
+    rounded.save_task("mood", tmp_path / "mood.safetensors")
+
+    losses, gradients = [], []
+    for model in (full, rounded):
+        model.load_task(tmp_path / "mood.safetensors", replace=True)
+        model.encoder("mood").unfreeze()
+        output = model(model.collate(rows_for(family)))
+        parts = torch.autograd.grad(output.loss, list(model.prompts.parameters()))
+        losses.append(output.losses.detach())
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    assert relative_error(losses[1], losses[0]) < 0.03
+    assert F.cosine_similarity(*gradients, dim=0) > 0.98
+
+
+def test_a_processor_with_no_fast_path_is_named(folders, monkeypatch):
+    monkeypatch.setattr(int8, "has_fast_int8", lambda: False)
+    with pytest.warns(sp.SoftpromptWarning, match="no fast 8-bit"):
+        sp.PromptModel.from_pretrained(folders["gpt2"], dtype="int8")
+
+
+@pytest.mark.filterwarnings("ignore:.*8-bit")
+@pytest.mark.parametrize("family", tiny.KINDS)
+def test_a_row_answers_the_same_alone_and_in_a_batch(family, folders):
+    model = sp.PromptModel.from_pretrained(folders[family], dtype="int8")
+    model.add_task("mood", tiny.MOOD, sp.PrefixTuning(3))
+    words = tiny.WORDS.split()
+    texts = [" ".join(words[start : 2 * start + 20]) for start in range(24)]
+    for text, together in zip(texts, model.predict_proba(texts), strict=True):
+        assert model.predict_proba([text]) == [pytest.approx(together, abs=1e-5)]
