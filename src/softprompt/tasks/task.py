@@ -4,14 +4,13 @@ import datetime
 import inspect
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
-from types import UnionType
 from typing import Any
 
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.tasks.answers import (
     Answers,
     Choices,
+    Conversation,
     Label,
     Labels,
     MultiLabel,
@@ -23,7 +22,15 @@ from softprompt.tasks.answers import (
 from softprompt.tasks.answers.extraction import make_extraction
 from softprompt.tasks.chat import parse_chat_date, parse_chat_options
 from softprompt.tasks.generation import GenerationOptions
-from softprompt.tasks.rows import Row, as_unicode, get_cell, map_rows, normalize_name
+from softprompt.tasks.options import (
+    check_extraction,
+    check_options,
+    list_demonstrations,
+    parse_threshold,
+    require_choice,
+    require_type,
+)
+from softprompt.tasks.rows import Row, as_unicode, get_cell, map_rows
 from softprompt.tasks.template import SEPARATOR, Field, parse, show
 from softprompt.tasks.versions import CURRENT_VERSION, RULES
 
@@ -31,7 +38,6 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 LONG_TEXTS = ("keep_start", "keep_end", "windows")
 TAG_SCHEMES = ("bio", "plain")
 MAX_DRAWS = 64
-MAX_OPTION_CHARACTERS = 10**6
 MAX_DEMONSTRATION_CHARACTERS = 2**25
 """Characters in all of a task's demonstrations, once they fill its template."""
 MAX_SAVED_BYTES = 40 * 2**20
@@ -109,15 +115,15 @@ class Task:
         max_length: int | None = None,
         rendering_version: int = CURRENT_VERSION,
     ) -> None:
-        _require_type(str, template=template, embedder=embedder, separator=separator)
-        _require_type(str | None, target=target, instruction=instruction, extract=extract)
-        _require_type(
+        require_type(str, template=template, embedder=embedder, separator=separator)
+        require_type(str | None, target=target, instruction=instruction, extract=extract)
+        require_type(
             str | None, system=system, chat_date=chat_date, label_separator=label_separator
         )
-        _require_type(bool, normalize=normalize, regression=regression)
-        _require_type(bool, calibrate=calibrate, chat=chat, multi_label=multi_label)
-        _require_type(Mapping | None, generation=generation, chat_options=chat_options)
-        _require_type(str | list | tuple | None, choices=choices)
+        require_type(bool, normalize=normalize, regression=regression)
+        require_type(bool, calibrate=calibrate, chat=chat, multi_label=multi_label)
+        require_type(Mapping | None, generation=generation, chat_options=chat_options)
+        require_type(str | list | tuple | None, choices=choices)
         self.rendering_version = require_count(
             "rendering_version", rendering_version, 1, CURRENT_VERSION
         )
@@ -135,22 +141,22 @@ class Task:
         self.labels = list(self.verbalizer)
         self.choices = choices if isinstance(choices, str | None) else list(choices)
         self.extract = extract
-        self.tag_scheme = _require_choice("tag_scheme", tag_scheme, TAG_SCHEMES)
+        self.tag_scheme = require_choice("tag_scheme", tag_scheme, TAG_SCHEMES)
         self.target = target or self._default_target()
         self.normalize = normalize
         self.regression = regression
         self.multi_label = multi_label
         self.label_separator = label_separator
-        self.threshold = _parse_threshold(threshold)
-        self.long_texts = _require_choice("long_texts", long_texts, LONG_TEXTS)
+        self.threshold = parse_threshold(threshold)
+        self.long_texts = require_choice("long_texts", long_texts, LONG_TEXTS)
         self.calibrate = calibrate
         self.generation = GenerationOptions.check(generation or {})
-        demonstration_rows = _as_list(demonstrations)
+        demonstration_rows = list_demonstrations(demonstrations)
         if extract is not None:
-            self._check_extraction(demonstration_rows)
-        self.answers = self._make_answers()
-
+            check_extraction(self, demonstration_rows)
         self.chat = chat
+        self.answers = self._make_answers(has_demonstrations=bool(demonstration_rows))
+
         self.system = system
         self.chat_options = parse_chat_options(chat_options or {})
         if chat_date is None and self.rules.fixes_chat_date:
@@ -161,7 +167,7 @@ class Task:
         self.nearest = None if nearest is None else require_count("nearest", nearest)
         self.draws = None if draws is None else require_count("draws", draws, 1, MAX_DRAWS)
         self.embedder = embedder
-        self._check_options()
+        check_options(self)
         self._check_size()
 
     def __repr__(self) -> str:
@@ -278,7 +284,7 @@ class Task:
             return "spans" if self.labels else "answers"
         return "label" if self.labels or self.choices else "target"
 
-    def _make_answers(self) -> Answers:
+    def _make_answers(self, has_demonstrations: bool) -> Answers:
         """The one place where the options decide the kind of answer."""
         if self.extract is not None:
             return make_extraction(self.target, self.extract, self.verbalizer, self.tag_scheme)
@@ -296,6 +302,10 @@ class Task:
             return Regression(self.target, self.verbalizer)
         if self.labels:
             return Labels(self.target, self.verbalizer, self.threshold)
+        is_lone_field = len(self.pieces) == 1 and len(self.columns) == 1
+        adds_text = bool(self.instruction) or has_demonstrations
+        if self.chat and is_lone_field and not adds_text and self.rules.reads_conversations:
+            return Conversation(self.target, self.rules.strip_answer, self.columns[0])
         return Text(self.target, self.rules.strip_answer)
 
     def _read_demonstrations(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
@@ -307,59 +317,6 @@ class Task:
         if not isinstance(row, Mapping):
             raise SoftpromptError(f"expected a dict with its answer, but found {short_repr(row)}.")
         return {**self.fields(row), **self.answers.demonstration_cells(row)}
-
-    def _check_extraction(self, demonstrations: Sequence[Row]) -> None:
-        if self.extract not in self.columns:
-            raise SoftpromptError(
-                f"extract must name one of the template's fields, {format_list(self.columns)}, "
-                f"but is {short_repr(self.extract)}."
-            )
-        is_given = {
-            "choices": self.choices is not None,
-            "regression": self.regression,
-            "multi_label": self.multi_label,
-            "threshold": self.threshold is not None,
-            "calibrate": self.calibrate,
-            "demonstrations": bool(demonstrations),
-            "generation": bool(self.generation),
-            "long_texts": self.long_texts == "keep_end",
-        }
-        conflicts = [name for name, given in is_given.items() if given]
-        if conflicts:
-            raise SoftpromptError(f"A task with extract= takes no {format_list(conflicts)}.")
-
-    def _check_options(self) -> None:
-        if not self.columns:
-            raise SoftpromptError(
-                f"The template {short_repr(self.template)} has no field. Add one, such as {{text}}."
-            )
-        if normalize_name(self.target) in map(normalize_name, self.columns):
-            raise SoftpromptError(
-                f"The template shows the model its answer, {{{self.target}}}. Remove that field "
-                "(use {mask} to place the answer), or name another column with target=."
-            )
-        if self.system is not None and not self.chat:
-            raise SoftpromptError("system= is a message in a chat template, so pass chat=True too.")
-        if self.chat_options and not self.chat:
-            raise SoftpromptError("chat_options= go to a chat template, so pass chat=True too.")
-        if self.nearest and not self.demonstrations:
-            raise SoftpromptError("nearest= picks among demonstrations=, so give some.")
-        if self.draws and (self.nearest or not self.labels or not self.demonstrations):
-            raise SoftpromptError("draws= needs labels and demonstrations=, and no nearest=.")
-        if self.calibrate and not self.scored:
-            raise SoftpromptError("calibrate= corrects probabilities, so give labels or choices.")
-        if self.threshold is not None and (self.regression or not self.scored):
-            raise SoftpromptError("threshold= is for a task that chooses among labels or choices.")
-        if self.label_separator is not None and not (self.multi_label and self.label_separator):
-            raise SoftpromptError("label_separator= needs multi_label=True, and can't be empty.")
-        if self.long_texts == "windows" and self.answers.generates:
-            raise SoftpromptError(
-                "long_texts='windows' combines scores, so give labels or choices."
-            )
-        if self.tag_scheme != "bio" and self.extract is None:
-            raise SoftpromptError("tag_scheme= is for tags on words, so pass extract= too.")
-        if self.multi_label and (self.calibrate or self.draws):
-            raise SoftpromptError("calibrate= and draws= are for one label a row, not multi_label.")
 
     def _check_size(self) -> None:
         """Refuse now, and not after training, a task too large to render or to save."""
@@ -379,47 +336,4 @@ class Task:
             raise SoftpromptError(
                 f"A prompt file holds at most {MAX_SAVED_BYTES:,} bytes of a task's text, but this "
                 f"task has {size:,}. Give fewer demonstrations."
-            )
-
-
-def _as_list(demonstrations: Iterable[Row]) -> list[Row]:
-    is_data_frame = hasattr(demonstrations, "iloc")
-    is_one_row = isinstance(demonstrations, str | Mapping)
-    if is_one_row or is_data_frame or not isinstance(demonstrations, Iterable):
-        raise SoftpromptError(
-            f"demonstrations must be a list of dicts, but is {short_repr(demonstrations)}. "
-            "sp.recipes.draw(task, data, count) takes them from any data."
-        )
-    return list(demonstrations)
-
-
-def _parse_threshold(threshold: object) -> float | None:
-    if threshold is None:
-        return None
-    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
-        raise SoftpromptError(
-            f"threshold must be a probability from 0 to 1, but is {short_repr(threshold)}."
-        )
-    return float(threshold)
-
-
-def _require_choice(name: str, value: str, allowed: Sequence[str]) -> str:
-    if value not in allowed:
-        raise SoftpromptError(
-            f"A task's {name} must be one of {format_list(allowed)}, but is {short_repr(value)}."
-        )
-    return value
-
-
-def _require_type(expected: type | UnionType, **options: object) -> None:
-    for name, value in options.items():
-        if not isinstance(value, expected):
-            type_name = getattr(expected, "__name__", expected)
-            raise SoftpromptError(
-                f"A task's {name} must be {type_name}, but is {short_repr(value)}."
-            )
-        if isinstance(value, str) and len(as_unicode(value, name)) > MAX_OPTION_CHARACTERS:
-            raise SoftpromptError(
-                f"A task's {name} has at most {MAX_OPTION_CHARACTERS:,} characters, "
-                f"not {len(value):,}."
             )

@@ -37,6 +37,8 @@ class RenderingRules:
     """No row is shown a demonstration with its text. Otherwise that holds only in training."""
     refuses_unknown_labels: bool
     """A label word that is wholly `<unk>` is an error. Otherwise it is a warning."""
+    reads_conversations: bool
+    """A chat task's lone field may hold a list of messages. Otherwise it is always text."""
 
 
 def _read_chat_format_1(template: ChatTemplate, system: str | None) -> ChatFormat:
@@ -70,6 +72,7 @@ RULES = {
         sets_token_types=False,
         hides_duplicates=False,
         refuses_unknown_labels=False,
+        reads_conversations=False,
     ),
     2: RenderingRules(
         read_chat_format=read_chat_format,
@@ -79,5 +82,6 @@ RULES = {
         sets_token_types=True,
         hides_duplicates=True,
         refuses_unknown_labels=True,
+        reads_conversations=True,
     ),
 }

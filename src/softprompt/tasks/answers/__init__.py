@@ -2,6 +2,7 @@
 
 from softprompt.tasks.answers.base import Answers, Label
 from softprompt.tasks.answers.choices import Choices
+from softprompt.tasks.answers.conversation import Conversation
 from softprompt.tasks.answers.labels import Labels, parse_labels
 from softprompt.tasks.answers.multi_label import MultiLabel
 from softprompt.tasks.answers.regression import Regression
@@ -11,6 +12,7 @@ from softprompt.tasks.answers.text import Text
 __all__ = [
     "Answers",
     "Choices",
+    "Conversation",
     "Label",
     "LabelWords",
     "Labels",
