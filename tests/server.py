@@ -1,8 +1,11 @@
-"""Run the server on a loopback port."""
+"""Run the server on a loopback port, and call it."""
 
+import json
 import socket
 import threading
+import time
 from contextlib import contextmanager
+from http.client import HTTPConnection
 
 from softprompt.serve import create_app, http_server
 
@@ -21,3 +24,21 @@ def serving(model, send_buffer_bytes=None, **options):
             server.should_exit = True
             thread.join(60)
             assert not thread.is_alive()
+
+
+def call(port, path, body=None, **headers):
+    connection = HTTPConnection("127.0.0.1", port, timeout=60)
+    content = body if isinstance(body, bytes | None) else json.dumps(body)
+    headers = {"Content-Type": "application/json", **headers}
+    connection.request("GET" if body is None else "POST", path, content, headers)
+    response = connection.getresponse()
+    text = response.read().decode()
+    is_json = response.headers["Content-Type"] == "application/json"
+    return response.status, json.loads(text) if is_json else text
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

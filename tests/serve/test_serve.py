@@ -15,7 +15,7 @@ import openai
 import pytest
 import tiny
 import torch
-from server import serving
+from server import call, serving, until
 
 import softprompt as sp
 from softprompt import engine
@@ -24,22 +24,6 @@ from softprompt.serve import Limits, access, http_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 LONG = {"task": "echo", "rows": ["a"], "options": {"min_new_tokens": 100, "max_new_tokens": 100}}
-
-
-def call(port, path, body=None, **headers):
-    connection = HTTPConnection("127.0.0.1", port, timeout=60)
-    content = body if isinstance(body, bytes | None) else json.dumps(body)
-    headers = {"Content-Type": "application/json", **headers}
-    connection.request("GET" if body is None else "POST", path, content, headers)
-    response = connection.getresponse()
-    return response.status, json.loads(response.read())
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.fixture(scope="module")
