@@ -148,11 +148,34 @@ MASKED = {
     ),
 }
 FAMILIES = DECODERS | ENCODER_DECODERS | MASKED
+
+# These can't be packed. There is one for each way in which the padded runner treats a model.
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+DEBERTA = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}
+DEBERTA |= {"position_buckets": 8, "position_biased_input": False}
+LOCAL = {"attention_types": [[["local", "global"], 1]], "window_size": 24}
+PADDED_DECODERS = {
+    "bloom": ("bloom", "gpt", SIZE),
+    "gpt_neo": ("gpt_neo", "gpt", {**BERT, **LOCAL, "num_layers": 2}),
+    "lfm2": ("lfm2", "llama", {**LLAMA, "layer_types": ["conv", "full_attention"]}),
+    "qwen3_5": ("qwen3_5_text", "gpt", {**LLAMA, **HYBRID, "head_dim": 16}),
+    "mamba": ("mamba", "gpt", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "rwkv": ("rwkv", "gpt", {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0}),
+}
+PADDED_ENCODER_DECODERS = {"mvp": ("mvp", "roberta", {**BART, "forced_eos_token_id": None})}
+PADDED_MASKED = {
+    "mpnet": ("mpnet", "wordpiece", BERT),
+    "deberta": ("deberta-v2", "wordpiece", {**BERT, **DEBERTA}),
+    "longformer": ("longformer", "roberta", {**BERT, "attention_window": 8}),
+    "fnet": ("fnet", "wordpiece", BERT),
+}
+PADDED = PADDED_DECODERS | PADDED_ENCODER_DECODERS | PADDED_MASKED
 KINDS = ["gpt2", "t5", "bert"]
 
 
 def backbone(family, seed=0, **changes):
-    model_type, style, options = FAMILIES[family]
+    model_type, style, options = (FAMILIES | PADDED)[family]
     ids = {
         "vocab_size": len(tokenizer(style)),
         "bos_token_id": 0,
@@ -160,7 +183,11 @@ def backbone(family, seed=0, **changes):
         "eos_token_id": 2,
     }
     config = transformers.AutoConfig.for_model(model_type, **{**ids, **options, **changes})
-    auto = "CausalLM" if family in DECODERS else "MaskedLM" if family in MASKED else "Seq2SeqLM"
+    auto = "Seq2SeqLM"
+    if family in DECODERS | PADDED_DECODERS:
+        auto = "CausalLM"
+    elif family in MASKED | PADDED_MASKED:
+        auto = "MaskedLM"
     torch.manual_seed(seed)
     model = getattr(transformers, f"AutoModelFor{auto}").from_config(config).eval()
     # The usual start is so small that attention is flat, and a wrong position would not show.

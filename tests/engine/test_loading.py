@@ -105,8 +105,8 @@ def test_rope_that_depends_on_the_batch_is_kept_to_its_fixed_range():
     assert beside_long == pytest.approx(model.predict_proba(["the cat"])[0], abs=1e-5)
 
 
-def test_a_checkpoint_without_its_head_is_refused(tmp_path):
-    backbone, tokenizer = tiny.backbone("bert")
+def test_a_decoder_without_its_head_is_refused(tmp_path):
+    backbone, tokenizer = tiny.backbone("llama")
     save(tmp_path, backbone.base_model, tokenizer)
     with pytest.raises(sp.SoftpromptError, match="would be random"):
         sp.PromptModel.from_pretrained(tmp_path)

@@ -1,12 +1,12 @@
 """Which backbones are accepted when they are wrapped, and which are refused."""
 
 import copy
+import re
 from types import MethodType
 
 import pytest
 import tiny
 import torch
-import transformers
 
 import softprompt as sp
 from softprompt.engine import attention
@@ -29,32 +29,37 @@ def change_attention(monkeypatch, change):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "options", "reason"),
+    ("family", "reason"),
     [
-        ("bloom", {}, "AttentionInterface"),
-        ("deberta-v2", {}, "AttentionInterface"),
-        ("mamba", {}, "AttentionInterface"),
-        (
-            "lfm2",
-            {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
-            "outside attention",
-        ),
+        ("bloom", "AttentionInterface"),
+        ("mpnet", "AttentionInterface"),
+        ("lfm2", "outside attention"),
     ],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_backbones_that_cannot_be_run_exactly_are_refused(model_type, options, reason, dtype):
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=500, **tiny.BERT, **options)
-    auto = (
-        transformers.AutoModelForMaskedLM
-        if "bert" in model_type
-        else transformers.AutoModelForCausalLM
-    )
-    backbone = auto.from_config(config).to(dtype)
-    with pytest.raises(
-        sp.SoftpromptError, match=f"{type(backbone).__name__} can't be run exactly.*{reason}"
-    ):
-        sp.PromptModel(backbone, tiny.tokenizer("gpt"))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_backbone_that_cannot_be_packed_is_padded(family, reason, dtype):
+    backbone, tokenizer = tiny.backbone(family)
+    runner = sp.PromptModel(backbone.to(dtype), tokenizer).runner
+    assert runner.description.startswith("padded, since") and reason in runner.description
+    assert runner.pads and runner.sites and runner.head.gradient_error is None
+
+
+def test_a_decoder_that_sees_later_tokens_is_refused_and_left_as_it_was():
+    backbone, tokenizer = tiny.backbone("bloom")
+    backbone.transformer.h[0].mlp.register_forward_hook(lambda _, __, out: out + out.roll(-1, 1))
+    with pytest.raises(sp.SoftpromptError, match=r"BloomForCausalLM can't be run exactly.*causal"):
+        sp.PromptModel(backbone, tokenizer)
     assert all(weight.requires_grad for weight in backbone.parameters())
+
+
+def test_a_model_that_mixes_rows_runs_each_alone():
+    backbone, tokenizer = tiny.backbone("mpnet")
+    layer = backbone.mpnet.encoder.layer[0].output
+    layer.register_forward_hook(lambda _, __, out: out + out.mean(0))
+    model = sp.PromptModel(backbone, tokenizer)
+    model.add_task("t", tiny.MOOD)
+    texts = ["the cat", "the dog"]
+    assert model.predict_proba(texts) == [model.predict_proba([text])[0] for text in texts]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -64,19 +69,19 @@ def test_every_family_can_train_in_half_precision(family):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_slightly_wrong_logits_are_refused(dtype, monkeypatch):
+def test_slightly_wrong_logits_rule_packing_out(dtype, monkeypatch):
     change_attention(monkeypatch, lambda output: output * 1.2)
     backbone, tokenizer = tiny.backbone("gpt2")
-    with pytest.raises(sp.SoftpromptError, match=r"logits for a batch differ .* by 1?\d\.\d%"):
-        sp.PromptModel(backbone.to(dtype), tokenizer)
+    description = sp.PromptModel(backbone.to(dtype), tokenizer).runner.description
+    assert re.match(r"padded, since its logits for a batch differ .* by 1?\d\.\d%", description)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_right_logits_with_a_wrong_gradient_are_refused(dtype, monkeypatch):
+def test_right_logits_with_a_wrong_gradient_rule_packing_out(dtype, monkeypatch):
     change_attention(monkeypatch, lambda output: (output + output.detach()) / 2)
     backbone, tokenizer = tiny.backbone("llama")
-    with pytest.raises(sp.SoftpromptError, match="gradients for a batch differ"):
-        sp.PromptModel(backbone.to(dtype), tokenizer)
+    description = sp.PromptModel(backbone.to(dtype), tokenizer).runner.description
+    assert description.startswith("padded, since its gradients for a batch differ")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

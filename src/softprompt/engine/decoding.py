@@ -1,6 +1,7 @@
 """The running batch of generation, which rows may join and leave between any two steps."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -8,6 +9,10 @@ from torch import Tensor
 
 from softprompt.engine.kv_cache import CacheLayout, KVCache
 from softprompt.engine.packed_runner import PackedRunner, Prefill
+from softprompt.engine.padded_decoding import PaddedDecodeBatch, UncachedDecodeBatch
+from softprompt.engine.padded_probe import cache_abilities
+from softprompt.engine.padded_runner import PaddedRunner
+from softprompt.engine.runner import ModelRunner
 from softprompt.engine.sequence import SequenceGroup
 from softprompt.errors import overflow
 
@@ -26,6 +31,37 @@ class DecodeBatch(Protocol):
 
     def update(self) -> None:
         """Drop the groups that have finished, and take in those that were just prefilled."""
+
+
+def new_decode_batch(runner: ModelRunner) -> DecodeBatch:
+    """An empty running batch of the kind that suits the runner."""
+    if isinstance(runner, PackedRunner):
+        return PackedDecodeBatch(runner)
+    assert isinstance(runner, PaddedRunner)
+    return _ProbedDecodeBatch(runner)
+
+
+class _ProbedDecodeBatch:
+    """The padded runner's batch. Its cache is probed only once there is something to generate."""
+
+    def __init__(self, runner: PaddedRunner) -> None:
+        self._runner = runner
+
+    @cached_property
+    def _batch(self) -> DecodeBatch:
+        abilities = cache_abilities(self._runner) if self._runner.decoder else None
+        if abilities is None:
+            return UncachedDecodeBatch(self._runner)
+        return PaddedDecodeBatch(self._runner, abilities)
+
+    def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
+        return self._batch.prefill(groups)
+
+    def decode(self) -> tuple[list[SequenceGroup], Tensor]:
+        return self._batch.decode()
+
+    def update(self) -> None:
+        self._batch.update()
 
 
 class PackedDecodeBatch:

@@ -4,10 +4,13 @@ No tolerance is a guess. The model's own pass is also run on an input that diffe
 rounding, and the runner may be a few times as far off as that pass is.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from softprompt.encoders import Prompt
@@ -16,7 +19,7 @@ from softprompt.engine.attention import UnsupportedModel
 from softprompt.engine.head import has_readable_rows, project_in_fp32
 from softprompt.engine.patching import current_forward, override, with_attention
 from softprompt.engine.runner import ModelInput, ModelRunner, input_stack
-from softprompt.errors import SoftpromptError
+from softprompt.errors import SoftpromptError, first_line
 from softprompt.tasks import Example, TokenIds
 
 ATTEMPTS = 3
@@ -31,6 +34,12 @@ _LEARNED = slice(1, 4)
 """The positions in the input at which the runner is given embeddings in place of ids."""
 _MASK_INDEX = 4
 _NUM_LABEL_IDS = 128
+# torch raises most failures of a device or a kernel as a plain RuntimeError.
+_DEVICE_ERROR = re.compile(
+    r"\b(cuda|cudnn|cublas|nccl|hip|mps|xpu|triton|onednn|mkldnn)(\b|_)|\bkernels?\b"
+    r"|out of memory|can't allocate memory|not implemented for|same device",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,28 @@ def probe(runner: ModelRunner) -> None:
     )
 
 
+@contextmanager
+def failures_as_unsupported(circumstance: str = "in such a batch") -> Iterator[None]:
+    """Blame an error on the architecture, unless it is the device's or a kernel's."""
+    try:
+        yield
+    except (
+        UnsupportedModel,
+        SoftpromptError,
+        MemoryError,
+        ImportError,
+        OSError,
+        torch.OutOfMemoryError,
+        torch.AcceleratorError,
+    ):
+        raise
+    except Exception as error:
+        if isinstance(error, RuntimeError) and _DEVICE_ERROR.search(first_line(error)):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UnsupportedModel(f"its code fails {circumstance} ({cause})") from error
+
+
 def _make_example(runner: ModelRunner, attempt: int) -> Example:
     """A row of ordinary tokens, from the middle of the vocabulary, with a two-token answer."""
     vocabulary_size = len(runner.embedding.weight)
@@ -122,9 +153,7 @@ def _compare(runner: ModelRunner, example: Example, reference: _Reference) -> st
 
     # In half precision a small leak hides in the rounding, but a gradient is zero or it isn't.
     if (leak.nan_to_num() != 0).any():
-        raise UnsupportedModel(
-            "it mixes tokens outside attention, so rows of a batch would affect each other"
-        )
+        raise UnsupportedModel("it mixes tokens outside attention")
 
     # A GPU may multiply float32 matrices in TF32, whose rounding a small change doesn't show.
     min_tolerance = 2e-3 if states.is_cpu else 0.02
@@ -154,9 +183,11 @@ def _run_reference(runner: ModelRunner, example: Example, seed: int) -> _Referen
 
     model = _reference_model(runner, offsets, label_ids)
     batch = {key: torch.tensor([ids] * 4, device=runner.device) for key, ids in inputs.items()}
-    output = model(**batch, use_cache=False)
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    with failures_as_unsupported("in transformers' own forward pass"):
+        output = model(**batch, use_cache=False)
     if runner.kind == "sentence-encoder":
-        logits = runner.head(output.last_hidden_state[:, answer_positions])
+        logits = runner.head(output[0][:, answer_positions])
     else:
         logits = output.logits[:, answer_positions]
     logits = logits.float().to(runner.device)  # [4, answer tokens, vocabulary]
@@ -206,7 +237,7 @@ def _make_offsets(runner: ModelRunner, ids: TokenIds, seed: int) -> Tensor:
         )
     generator = torch.Generator().manual_seed(seed)
     noise = torch.randn(2, *embeddings.shape, generator=generator, device="cpu").to(embeddings)
-    epsilon = _machine_epsilon(runner.model)
+    epsilon = machine_epsilon(runner.model)
     rounding = noise[0] * embeddings * epsilon / 2
     step = torch.zeros_like(embeddings)
     # This size balances a finite difference's rounding against its curvature.
@@ -218,6 +249,7 @@ def _reference_model(runner: ModelRunner, offsets: Tensor, label_ids: Tensor) ->
     """The model's own code, but for offsets to its embeddings and fp32 logits for `label_ids`."""
     # Only eager attention is complete: transformers' SDPA path ignores Gemma's cap on scores.
     model = with_attention(runner.model, "eager")
+    quirks.treat_as_learned(model, _LEARNED)
     first_stack = input_stack(model, runner.kind)
     embedding = first_stack.get_input_embeddings()
     override(embedding, _add_offsets, current_forward(embedding), offsets)
@@ -243,7 +275,7 @@ def _embed(runner: ModelRunner, ids: TokenIds) -> Tensor:
     return runner.embed(ids).float()
 
 
-def _machine_epsilon(model: nn.Module) -> float:
+def machine_epsilon(model: nn.Module) -> float:
     """The relative rounding of the model's coarsest arithmetic."""
     if quirks.precision(model) == "quantized":
         return torch.finfo(torch.bfloat16).eps  # Activations in 8 bits round about as much.
@@ -254,6 +286,7 @@ def _add_offsets(
     module: nn.Module, forward: Callable[[Tensor], Tensor], offsets: Tensor, ids: Tensor
 ) -> Tensor:
     embeddings = forward(ids)
+    offsets = F.pad(offsets, (0, 0, 0, ids.shape[1] - offsets.shape[1]))  # Longformer pads ids.
     return (embeddings + offsets.to(embeddings.device)).to(embeddings.dtype)
 
 

@@ -1,11 +1,9 @@
 """Choose the runner for a transformers model, or refuse the model with the reason."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
-import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -18,9 +16,12 @@ from softprompt.engine.packed_runner import (
     PackedRunner,
     SentenceEncoderRunner,
 )
+from softprompt.engine.padded_probe import probe_padded
+from softprompt.engine.padded_runner import PaddedRunner
 from softprompt.engine.pretrained import AutoClass, quiet_transformers
-from softprompt.engine.probe import probe
-from softprompt.errors import SoftpromptError, first_line, format_list
+from softprompt.engine.probe import failures_as_unsupported, probe
+from softprompt.engine.runner import ModelRunner
+from softprompt.errors import SoftpromptError, format_list
 from softprompt.tasks.example import Kind
 
 if TYPE_CHECKING:
@@ -32,19 +33,13 @@ _PACKED_RUNNERS: dict[Kind, type[PackedRunner]] = {
     "masked": MaskedLMRunner,
     "sentence-encoder": SentenceEncoderRunner,
 }
-# torch raises most failures of a device or a kernel as a plain RuntimeError.
-_DEVICE_ERROR = re.compile(
-    r"\b(cuda|cudnn|cublas|nccl|hip|mps|xpu|triton|onednn|mkldnn)(\b|_)|\bkernels?\b"
-    r"|out of memory|can't allocate memory|not implemented for|same device",
-    re.IGNORECASE,
-)
 
 
-def wrap(model: nn.Module) -> PackedRunner:
+def wrap(model: nn.Module) -> ModelRunner:
     """Freeze a transformers model, or a PEFT model around one, and return a runner for it.
 
-    The runner has been checked against the model's own forward pass. A model that is refused is
-    left as it was.
+    The runner is the packed one if that is exact for this model, and otherwise the padded one. It
+    has been checked against the model's own forward pass. A refused model is left as it was.
     """
     model = _unwrap_peft(model)
     if not isinstance(model, PreTrainedModel):
@@ -63,8 +58,8 @@ def wrap(model: nn.Module) -> PackedRunner:
             runner = _choose_runner(model)
     except UnsupportedModel as reason:
         raise SoftpromptError(
-            f"{name} can't be run exactly: {reason}. Choose a backbone from a supported family, "
-            "such as Llama, Qwen 2 or 3, GPT-2, T5, BART, BERT or RoBERTa."
+            f"{name} can't be run exactly: {reason}. Choose a backbone of another family, such as "
+            "Llama, GPT-2, T5 or BERT."
         ) from reason
     # transformers' own eval() would fetch the Hub's kernels for that mode.
     nn.Module.train(model, False)
@@ -103,40 +98,30 @@ def auto_class_for(config: PreTrainedConfig) -> AutoClass:
     return transformers.AutoModelForCausalLM
 
 
-def _choose_runner(model: PreTrainedModel) -> PackedRunner:
+def _choose_runner(model: PreTrainedModel) -> ModelRunner:
     """The one place where a runner is chosen. Raises `UnsupportedModel` if none is exact."""
+    kind = kind_of_model(model)
+    try:
+        return _packed_runner(model, kind)
+    except UnsupportedModel as reason:
+        description = f"padded, since {reason}"
+    with failures_as_unsupported("in a padded batch"):
+        runner = PaddedRunner(model, kind, frozen=True)
+        probe_padded(runner)
+    runner.description = description
+    return runner
+
+
+def _packed_runner(model: PreTrainedModel, kind: Kind) -> PackedRunner:
     if not model._supports_attention_backend and not model._can_set_attn_implementation():
         raise UnsupportedModel(
             "it doesn't compute attention through transformers' AttentionInterface"
         )
-    with _failures_as_unsupported():
-        runner = _PACKED_RUNNERS[kind_of_model(model)](model)
+    with failures_as_unsupported("on a packed batch"):
+        runner = _PACKED_RUNNERS[kind](model)
         probe(runner)
+    runner.description = "packed"
     return runner
-
-
-@contextmanager
-def _failures_as_unsupported() -> Iterator[None]:
-    """Blame an error on the architecture, unless it is the device's or a kernel's."""
-    try:
-        yield
-    except (
-        UnsupportedModel,
-        SoftpromptError,
-        MemoryError,
-        ImportError,
-        OSError,
-        torch.OutOfMemoryError,
-        torch.AcceleratorError,
-    ):
-        raise
-    except Exception as error:
-        if isinstance(error, RuntimeError) and _DEVICE_ERROR.search(first_line(error)):
-            raise
-        raise UnsupportedModel(
-            f"its code fails on a batch of several rows ({type(error).__name__}: "
-            f"{first_line(error)})"
-        ) from error
 
 
 @contextmanager
