@@ -1,9 +1,9 @@
 """Labelled spans and answers in a text: our defaults against PEFT's LoRA with a new head.
 
-    python benchmarks/spans.py DATA lora --rate 1e-3 3e-3 1e-2 --seconds 15   # Choose its rate.
-    python benchmarks/spans.py DATA lora --rate 3e-3 --split test
-    python benchmarks/spans.py DATA softprompt --split test
+    python benchmarks/spans.py DATA lora --rate 3e-3 6e-3 --splits validation test
+    python benchmarks/spans.py DATA softprompt --splits validation test
 
+LoRA's rate is the one that scores best on validation.
 Times are core-seconds of tokenising and training. Neither side sees validation rows in training.
 """
 
@@ -167,13 +167,14 @@ def run_lora(backbone, train, held_out, rate, seconds):
     spent = time.process_time() - began
 
     model.eval()
-    predictions = []
-    with torch.no_grad():
-        for row in held_out:
-            encoding, _ = job.encode(row)
-            output = model(**{name: torch.tensor([ids]) for name, ids in encoding.items()})
-            predictions.append(job.predict(row, encoding, output))
-    return job.score(predictions, held_out), spent
+
+    @torch.no_grad()
+    def predict(row):
+        encoding, _ = job.encode(row)
+        output = model(**{name: torch.tensor([ids]) for name, ids in encoding.items()})
+        return job.predict(row, encoding, output)
+
+    return [job.score(list(map(predict, rows)), rows) for rows in held_out], spent
 
 
 def task_for(rows):
@@ -190,7 +191,7 @@ def run_softprompt(backbone, train, held_out):
     model.add_task("task", task_for(train), sp.PrefixTuning())
     sp.Trainer(model).fit(train)
     spent = time.process_time() - began
-    return model.evaluate(held_out)["f1"], spent
+    return [model.evaluate(rows)["f1"] for rows in held_out], spent
 
 
 def main():
@@ -198,21 +199,25 @@ def main():
     parser.add_argument("data", type=Path, help="a folder with a subfolder for each set")
     parser.add_argument("library", choices=["lora", "softprompt"])
     parser.add_argument("--sets", nargs="+", default=SETS)
-    parser.add_argument("--split", default="validation")
+    parser.add_argument("--splits", nargs="+", default=["validation"])
     parser.add_argument("--backbone", default=BACKBONE)
     parser.add_argument("--rate", nargs="+", type=float, default=[3e-3], help="LoRA's")
     parser.add_argument("--seconds", type=float, default=60, help="LoRA's time for each run")
     options = parser.parse_args()
 
+    def show(run, scores, spent):
+        pairs = [f"{split} {f1:.3f}" for split, f1 in zip(options.splits, scores, strict=True)]
+        print(f"{run}: F1 {', '.join(pairs)}, in {spent:.0f} core-seconds", flush=True)
+
     for name in options.sets:
-        train, held_out = read(options.data, name, "train"), read(options.data, name, options.split)
+        train = read(options.data, name, "train")
+        held_out = [read(options.data, name, split) for split in options.splits]
         if options.library == "softprompt":
-            f1, spent = run_softprompt(options.backbone, train, held_out)
-            print(f"{name} {options.split} softprompt: F1 {f1:.3f} in {spent:.0f} s", flush=True)
-            continue
-        for rate in options.rate:
-            f1, spent = run_lora(options.backbone, train, held_out, rate, options.seconds)
-            print(f"{name} {options.split} LoRA {rate}: F1 {f1:.3f} in {spent:.0f} s", flush=True)
+            show(f"{name}, softprompt", *run_softprompt(options.backbone, train, held_out))
+        else:
+            for rate in options.rate:
+                result = run_lora(options.backbone, train, held_out, rate, options.seconds)
+                show(f"{name}, LoRA at {rate}", *result)
 
 
 if __name__ == "__main__":

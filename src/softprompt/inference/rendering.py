@@ -97,7 +97,7 @@ def _label_requests(
     bound_task: BoundTask, rows: list[Row], locations: list[str], stats: TruncationStats
 ) -> list[LabelRequest]:
     prompts = bound_task.prompts()
-    temperature = getattr(bound_task, "temperature", 1.0)
+    temperature = bound_task.temperature
     encoded = bound_task.renderer.encode_for_prediction(rows, locations, stats)
     return [LabelRequest(encoded_row, prompts, temperature) for encoded_row in encoded]
 

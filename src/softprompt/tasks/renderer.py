@@ -74,7 +74,7 @@ class Renderer:
         self.task = task
         self.vocabulary = vocabulary
         self.kind = spec.kind
-        self._long_texts = getattr(task, "long_texts", "keep_start")
+        self._long_texts = task.long_texts
         if task.answers.generates:
             self._require_generation()
         self.limit = _max_length(task, vocabulary, spec) - prefix

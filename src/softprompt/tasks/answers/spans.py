@@ -136,7 +136,7 @@ class Spans(Extracted):
     def _read_spans(self, row: Row, text: str) -> list[Span]:
         if self.scheme.plain:
             raise SoftpromptError(
-                f"plain tags need a list of words in {self.extract!r}, but found {short_repr(text)}."
+                f"plain tags need a list of words in {self.extract!r}, not {short_repr(text)}."
             )
         items = read_items(get_cell(row, self.target))
         spans = sorted({self._read_span(item, text) for item in items})
