@@ -199,3 +199,16 @@ def test_regression_predicts_the_weighted_mean_and_learns_by_kl(family):
 def test_options_that_do_not_go_together(options, message):
     with pytest.raises(sp.SoftpromptError, match=message):
         sp.Task("{text}", **options)
+
+
+def test_a_row_is_not_shown_a_fixed_demonstration_with_its_text():
+    rows = [{"text": "good film", "label": "up"}, {"text": "bad film", "label": "down"}]
+    task = sp.Task("{text}:", ["up", "down"], demonstrations=rows)
+    model = tiny.model("gpt2")
+    model.add_task("task", task)
+    [trained_on] = model.collate(rows[:1]).examples
+    assert model.tokenizer.decode(trained_on.tokens) == "bad film: down\n\ngood film:"
+    assert model.tokenizer.decode(ids(model, "Bad  film")) == "good film: up\n\nBad  film:"
+
+    model.add_task("task", task.replace(rendering_version=1), replace=True)
+    assert "bad film: down" in model.tokenizer.decode(ids(model, "bad film"))

@@ -35,7 +35,8 @@ class DemonstrationSelector:
     ) -> Iterator[Sequence[Sequence[str]]]:
         """For each numbered draw, each row's demonstrations. They depend on those two alone."""
         if not self._task.nearest and not self._task.draws:
-            return ([self._texts] * len(rows) for _ in draws)
+            fixed = [self._all_but_duplicates(row) for row in rows]
+            return (fixed for _ in draws)
         chosen = []  # [rows][draws][demonstrations]
         for row, vector in zip(rows, self._embed_rows(rows), strict=True):
             ranked = self._rank(row, vector, training, stats)
@@ -46,6 +47,15 @@ class DemonstrationSelector:
                 halves = self._nearer_half_of_each_label(ranked)
                 chosen.append([_draw_one_of_each(halves, row, draw) for draw in draws])
         return ([per_draw[index] for per_draw in chosen] for index in range(len(draws)))
+
+    def _all_but_duplicates(self, row: Fields) -> Sequence[str]:
+        """The fixed demonstrations, less any that would show the row its own answer."""
+        if not self._texts or not self._task.rules.hides_duplicates:
+            return self._texts
+        hidden = self._indices_by_text.get(self._duplicate_key(row))
+        if hidden is None:
+            return self._texts
+        return [text for index, text in enumerate(self._texts) if index not in hidden]
 
     def _rank(
         self, row: Fields, vector: np.ndarray, training: bool, stats: TruncationStats

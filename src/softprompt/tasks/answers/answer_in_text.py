@@ -38,7 +38,7 @@ class AnswerInText(Extracted):
 
     def reference(self, row: Row) -> list[str]:
         text = self.text(row)
-        return [text[start:end] for start, end in self._locate_answers(row)]
+        return [text[start:end] for start, end in self.locate_answers(row)]
 
     def error(self, prediction: object, reference: object) -> float:
         assert isinstance(prediction, str) and isinstance(reference, list)
@@ -59,13 +59,13 @@ class AnswerInText(Extracted):
     def encode_for_training(
         self, renderer: "Renderer", batch: "FilledRows", exact: bool
     ) -> list[tuple[Example, ...]]:
-        located = map_rows(self._locate_answers, batch.rows, batch.locations)
+        located = map_rows(self.locate_answers, batch.rows, batch.locations)
         rows = self.encode_for_prediction(renderer, [batch])
         return [
             _with_targets(row.windows, answers) for row, answers in zip(rows, located, strict=True)
         ]
 
-    def _locate_answers(self, row: Row) -> list[tuple[int, int]]:
+    def locate_answers(self, row: Row) -> list[tuple[int, int]]:
         """The characters at which each of the row's right answers starts and ends."""
         text = self.text(row)
         cell = get_cell(row, self.target)
