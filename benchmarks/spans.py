@@ -189,7 +189,7 @@ def run_softprompt(backbone, train, held_out):
     model = sp.PromptModel.from_pretrained(backbone)
     began = time.process_time()
     model.add_task("task", task_for(train), sp.PrefixTuning())
-    sp.Trainer(model).fit(train)
+    sp.Trainer(model, "task").fit(train)
     spent = time.process_time() - began
     return [model.evaluate(rows)["f1"] for rows in held_out], spent
 

@@ -90,7 +90,7 @@ def test_both_kinds_are_learned_saved_and_served(family, method, tmp_path):
 @pytest.mark.parametrize("task", [SPANS, QUESTION])
 def test_what_makes_no_sense_for_these_kinds_is_refused(task):
     model = tiny.model("bert")
-    with pytest.raises(sp.SoftpromptError, match="learned prompt"):
+    with pytest.raises(sp.SoftpromptError, match="has to be learned"):
         model.add_task("hard", task)
     with pytest.raises(sp.SoftpromptError, match="Remove {mask}"):
         model.add_task("t", task.replace(template="{text} {mask}"), sp.PrefixTuning(2))
@@ -164,7 +164,7 @@ def test_tags_may_be_numbers_or_plain():
     model.add_task("task", sp.Task.from_dict(plain_tags.to_dict()), sp.PrefixTuning(2))
     row = {"text": ["a", "cat", "xy"], "tags": ["DET", "NOUN", "NOUN"]}
     assert model.collate([row]).examples[0].token_targets == (0, 1, 1, 1)
-    sp.Trainer(model, steps=5).fit([row])
+    sp.Trainer(model, "task", steps=5).fit([row])
     assert model.predict([row]) == [row["tags"]]
 
 

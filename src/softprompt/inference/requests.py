@@ -33,8 +33,6 @@ class RequestOutput:
         probabilities: Each candidate's, if the answer was chosen among some.
         loss: The loss of the row's right answer, if that was asked for.
         finish_reason: `"length"` if the text was cut short, and None while more is to come.
-        token_ids: The tokens that were generated.
-        logprobs: Their log-probabilities, if those were asked for.
     """
 
     prediction: Any
@@ -43,8 +41,6 @@ class RequestOutput:
     finish_reason: Literal["stop", "length"] | None = "stop"
     num_prompt_tokens: int = 0
     num_new_tokens: int = 0
-    token_ids: TokenIds = ()
-    logprobs: Sequence[Any] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The form that `PromptModel.answer` and the server return."""
@@ -193,7 +189,6 @@ class TextRequest:
             finish_reason="stop" if has_eos or stops else "length",
             num_prompt_tokens=len(example.tokens),
             num_new_tokens=len(token_ids),
-            token_ids=token_ids,
         )
 
     def partial_output(self, token_ids: TokenIds) -> RequestOutput:
@@ -209,7 +204,6 @@ class TextRequest:
         return RequestOutput(
             self.renderer.clean_answer(settled, token_ids, example),
             finish_reason=None,
-            token_ids=token_ids,
         )
 
 

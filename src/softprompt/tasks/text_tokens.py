@@ -1,8 +1,7 @@
 """Find the tokens of the column that is extracted from, and the user's characters in each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import regex
@@ -49,42 +48,54 @@ def read_windows(renderer: "Renderer", batch: "FilledRows", column: str) -> list
     windows = [window for row_windows in by_row for window in row_windows]
     encoded = layout.encode_with_offsets([window.filled.text for window in windows])
 
-    def read() -> Iterator[TextWindow]:
-        for window, (ids, offsets) in zip(windows, encoded, strict=True):
-            batch.stats.count_tokens(ids, renderer.vocabulary.unknown)
-            if not layout.tail:
-                ids += layout.eos_ids[:1]  # A decoder has seen the whole text only after its end.
-            example = layout.example(ids, window.filled.text)
-            example = replace(example, answers=vectors, objective=answers.objective)
-            in_field = layout.offsets_in_field(window.filled.fields, offsets, column)
-            yield TextWindow(example, _text_tokens(window, column, in_field), window.middle)
+    def read(window: Window, text: str, grapheme_ends: Sequence[int]) -> TextWindow:
+        ids, offsets = next(encoded)
+        batch.stats.count_tokens(ids, renderer.vocabulary.unknown)
+        if not layout.tail:
+            ids += layout.eos_ids[:1]  # A decoder has seen the whole text only after its end.
+        example = layout.example(ids, window.filled.text)
+        example = replace(example, answers=vectors, objective=answers.objective)
+
+        fields = window.filled.fields
+        length = len(fields[column])
+        in_text = [
+            (window.start + max(start, 0), window.start + min(end, length))
+            for start, end in layout.offsets_in_field(fields, offsets, column)
+        ]
+        return TextWindow(example, _text_tokens(text, grapheme_ends, in_text), window.middle)
 
     batch.stats.rows += len(by_row)
-    text_windows = read()
-    return [list(islice(text_windows, len(row_windows))) for row_windows in by_row]
+    text_windows = []
+    for filled, row_windows in zip(batch.inputs, by_row, strict=True):
+        text = filled.fields[column]
+        grapheme_ends = _grapheme_ends(text)
+        text_windows.append([read(window, text, grapheme_ends) for window in row_windows])
+    return text_windows
 
 
-def _text_tokens(window: Window, column: str, offsets: Offsets) -> list[TextToken]:
-    text = window.filled.fields[column]
-    grapheme_ends = _grapheme_ends(text)
+def _text_tokens(text: str, grapheme_ends: Sequence[int], offsets: Offsets) -> list[TextToken]:
     tokens: list[TextToken] = []
     covered = 0
     for position, (start, end) in enumerate(offsets):
-        start, end = max(start, 0), min(end, len(text))
         if start >= end:
             continue
         if end <= covered:
             # Several tokens spell one character. A decoder has seen it all only at the last.
-            if tokens and window.start + start < tokens[-1].end:
+            if tokens and start < tokens[-1].end:
                 tokens[-1] = tokens[-1]._replace(position=position)
             continue
         start, covered = max(start, covered), grapheme_ends[end - 1]
-        spelt = text[start:covered]
-        content = spelt.strip()
-        if content:
-            start += window.start + len(spelt) - len(spelt.lstrip())
-            tokens.append(TextToken(position, start, start + len(content)))
+        start, end = strip_offsets(text, start, covered)
+        if start < end:
+            tokens.append(TextToken(position, start, end))
     return tokens
+
+
+def strip_offsets(text: str, start: int, end: int) -> tuple[int, int]:
+    """Offsets into a text, moved inwards past any white space."""
+    piece = text[start:end]
+    start += len(piece) - len(piece.lstrip())
+    return start, start + len(piece.strip())
 
 
 def _grapheme_ends(text: str) -> Sequence[int]:

@@ -10,11 +10,11 @@ import numpy as np
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks.answers import squad_metrics
 from softprompt.tasks.answers.base import Label
-from softprompt.tasks.answers.extracted import Extracted, read_items, read_offset, strip_offsets
+from softprompt.tasks.answers.extracted import Extracted, read_items, read_offset
 from softprompt.tasks.encoded_row import EncodedRow, Prediction
 from softprompt.tasks.example import Example
 from softprompt.tasks.rows import Row, as_text, get_cell, map_rows
-from softprompt.tasks.text_tokens import TextToken, TextWindow, read_windows
+from softprompt.tasks.text_tokens import TextToken, TextWindow, read_windows, strip_offsets
 
 if TYPE_CHECKING:
     from softprompt.tasks.renderer import FilledRows, Renderer

@@ -68,10 +68,3 @@ def read_offset(value: object, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise SoftpromptError(f"expected a whole number as {name}, but found {short_repr(value)}.")
     return value
-
-
-def strip_offsets(text: str, start: int, end: int) -> tuple[int, int]:
-    """The offsets without the white space that a selection with the mouse often takes in."""
-    piece = text[start:end]
-    start += len(piece) - len(piece.lstrip())
-    return start, start + len(piece.strip())

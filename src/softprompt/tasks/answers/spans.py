@@ -11,14 +11,14 @@ import numpy as np
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks.answers import span_metrics
 from softprompt.tasks.answers.base import Label
-from softprompt.tasks.answers.extracted import Extracted, read_items, read_offset, strip_offsets
+from softprompt.tasks.answers.extracted import Extracted, read_items, read_offset
 from softprompt.tasks.answers.span_metrics import Span, span_set, spans_from_tags
 from softprompt.tasks.answers.tag_scheme import TagScheme
 from softprompt.tasks.cells import parse_nested
 from softprompt.tasks.encoded_row import EncodedRow, Prediction
 from softprompt.tasks.example import Example
 from softprompt.tasks.rows import Row, as_python, as_text, get_cell, map_rows
-from softprompt.tasks.text_tokens import read_windows
+from softprompt.tasks.text_tokens import read_windows, strip_offsets
 
 if TYPE_CHECKING:
     from softprompt.tasks.renderer import FilledRows, Renderer
