@@ -39,7 +39,7 @@ def test_an_indent_is_taught_and_read_back(style, head, space, answer):
     vocabulary = Vocabulary(merging_tokenizer(style))
     renderer = Renderer(sp.Task("{head}"), vocabulary, ModelSpec("decoder", 99, (), ()))
     row = {"head": head, "target": answer + "\n"}
-    [example] = renderer.encode_for_training([row], ["Row 1"], TruncationStats())
+    [[example]] = renderer.training_examples([row], ["Row 1"], TruncationStats())
     [tokens] = example.answers
     assert vocabulary.decode(example.tokens + tokens) == head + space + answer
     assert renderer.clean_answer(vocabulary.decode(tokens), tokens, example) == answer

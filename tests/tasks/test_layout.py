@@ -13,7 +13,7 @@ ROW = {"a": "the [SEP] cat", "b": "a dog", "label": "yes"}
 def encode(task, row=ROW, style="wordpiece", has_token_types=True, **options):
     spec = ModelSpec("masked", 60, (), (), has_token_types)
     renderer = Renderer(task, Vocabulary(tiny.tokenizer(style)), spec, **options)
-    return renderer.encode_for_training([row], ["Row 1"], TruncationStats())[0]
+    return renderer.training_examples([row], ["Row 1"], TruncationStats())[0][0]
 
 
 def test_token_types_are_those_of_the_tokenizers_pair_encoding():

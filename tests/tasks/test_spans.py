@@ -21,7 +21,7 @@ METHODS = [sp.PrefixTuning, sp.PromptTuning, sp.PTuning]
 
 def make_model(family):
     if family == "sentence-encoder":
-        return sp.PromptModel(*tiny.sentence_encoder("bert"))
+        return tiny.sentence_encoder()
     return tiny.model(family)
 
 

@@ -38,7 +38,7 @@ def example(style, task, row, stats=None, **options):
     made = renderer(style, task, **options)
     if isinstance(row, str):
         return made.encode_for_generation([row], ["Row 1"], stats or TruncationStats(), 1)[0]
-    return made.encode_for_training([row], ["Row 1"], stats or TruncationStats())[0]
+    return made.training_examples([row], ["Row 1"], stats or TruncationStats())[0][0]
 
 
 def ids(style, text, special=True):

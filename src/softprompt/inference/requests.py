@@ -17,9 +17,7 @@ from softprompt import engine
 from softprompt.encoders import Prompt
 from softprompt.errors import SoftpromptError
 from softprompt.tasks import Example, Label, Renderer, TokenIds
-from softprompt.tasks.answers import Scored
-from softprompt.tasks.encoded_row import CandidatesRow, EncodedRow
-from softprompt.tasks.rows import Row
+from softprompt.tasks.encoded_row import EncodedRow
 
 Probabilities = dict[Label, float]
 
@@ -140,30 +138,6 @@ class ValidationRequest(ScoringRequest):
 
         is_same = model_reads(self.examples) == model_reads(prediction.encoded.examples)
         return is_same and len(prediction.prompts) == 1
-
-
-@dataclass(frozen=True)
-class LossRequest(ScoringRequest):
-    """A row with its right answer. Given `answers`, the same scores also yield a prediction."""
-
-    needs_loss: ClassVar[bool] = True
-
-    answers: Scored | None
-    row: Row
-    model_input: engine.ModelInput
-
-    @property
-    def inputs(self) -> list[engine.ModelInput]:
-        return [self.model_input]
-
-    def output(self, results: Sequence[InputScores]) -> RequestOutput:
-        [(scores, loss)] = results
-        if self.answers is None:
-            return RequestOutput(None, loss=loss)
-        with np.errstate(invalid="ignore"):
-            encoded = CandidatesRow(self.answers, self.row, [[self.model_input.example]])
-            prediction, _ = encoded.decode([scores[None]], 1.0)
-        return RequestOutput(prediction, loss=loss)
 
 
 @dataclass(frozen=True)

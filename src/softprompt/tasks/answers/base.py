@@ -41,6 +41,15 @@ class Answers(ABC):
     def __init__(self, target: str) -> None:
         self.target = target
 
+    @property
+    def target_columns(self) -> list[str]:
+        """The columns, besides the template's fields, that a labelled row needs."""
+        return [self.target]
+
+    def as_labelled(self, row: Row) -> Row:
+        """The row as it is trained on and scored, less anything that follows its answer."""
+        return row
+
     @abstractmethod
     def reference(self, row: Row) -> object:
         """What the row's prediction is compared with. Raises if the row has no usable answer."""
