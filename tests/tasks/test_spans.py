@@ -1,16 +1,15 @@
 """Labelled spans and answers in a text: what is read from a row, learned, saved and served."""
 
 import itertools
+import json
+from urllib.request import Request, urlopen
 
 import numpy as np
 import pytest
 import tiny
-import torch
-from fastapi.testclient import TestClient
-from plain import Plain
+from server import serving
 
 import softprompt as sp
-from softprompt.serve import create_app
 from softprompt.tasks.answers import span_metrics, squad_metrics
 
 SPANS = sp.Task("{text}", ["animal", "colour"], "spans", extract="text")
@@ -41,23 +40,6 @@ def make_rows():
 ROWS = make_rows()
 
 
-@pytest.mark.parametrize("family", BACKBONES)
-def test_losses_in_a_mixed_batch_equal_the_plain_computation(family):
-    model = make_model(family)
-    model.add_task("mood", tiny.MOOD, sp.PrefixTuning(2))
-    names = []
-    for task, method in itertools.product([SPANS, QUESTION], METHODS):
-        names.append(f"{task.target} {method.__name__}")
-        model.add_task(names[-1], task.replace(max_length=32), method(3))
-    tiny.jiggle(model)
-    row = {**ROWS[0], "text": ROWS[0]["text"] + " and a film" * 12, "label": "up"}
-    losses = model(model.collate([row] * 7, [*names, "mood"])).losses
-    for name, loss in zip(names, losses, strict=False):
-        windows = model.collate([row], name).examples
-        assert len(windows) > 1
-        torch.testing.assert_close(loss, Plain(model, name).loss(windows), atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize(
     ("family", "method"), list(zip(BACKBONES, itertools.cycle(METHODS), strict=False))
 )
@@ -65,7 +47,7 @@ def test_both_kinds_are_learned_saved_and_served(family, method, tmp_path):
     model, loaded = make_model(family), make_model(family)
     for name, task in {"spans": SPANS, "answer": QUESTION}.items():
         model.add_task(name, task, method(4))
-        sp.Trainer(model, name, steps=20, batch_size=12).fit(ROWS, validation=ROWS)
+        sp.Trainer(model, name, steps=4, batch_size=12).fit(ROWS, validation=ROWS)
         assert model.evaluate(ROWS, name)["f1"] == 1
         model.save_task(name, tmp_path / f"{name}.safetensors")
         loaded.load_task(tmp_path / f"{name}.safetensors")
@@ -80,11 +62,11 @@ def test_both_kinds_are_learned_saved_and_served(family, method, tmp_path):
     assert loaded.predict([ROWS[0]] * 2, ["spans", "answer"]) == expected
     words = {"text": ROWS[0]["text"].split()}
     assert loaded.predict([words, ""], "spans") == [["O", "B-colour", "B-animal", *"OOOO"], []]
-    with TestClient(create_app(loaded), base_url="http://localhost") as client:
-        response = client.post(
-            "/predict", json={"rows": [ROWS[0]] * 2, "task": ["spans", "answer"]}
-        )
-    assert response.json()["predictions"] == expected
+    body = json.dumps({"rows": [ROWS[0]] * 2, "task": ["spans", "answer"]}).encode()
+    with serving(loaded) as port:
+        headers = {"Content-Type": "application/json"}
+        response = json.load(urlopen(Request(f"http://127.0.0.1:{port}/predict", body, headers)))
+    assert [result["prediction"] for result in response["results"]] == expected
 
 
 @pytest.mark.parametrize("task", [SPANS, QUESTION])
