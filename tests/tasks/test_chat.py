@@ -37,7 +37,7 @@ def renderer(chat_template, **options):
 def taught(chat_template, row=ROW, **options):
     """The input and its first answer, as text."""
     made = renderer(chat_template, **options)
-    [example] = made.encode_for_training([row], ["Row 1"], TruncationStats())
+    [[example]] = made.training_examples([row], ["Row 1"], TruncationStats())
     decode = made.vocabulary.tokenizer.decode
     return decode(example.tokens), decode(example.answers[0])
 

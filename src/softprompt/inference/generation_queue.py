@@ -85,7 +85,7 @@ class GenerationQueue:
 
     def __init__(
         self,
-        runner: engine.PackedRunner,
+        runner: engine.ModelRunner,
         budget: DecodeBudget,
         new_batch: Callable[[], engine.DecodeBatch],
         on_batch: OnBatch,

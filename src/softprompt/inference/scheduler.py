@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from softprompt import engine
+from softprompt.engine import decoding
 from softprompt.inference.generation_queue import DecodeBudget, GenerationQueue
 from softprompt.inference.requests import ScoringRequest, TextRequest
 from softprompt.inference.scoring_queue import ScoringQueue
@@ -32,7 +33,7 @@ class Scheduler:
 
     def __init__(
         self,
-        runner: engine.PackedRunner,
+        runner: engine.ModelRunner,
         *,
         online: bool = False,
         new_decode_batch: Callable[[], engine.DecodeBatch] | None = None,
@@ -47,7 +48,7 @@ class Scheduler:
             keys=max_keys,
             reserved_keys=max_keys // 4 if online else 0,
         )
-        new_decode_batch = new_decode_batch or partial(engine.PackedDecodeBatch, runner)
+        new_decode_batch = new_decode_batch or partial(decoding.new_decode_batch, runner)
         self._generation = GenerationQueue(runner, budget, new_decode_batch, on_batch)
 
     @property

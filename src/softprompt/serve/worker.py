@@ -21,7 +21,7 @@ GENERATION_SHARE = 0.5
 class Worker:
     """Takes turns at one pass of scoring and a few steps of generation, so neither starves."""
 
-    def __init__(self, runner: engine.PackedRunner, on_batch: OnBatch) -> None:
+    def __init__(self, runner: engine.ModelRunner, on_batch: OnBatch) -> None:
         self._scheduler = Scheduler(runner, online=True, on_batch=on_batch)
         self._inbox: queue.SimpleQueue[tuple[Submission, Callback] | None] = queue.SimpleQueue()
         self._callbacks: WeakKeyDictionary[Submission, Callback] = WeakKeyDictionary()
