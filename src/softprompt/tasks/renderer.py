@@ -154,17 +154,6 @@ class Renderer:
         tuples = [item if isinstance(item, tuple) else (item,) for item in encoded]
         return [tuple(chain.from_iterable(group)) for group in _split(tuples, counts)]
 
-    def encode_for_training(
-        self,
-        rows: Sequence[Row],
-        row_locations: Sequence[str],
-        stats: TruncationStats,
-        exact: bool = False,
-        turn: int = 0,
-    ) -> list[Example]:
-        """`training_examples`, for rows that make one example each."""
-        return [e for [e] in self.training_examples(rows, row_locations, stats, exact, turn)]
-
     def encode_for_scoring(
         self, rows: Sequence[Row], row_locations: Sequence[str], stats: TruncationStats
     ) -> list[Sequence[Sequence[Example]]]:
