@@ -15,6 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, GenerationC
 from transformers.masking_utils import eager_mask
 from transformers.modeling_outputs import BaseModelOutput
 
+from softprompt.tasks import Example
+
 PLACEHOLDER, PAD = 7, 1
 
 
@@ -24,7 +26,9 @@ def _attention(module, query, key, value, mask, **kwargs):
     if plain.seq2seq and site == "decoder":
         plain.calls["either"] += 1
         site = "decoder" if plain.calls["either"] % 2 else "cross"
-    if site in plain.prompt.prefixes:
+    if plain.prompt.read_once and site == plain.input_site:
+        key, value, mask = plain.attend_after_text(key, value, mask, kwargs)
+    elif site in plain.prompt.prefixes:
         prefix = plain.prompt.prefixes[site]
         given = prefix[plain.calls[site] % len(prefix)].transpose(1, 2)[:, None]
         given = given.expand(-1, len(key), -1, -1, -1)
@@ -47,12 +51,27 @@ AttentionInterface.register("plain", _attention)
 AttentionMaskInterface.register("plain", eager_mask)
 
 
+def _loss(example, scores):
+    targets = torch.tensor(example.token_targets)
+    if example.objective == "multi_label":
+        probs = torch.tensor(example.target_probs, dtype=scores.dtype)
+        return F.binary_cross_entropy_with_logits(scores, probs, reduction="sum")
+    if example.objective == "tags":
+        return F.cross_entropy(scores, targets)
+    if example.objective == "span":
+        return F.cross_entropy(scores.T, targets)
+    if example.objective == "next_tokens":
+        return -scores.mean()
+    return -(scores.log_softmax(0) if example.labels else scores)[example.gold]
+
+
 class Plain:
-    def __init__(self, model, name):
+    def __init__(self, model, name=None, prompt=None):
         self.model = copy.deepcopy(model.backbone)
         self.kind = model.runner.kind
         self.seq2seq = self.kind == "encoder-decoder"
-        self.prompt = model.bound_task(name).prompt()
+        self.input_site = "decoder" if self.kind == "decoder" else "encoder"
+        self.prompt = prompt or model.bound_task(name).prompt()
         self.calls = Counter()
         for name, module in self.model.named_modules():
             if self.seq2seq and name.endswith("embed_positions"):
@@ -142,7 +161,63 @@ class Plain:
             for row, s, (_, a) in zip(logits, starts, pairs, strict=True)
         ]
 
+    def token_states(self, example):
+        """The last hidden state of each of a row's tokens, in the stack that reads them."""
+        if self.seq2seq:
+            return self._encode([example.tokens])["encoder_outputs"].last_hidden_state[0]
+        ids, real, skip = self._padded([example.tokens], self.input_site)
+        extra = {}
+        if self.kind != "decoder" and skip:
+            positions = (torch.arange(ids.shape[1]) - skip).clamp(min=0)[None]
+            extra["position_ids"] = positions + 2 * (self.model.config.model_type == "roberta")
+        if example.second_segment_start is not None:
+            extra["token_type_ids"] = self._token_types([(example, (0,))], ids, skip)
+        with self._learned(ids, self.model) as ids:
+            return self.model.base_model(ids, attention_mask=real, **extra)[0][0, skip:]
+
+    def embedding(self, example):
+        """A bare encoder's: the mean state of the tokens that aren't learned."""
+        return self.token_states(example)[torch.tensor(example.tokens) >= 0].mean(0)
+
+    def _answer_features(self, example):
+        """What the output layer is given at a row's answer."""
+        given = []
+        projection = self.model.get_output_embeddings()
+        hook = projection.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+        self.logits([(example, (PLACEHOLDER,))])
+        hook.remove()
+        if self.kind == "masked":
+            return given[0][0, self.skip + example.mask_index]
+        return given[0][0, -2]
+
+    def _vector_scores(self, example):
+        vectors, bias = self.prompt.label_vectors, self.prompt.label_bias
+        if example.objective in ("tags", "span"):
+            states = self.token_states(example)[list(example.token_indices)]
+            size = states.shape[1]
+            logits = F.layer_norm(states, [size], eps=0) @ vectors.T / size**0.5
+        elif self.kind == "sentence-encoder":
+            logits = 20 * F.cosine_similarity(self.embedding(example)[None], vectors)
+        else:
+            logits = vectors @ self._answer_features(example)
+        return logits if bias is None else logits + bias
+
+    def _next_token_scores(self, example):
+        opening = Example(example.tokens[: example.token_indices[0]])
+        rest = example.tokens[len(opening.tokens) :]
+        [logits] = self.logits([(opening, rest)])
+        log_probs = -F.cross_entropy(logits, torch.tensor(rest), reduction="none")
+        return log_probs[[index - len(opening.tokens) for index in example.token_indices]]
+
     def scores(self, examples):
+        """Each example's scores, for examples of one task."""
+        if examples[0].objective == "next_tokens":
+            return [self._next_token_scores(example) for example in examples]
+        if examples[0].answers[0][0] < 0:
+            return [self._vector_scores(example) for example in examples]
+        return self._word_scores(examples)
+
+    def _word_scores(self, examples):
         """Per example: each label's score or, for targets, their mean log-probability."""
         logits = iter(self.logits([(e, answer) for e in examples for answer in e.answers]))
         results = []
@@ -159,9 +234,7 @@ class Plain:
 
     def loss(self, examples):
         pairs = zip(examples, self.scores(examples), strict=True)
-        return torch.stack(
-            [-(s.log_softmax(0) if e.labels else s)[e.gold] for e, s in pairs]
-        ).mean()
+        return torch.stack([_loss(example, scores) for example, scores in pairs]).mean()
 
     @torch.no_grad()
     def generate(self, example, eos_ids, **options):
