@@ -1,8 +1,8 @@
 """Run batches as forests of tokens. The only package that knows transformers' internals."""
 
 from softprompt.engine.backends import deterministic
-from softprompt.engine.batching import TokenCounter, batches, split_rows
-from softprompt.engine.decoding import DecodeBatch, PackedDecodeBatch
+from softprompt.engine.batching import TokenCounter, batches, sharing_order, split_rows
+from softprompt.engine.decoding import DecodeBatch, PackedDecodeBatch, new_decode_batch
 from softprompt.engine.label_features import LabelFeatures, embed_texts, label_features
 from softprompt.engine.loading import load, wrap
 from softprompt.engine.objectives import losses
@@ -31,7 +31,9 @@ __all__ = [
     "label_features",
     "load",
     "losses",
+    "new_decode_batch",
     "scores",
+    "sharing_order",
     "split_rows",
     "wrap",
 ]

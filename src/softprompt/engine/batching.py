@@ -8,15 +8,19 @@ from itertools import chain
 import torch
 
 from softprompt.encoders import Prompt
-from softprompt.engine.runner import ModelInput, ModelRunner
+from softprompt.engine.runner import ModelInput, ModelRunner, TokenCost
 from softprompt.tasks import TokenIds
+
+CACHED_KEYS_PER_TOKEN = 8
+"""A cached text isn't computed, but attention's copy of this many keys takes a token's memory."""
 
 
 class TokenCounter:
     """Counts the tokens that one pass computes, as rows are added to it.
 
     The tokens that a prompt's rows share count once, or not at all if the prefix cache holds
-    them. Since that depends on it, count in the grad mode in which the pass will run.
+    them. So does a text that several tasks share.
+    Since the prefix cache depends on it, count in the grad mode in which the pass will run.
 
     Attributes:
         total: The tokens so far. Rows that happen to begin alike make the true number smaller.
@@ -26,37 +30,60 @@ class TokenCounter:
         self.total = 0
         self._runner = runner
         self._limit = runner.max_batch_tokens
-        self._shared: set[tuple[Prompt, TokenIds]] = set()
+        self._openings: set[tuple[Hashable, TokenIds]] = set()
+        self._texts: set[Hashable] = set()
         self._last_row: ModelInput | None = None
+        self._last_cost: tuple[ModelInput, TokenCost] | None = None
 
     def fits(self, row: ModelInput) -> bool:
         """Whether the pass has room for a row. An empty pass has room for any."""
-        return self._last_row is None or self.total + sum(self._cost(row)) <= self._limit
+        if self._last_row is None:
+            return True
+        # A pass may run over to finish a text's tasks, or the next would read the text again.
+        limit = self._limit + self._limit // 4 if self.has_text_of(row) else self._limit
+        return self.total + sum(self._new_tokens(row)) <= limit
 
     def add(self, row: ModelInput) -> None:
-        shared, unshared = self._cost(row)
+        opening, text, other = self._new_tokens(row)
+        cost = self._cost(row)
         if self._last_row is None:
-            # Or a prefix that fills a pass by itself would be computed again for every row.
-            self._limit = max(self._limit, 2 * shared)
-        self.total += shared + unshared
-        self._shared.add((row.prompt, self._runner.shared_tokens(row.example)))
+            # Or a beginning that fills a pass by itself would be computed again for every row.
+            self._limit = max(self._limit, 2 * opening, opening + text)
+        self.total += opening + text + other
+        self._openings.add((cost.group, cost.opening))
+        if cost.text is not None:
+            self._texts.add(cost.text)
         self._last_row = row
+
+    def has_text_of(self, row: ModelInput) -> bool:
+        """Whether the pass already reads a row's text, for another task."""
+        return self._cost(row).text in self._texts
 
     @cached_property
     def _cache_version(self) -> Hashable:
         return self._runner.cache_version()
 
-    def _cost(self, row: ModelInput) -> tuple[int, int]:
-        """The shared and the unshared tokens that a row would add."""
+    def _cost(self, row: ModelInput) -> TokenCost:
+        """One row is asked about several times in a row."""
+        if self._last_cost is None or self._last_cost[0] is not row:
+            self._last_cost = row, self._runner.token_cost(row)
+        return self._last_cost[1]
+
+    def _new_tokens(self, row: ModelInput) -> tuple[int, int, int]:
+        """What a row would add for its opening, for its text and for the rest."""
         if row == self._last_row:
-            return 0, 1  # A repeated row, as a further sample is, only adds an output.
-        unshared = self._runner.num_tokens(row.example)
-        shared_ids = self._runner.shared_tokens(row.example)
-        if not shared_ids or (row.prompt, shared_ids) in self._shared:
-            return 0, unshared
-        if self._is_cached(row.prompt, shared_ids):
-            return 0, unshared
-        return len(shared_ids), unshared
+            return 0, 0, 1  # A repeated row, as a further sample is, only adds an output.
+        cost = self._cost(row)
+        opening = len(cost.opening)
+        is_in_pass = (cost.group, cost.opening) in self._openings
+        if opening and (is_in_pass or self._is_cached(row.prompt, cost.opening)):
+            opening = 0
+        text = cost.text_tokens
+        if cost.text in self._texts:
+            text = 0
+        elif cost.text in self._runner.text_cache:
+            text //= CACHED_KEYS_PER_TOKEN
+        return opening, text, cost.other_tokens
 
     def _is_cached(self, prompt: Prompt, shared_ids: TokenIds) -> bool:
         cache = self._runner.prefix_cache
@@ -73,7 +100,7 @@ def split_rows(
     With `min_passes`, no pass of several rows holds more than that fraction of their tokens.
     Each pass is planned when it is asked for, and so gains from what earlier ones have cached.
     """
-    lengths = [runner.num_tokens(row.example) for row in rows]
+    lengths = [cost.text_tokens + cost.other_tokens for cost in map(runner.token_cost, rows)]
     max_length = math.ceil(sum(lengths) / min_passes)
     start = 0
     while start < len(rows):
@@ -91,11 +118,20 @@ def split_rows(
         start = stop
 
 
-def batches(runner: ModelRunner, rows: Sequence[ModelInput]) -> Iterator[list[int]]:
-    """The indices of each pass's rows, with each prompt's rows kept together."""
-    by_prompt: dict[Prompt, list[int]] = {}
+def sharing_order(runner: ModelRunner, rows: Sequence[ModelInput]) -> list[int]:
+    """The rows' indices, with those that share a prompt, an opening or a text side by side."""
+    groups: dict[Hashable, dict[Hashable, list[int]]] = {}
     for index, row in enumerate(rows):
-        by_prompt.setdefault(row.prompt, []).append(index)
-    order = list(chain.from_iterable(by_prompt.values()))
+        cost = runner.token_cost(row)
+        groups.setdefault(cost.group, {}).setdefault(cost.text, []).append(index)
+    order: list[int] = []
+    for by_text in groups.values():
+        order += chain.from_iterable(by_text.values())
+    return order
+
+
+def batches(runner: ModelRunner, rows: Sequence[ModelInput]) -> Iterator[list[int]]:
+    """The indices of each pass's rows, in `sharing_order`."""
+    order = sharing_order(runner, rows)
     for part in split_rows(runner, [rows[index] for index in order]):
         yield order[part]

@@ -11,6 +11,12 @@ ROOT = 0
 """The node above every tree. It holds no token."""
 
 
+def concat_ranges(starts: Array, lengths: Array) -> Array:
+    """`range(start, start + length)` for each pair, end to end."""
+    offsets = np.cumsum(lengths) - lengths
+    return np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths)
+
+
 @dataclass(frozen=True)
 class KeyRanges:
     """An attention mask, as the range of the packed row's tokens that see each key.

@@ -1,4 +1,4 @@
-"""From last hidden states to logits, by a language model's head or a sentence encoder's pooling."""
+"""From last hidden states to logits, by a language model's head or an encoder's pooling."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ class SentenceHead(BaseHead):
         self._vocabulary_size = vocabulary_size
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """A state's coordinates stand in for logits, for the probe and the fingerprint to compare."""
+        """A state's coordinates stand in for logits, which the probe and fingerprint compare."""
         if tokens is None:
             tokens = torch.arange(self._vocabulary_size, device=states.device)
         return states.float().index_select(-1, tokens % states.shape[-1])

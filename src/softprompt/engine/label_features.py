@@ -79,7 +79,7 @@ def label_features(runner: ModelRunner, rows: Sequence[ModelInput]) -> LabelFeat
 
 
 def embed_texts(runner: ModelRunner, texts: Sequence[TokenIds]) -> Tensor:
-    """`[texts, features]`: a sentence encoder's unit embeddings of ids with their special tokens."""
+    """`[texts, features]`: a sentence encoder's unit embeddings of ids, special ones included."""
     prompt = Prompt()
     rows = [ModelInput(prompt, Example(tuple(ids), answers=((-1,),))) for ids in texts]
     return F.normalize(label_features(runner, rows).features)

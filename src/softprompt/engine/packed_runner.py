@@ -2,12 +2,13 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -15,13 +16,20 @@ from softprompt.encoders import Prompt
 from softprompt.engine import attention, quirks
 from softprompt.engine.attention import AttentionLayout, AttentionMetadata, ForwardContext
 from softprompt.engine.cpu import kernels
-from softprompt.engine.forest import Array, Forest
+from softprompt.engine.forest import ROOT, Array, Forest
 from softprompt.engine.head import BaseHead, Head, SentenceHead
-from softprompt.engine.packing import EncoderOutput, KeyValues, PackedBatch, PackedOutput
+from softprompt.engine.packing import (
+    EncoderOutput,
+    KeyValues,
+    PackedBatch,
+    PackedOutput,
+    takes_positions,
+)
 from softprompt.engine.patching import with_attention
 from softprompt.engine.placement import input_indices, place, read_answers
 from softprompt.engine.pooling import pooling_of
-from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner, input_stack
+from softprompt.engine.read_once import Text, TextStates, split_text
+from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner, TokenCost, input_stack
 from softprompt.engine.stack import Stack
 from softprompt.engine.transfer import select
 from softprompt.tasks import Example, TokenIds
@@ -49,6 +57,14 @@ class _PackedStates(HiddenStates):
     key_values: dict[str, KeyValues]
 
 
+class _Row(NamedTuple):
+    """A row whose text, if its prompt reads once, has been read. `example` is then the rest."""
+
+    prompt: Prompt
+    example: Example
+    text: TextStates | None
+
+
 class PackedRunner(ModelRunner):
     """Runs a patched copy of the model, which shares its weights and calls our attention.
 
@@ -61,6 +77,8 @@ class PackedRunner(ModelRunner):
     KIND: ClassVar[Kind]
     PREFIX_SHIFTS: ClassVar[bool] = False
     """Whether a prefix moves the real tokens' positions. Encoders learn better if it doesn't."""
+    NEEDS_TEXT_STATES: ClassVar[bool] = False
+    """Whether a text that is read once must keep its last hidden states, and not only its keys."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model, self.KIND)
@@ -84,12 +102,12 @@ class PackedRunner(ModelRunner):
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
         # The user may also turn checkpointing on in transformers' way.
         enabled = any(module.gradient_checkpointing for module in self._checkpointable)
-        return self._forward(rows, keep_keys=False, checkpoint=checkpoint or enabled)
+        return self._forward(self._read_texts(rows), False, checkpoint or enabled)
 
     def prefill(self, rows: Sequence[ModelInput], keep_keys: bool = True) -> Prefill:
         """Read the inputs of rows to generate for. If one token is enough, keep no keys."""
         self.head.require_vocabulary()
-        hidden = self._forward(rows, keep_keys, checkpoint=False)
+        hidden = self._forward(self._read_texts(rows), keep_keys, checkpoint=False)
         logits = self.head(hidden.states)[hidden.answer_index]
         if not keep_keys:
             return Prefill(logits, {}, {})
@@ -125,13 +143,19 @@ class PackedRunner(ModelRunner):
                 count += sum(len(example.answers[index]) - 1 for index in placement.answers)
         return count
 
+    def token_cost(self, row: ModelInput) -> TokenCost:
+        text, closing = split_text(self.kind, *row)
+        if text is None:
+            return super().token_cost(ModelInput(row.prompt, closing))
+        return TokenCost("read once", (), text, len(text.token_ids), self.num_tokens(closing))
+
     def cache_bytes_per_token(self) -> int:
         decoder = self.stacks[-1]
         return 2 * math.prod(decoder.sites[decoder.site]) * decoder.embedding.weight.element_size()
 
     def offset(self, prompt: Prompt) -> int:
         prefix = prompt.prefixes.get("decoder")
-        if prefix is None or not (self.PREFIX_SHIFTS or prompt.shifts):
+        if prefix is None or not takes_positions(prompt, self.PREFIX_SHIFTS):
             return 0
         return prefix.shape[2]
 
@@ -167,11 +191,47 @@ class PackedRunner(ModelRunner):
 
     @abstractmethod
     def _forward(
-        self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
+        self, rows: Sequence[_Row], keep_keys: bool, checkpoint: bool
     ) -> _PackedStates: ...
 
     def _build_head(self, patched_model: PreTrainedModel) -> BaseHead:
         return Head(patched_model, [stack.patched_model for stack in self.stacks])
+
+    def _read_texts(self, rows: Sequence[ModelInput]) -> list[_Row]:
+        """Run the first stage of the rows that read once, for the texts that aren't cached."""
+        splits = [split_text(self.kind, *row) for row in rows]
+        texts = list(dict.fromkeys(text for text, _ in splits if text is not None))
+        version = self.cache_version() if texts and self.text_cache.active else None
+        read = {text: self.text_cache.get(text, version) for text in texts}
+        unread = [text for text in texts if read[text] is None]
+        if unread:
+            for entry in self._run_texts(unread):
+                read[entry.text] = entry
+                self.text_cache.put(entry, version)
+        return [
+            _Row(row.prompt, example, None if text is None else read[text])
+            for row, (text, example) in zip(rows, splits, strict=True)
+        ]
+
+    # A tensor that was made in inference mode couldn't be used by a later training step.
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _run_texts(self, texts: Sequence[Text]) -> list[TextStates]:
+        batch = self._new_batch(self.stacks[0])
+        no_prompt = Prompt()
+        text_nodes = [
+            batch.add_tokens(ROOT, no_prompt, text.token_ids, text.token_type_ids) for text in texts
+        ]
+        # With one output wanted, the last layer skips the rest once it has their keys.
+        output_nodes = None if self.NEEDS_TEXT_STATES else np.array(text_nodes[0][:1])
+        output = batch.run(output_nodes, keep_keys=True)
+        key_values = output.key_values[batch.stack.site]
+        entries = []
+        for text, nodes in zip(texts, text_nodes, strict=True):
+            token_index = output.node_start[nodes]
+            states = select(output.states, token_index if self.NEEDS_TEXT_STATES else [])
+            entries.append(TextStates(text, key_values.select(token_index), states))
+        return entries
 
     def _new_batch(self, stack: Stack) -> PackedBatch:
         return PackedBatch(stack, self.PREFIX_SHIFTS)
@@ -188,49 +248,62 @@ class DecoderRunner(PackedRunner):
         first_read = min(input_indices(self.kind, example), default=len(example.tokens))
         return example.tokens[: min(example.shared_prefix_length, first_read)]
 
+    def token_cost(self, row: ModelInput) -> TokenCost:
+        cost = super().token_cost(row)
+        if not _is_hard(row.prompt):
+            return cost
+        # The trie computes a text once for all the hard prompts that open alike.
+        text = row.example.tokens[: row.example.text_end]
+        text_tokens = max(len(text) - len(cost.opening), 0)
+        other_tokens = cost.other_tokens - text_tokens
+        return TokenCost(cost.opening, cost.opening, text or None, text_tokens, other_tokens)
+
     def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
         return [Stack(quirks.base_model(patched_model), "decoder")]
 
-    def _forward(
-        self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
-    ) -> _PackedStates:
+    def _forward(self, rows: Sequence[_Row], keep_keys: bool, checkpoint: bool) -> _PackedStates:
         batch = self._new_batch(self.stacks[0])
-        shared = [(prompt, self.shared_tokens(example)) for prompt, example in rows]
-        use_cache = not torch.is_grad_enabled() and any(token_ids for _, token_ids in shared)
+        openings = [self.shared_tokens(row.example) for row in rows]
+        use_cache = not torch.is_grad_enabled() and any(openings)
         version = self.cache_version() if use_cache else None
+        opening_nodes: dict[Hashable, int] = {}
+        to_cache: dict[Prompt, tuple[TokenIds, int]] = {}
 
-        shared_nodes: dict[tuple[Prompt, TokenIds], int] = {}
-        to_cache: dict[Prompt, TokenIds] = {}
-        for key in dict.fromkeys(shared):
-            prompt, shared_ids = key
-            cached = self.prefix_cache.get(prompt, shared_ids, version) if use_cache else None
+        def add_opening(prompt: Prompt, token_ids: TokenIds) -> int:
+            """The node below which a row goes on from its prompt's prefix and these tokens."""
+            key = (None if _is_hard(prompt) else prompt, token_ids)
+            if key in opening_nodes:
+                return opening_nodes[key]
+            cached = self.prefix_cache.get(prompt, token_ids, version) if use_cache else None
             if cached is not None:
-                shared_nodes[key] = batch.add_prefix(key, {"decoder": cached}, shifts=True)
-            elif shared_ids:
-                root = batch.add_prompt(prompt)
-                shared_nodes[key] = batch.add_tokens(root, prompt, shared_ids)[-1]
-                if use_cache:
-                    to_cache[prompt] = shared_ids
+                opening_nodes[key] = batch.add_prefix(key, {"decoder": cached}, shifts=True)
             else:
-                shared_nodes[key] = batch.add_prompt(prompt)
+                root = batch.add_prompt(prompt)
+                opening_nodes[key] = batch.add_tokens(root, prompt, token_ids)[-1]
+                if use_cache:
+                    to_cache[prompt] = token_ids, opening_nodes[key]
+            return opening_nodes[key]
 
         answer_nodes: list[int] = []
         input_nodes: list[int] = []
-        for (_, example), (prompt, shared_ids) in zip(rows, shared, strict=True):
+        for (prompt, example, text), opening in zip(rows, openings, strict=True):
             [placement] = place(self.kind, example)
-            parent = shared_nodes[prompt, shared_ids]
-            nodes = batch.add_tokens(parent, prompt, placement.decoder_ids[len(shared_ids) :])
+            if opening:
+                parent = add_opening(prompt, opening)
+            else:
+                parent = batch.add_prompt(prompt, batch.add_text(text))
+            nodes = batch.add_tokens(parent, prompt, placement.decoder_ids[len(opening) :])
             answers = read_answers(self.kind, example)
             answer_nodes += _add_answers(batch.forest, nodes[-1], answers)
-            input_nodes += [nodes[index - len(shared_ids)] for index in placement.input_indices]
+            input_nodes += [nodes[index - len(opening)] for index in placement.input_indices]
         keep_keys = keep_keys or bool(to_cache)
         hidden, output = _run(batch, answer_nodes, input_nodes, None, keep_keys, checkpoint)
 
-        for prompt, shared_ids in to_cache.items():
+        for prompt, (opening, last_node) in to_cache.items():
             key_values = output.key_values["decoder"]
-            last_token = output.node_start[shared_nodes[prompt, shared_ids]]
+            last_token = output.node_start[last_node]
             prefix = key_values.select(key_values.ranges.seen_by(last_token))
-            self.prefix_cache.put(prompt, shared_ids, version, prefix)
+            self.prefix_cache.put(prompt, opening, version, prefix)
         return hidden
 
 
@@ -238,6 +311,7 @@ class EncoderDecoderRunner(PackedRunner):
     """T5, BART and their kind: one forest for the encoder, and one for the decoder."""
 
     KIND = "encoder-decoder"
+    NEEDS_TEXT_STATES = True
 
     def activations(
         self, embeddings: Tensor, before: TokenIds, after: TokenIds
@@ -259,22 +333,24 @@ class EncoderDecoderRunner(PackedRunner):
         )
         return [encoder, decoder]
 
-    def _forward(
-        self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
-    ) -> _PackedStates:
+    def _forward(self, rows: Sequence[_Row], keep_keys: bool, checkpoint: bool) -> _PackedStates:
         encoder = self._new_batch(self.stacks[0])
         decoder = self._new_batch(self.stacks[1])
         seen_from: dict[int, int] = {}  # For an encoder's node, the branch that attends to it.
         answer_nodes: list[int] = []
         input_nodes: list[int] = []
-        for prompt, example in rows:
+        text_branches: dict[TextStates, int] = {}  # The same for a text that was read once.
+        for prompt, example, text in rows:
             [placement] = place(self.kind, example)
-            encoder_root = encoder.add_prompt(prompt)
+            encoder_root = encoder.add_prompt(prompt, encoder.add_text(text))
             if not placement.answers:
                 nodes = encoder.add_tokens(encoder_root, prompt, placement.encoder_ids)
                 input_nodes += [nodes[index] for index in placement.input_indices]
                 continue
-            decoder_root = decoder.add_prompt(prompt)
+            decoder_root = ROOT
+            if text is not None:
+                decoder_root = text_branches[text] = decoder.forest.add_branch(ROOT, text)
+            decoder_root = decoder.add_prompt(prompt, decoder_root)
             # Only one subtree of the decoder can see an encoder's state, so rows under different
             # roots of the decoder must not share their encoding.
             encoder_root = encoder.forest.add_branch(encoder_root, decoder_root)
@@ -289,11 +365,7 @@ class EncoderDecoderRunner(PackedRunner):
             hidden, _ = _run(encoder, [], input_nodes, None, keep_keys, checkpoint)
             return hidden
         encoded = encoder.run(checkpoint=checkpoint)
-        token_index = encoded.node_start[list(seen_from)]  # [encoder tokens]
-        decoder_nodes = np.array(list(seen_from.values()))  # [encoder tokens]
-        packed_order = np.argsort(token_index)
-        states = select(encoded.states, token_index[packed_order])
-        encoder_output = EncoderOutput(states, decoder_nodes[packed_order])
+        encoder_output = _encoder_output(encoded, seen_from, text_branches)
         hidden, _ = _run(decoder, answer_nodes, [], encoder_output, keep_keys, checkpoint)
         hidden.input_states = encoded.states
         hidden.input_index = encoded.node_start[input_nodes]
@@ -308,14 +380,12 @@ class MaskedLMRunner(PackedRunner):
     def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
         return [Stack(input_stack(patched_model, self.kind), "encoder")]
 
-    def _forward(
-        self, rows: Sequence[ModelInput], keep_keys: bool, checkpoint: bool
-    ) -> _PackedStates:
+    def _forward(self, rows: Sequence[_Row], keep_keys: bool, checkpoint: bool) -> _PackedStates:
         batch = self._new_batch(self.stacks[0])
         answer_nodes: list[int] = []
         input_nodes: list[int] = []
-        for prompt, example in rows:
-            root = batch.add_prompt(prompt)
+        for prompt, example, text in rows:
+            root = batch.add_prompt(prompt, batch.add_text(text))
             nodes_from_mask: dict[int, list[int]] = {}  # By the answer's index.
             for placement in place(self.kind, example):
                 nodes = batch.add_tokens(
@@ -333,10 +403,42 @@ class SentenceEncoderRunner(MaskedLMRunner):
     """MiniLM and its kind: an encoder with no head, whose states are pooled."""
 
     KIND = "sentence-encoder"
+    NEEDS_TEXT_STATES = True
 
     def _build_head(self, patched_model: PreTrainedModel) -> BaseHead:
         vocabulary_size = len(self.embedding.weight)
         return SentenceHead(pooling_of(self.model), self.stacks[0].hidden_size, vocabulary_size)
+
+    def _forward(self, rows: Sequence[_Row], keep_keys: bool, checkpoint: bool) -> _PackedStates:
+        hidden = super()._forward(rows, keep_keys, checkpoint)
+        texts = list(dict.fromkeys(row.text for row in rows if row.text is not None))
+        if texts:
+            lengths = np.array([len(text.states) for text in texts])
+            pooled = pooling_of(self.model)(torch.cat([text.states for text in texts]), lengths)
+            embeddings = F.pad(F.normalize(pooled), (0, 0, 1, 0))  # The first is for other rows.
+            index_of = {text: index for index, text in enumerate([None, *texts])}
+            hidden.text_embeddings = select(embeddings, [index_of[row.text] for row in rows])
+        return hidden
+
+
+def _is_hard(prompt: Prompt) -> bool:
+    """Whether a prompt leaves the backbone's states as they are. It may have label vectors."""
+    return prompt.embeddings is None and not prompt.prefixes
+
+
+def _encoder_output(
+    encoded: PackedOutput, seen_from: Mapping[int, int], texts: Mapping[TextStates, int]
+) -> EncoderOutput:
+    """The states of the encoder's nodes, and of texts, each with the branch that attends to it."""
+    token_index = encoded.node_start[list(seen_from)]  # [encoder tokens]
+    packed_order = np.argsort(token_index)
+    states = select(encoded.states, token_index[packed_order])
+    decoder_nodes = np.array(list(seen_from.values()))[packed_order]
+    if not texts:
+        return EncoderOutput(states, decoder_nodes)
+    text_nodes = np.repeat(list(texts.values()), [len(text.states) for text in texts])
+    states = torch.cat([*(text.states for text in texts), states])
+    return EncoderOutput(states, np.concatenate([text_nodes, decoder_nodes]))
 
 
 def _add_answers(forest: Forest, last_node: int, answers: Sequence[TokenIds]) -> list[int]:

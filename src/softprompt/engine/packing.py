@@ -11,9 +11,10 @@ from softprompt.encoders import Prompt
 from softprompt.engine.attention import AttentionMetadata, ForwardContext, stack_layers
 from softprompt.engine.cpu import folding
 from softprompt.engine.embedding import SoftTokens
-from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow
+from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow, concat_ranges
+from softprompt.engine.read_once import TextStates
 from softprompt.engine.stack import Stack
-from softprompt.engine.tiles import tile
+from softprompt.engine.tiles import choose_boundaries, tile
 from softprompt.engine.transfer import to_device
 from softprompt.tasks import TokenIds
 
@@ -71,6 +72,13 @@ class PackedOutput:
     key_values: dict[str, KeyValues]
 
 
+class _GivenKeys(NamedTuple):
+    """Keys and values that a node's subtree sees, and that the pass doesn't compute."""
+
+    key_values: Tensor  # [layers, 2, length, heads, size]
+    first_position: int
+
+
 class PackedBatch:
     """A forest of tokens for one stack, with the prefixes and learned embeddings that it needs.
 
@@ -87,27 +95,42 @@ class PackedBatch:
         self.forest = Forest(causal=stack.site == "decoder")
         self._shifts = shifts
         self._soft_tokens = SoftTokens()
-        # For each site and node, `[layers, 2, length, heads, size]`.
-        self._prefixes: dict[str, dict[int, Tensor]] = {}
+        self._given: dict[str, dict[int, _GivenKeys]] = {}  # By site, and then by node.
+        self._text_nodes: set[int] = set()
         self._token_types: dict[int, int] = {}
 
-    def add_prompt(self, prompt: Prompt) -> int:
+    def add_text(self, read: TextStates | None) -> int:
+        """The node below which tokens continue a text that was read earlier, if there is one."""
+        if read is None:
+            return ROOT
+        node = self.forest.add_branch(ROOT, read, skip=read.text.end)
+        self._given.setdefault(self.stack.site, {})[node] = _GivenKeys(read.key_values, 0)
+        self._text_nodes.add(node)
+        return node
+
+    def add_prompt(self, prompt: Prompt, parent: int = ROOT) -> int:
         """The node below which rows see the prompt's prefixes, as if they were earlier tokens."""
         prefixes = {
             site: prefix for site, prefix in prompt.prefixes.items() if site in self.stack.sites
         }
         if not prefixes:
-            return ROOT
-        return self.add_prefix(prompt, prefixes, self._shifts or prompt.shifts)
+            return parent
+        return self.add_prefix(prompt, prefixes, takes_positions(prompt, self._shifts), parent)
 
-    def add_prefix(self, key: Hashable, prefixes: Mapping[str, Tensor], shifts: bool) -> int:
-        """A root called `key`, whose keys and values at each site are given and not computed."""
+    def add_prefix(
+        self, key: Hashable, prefixes: Mapping[str, Tensor], shifts: bool, parent: int = ROOT
+    ) -> int:
+        """A branch called `key`, whose keys and values at each site are given and not computed.
+
+        They stand just before its first token.
+        """
         skip = 0
         if shifts and self.stack.site in prefixes:
             skip = prefixes[self.stack.site].shape[2]
-        node = self.forest.add_branch(ROOT, key, skip)
+        node = self.forest.add_branch(parent, key, skip)
         for site, prefix in prefixes.items():
-            self._prefixes.setdefault(site, {})[node] = prefix
+            first_position = self.forest.next_position(node) - prefix.shape[2]
+            self._given.setdefault(site, {})[node] = _GivenKeys(prefix, first_position)
         return node
 
     def add_tokens(
@@ -154,23 +177,26 @@ class PackedBatch:
         metadata: dict[str, AttentionMetadata] = {}
         key_values: dict[str, KeyValues] = {}
         for site, computed in key_ranges.items():
-            prefixes = self._prefixes.get(site, {})
-            ranges = self._prefix_ranges(prefixes, row) + computed
-            prefix_layers = [prefix.unbind() for prefix in prefixes.values()]
+            given = self._given.get(site, {})
+            ranges = _given_ranges(given, row) + computed
+            # Recorded keys are looked up by their ranges, so each range then needs its own copy.
+            prefixes, sources = _stored_keys(given, len(computed.first), deduplicate=not keep_keys)
+            prefix_layers = [prefix.unbind() for prefix in prefixes]
             if keep_keys:
                 key_values[site] = KeyValues(ranges, [])
-                tiling = tile(ranges, positions, device)
+                tiling = tile(ranges, positions, device, self._boundaries(ranges, row))
                 metadata[site] = AttentionMetadata(tiling, prefix_layers, key_values[site].layers)
             elif site == "cross" and encoder is not None and self._folds(encoder, computed):
                 one_tile_per_row = np.union1d(computed.first, [len(positions)])
-                tiling = tile(ranges, positions, device, one_tile_per_row)
+                tiling = tile(ranges, positions, device, one_tile_per_row, sources)
                 metadata[site] = folding.FoldedAttentionMetadata(
                     layout=tiling, prefixes=prefix_layers, memory=encoder.states
                 )
                 # The layers project one state of zeros, which yields their biases.
                 encoder_states = encoder.states.new_zeros(1, encoder.states.shape[1])
             else:
-                metadata[site] = AttentionMetadata(tile(ranges, positions, device), prefix_layers)
+                tiling = tile(ranges, positions, device, self._boundaries(ranges, row), sources)
+                metadata[site] = AttentionMetadata(tiling, prefix_layers)
 
         # Recomputing a layer would record its keys a second time.
         context = ForwardContext(metadata, checkpoint=checkpoint and not keep_keys)
@@ -198,15 +224,12 @@ class PackedBatch:
         num_queries = ranges.last.max()
         return self.stack.folds and folding.pays(encoder.states, ranges, num_queries, head_size)
 
-    def _prefix_ranges(self, prefixes: dict[int, Tensor], row: PackedRow) -> KeyRanges:
-        """A prefix's keys are seen by its root's subtree, and stand just before its first token."""
-        roots = np.array(list(prefixes), np.int64)  # [prefixes]
-        lengths = np.array([prefix.shape[2] for prefix in prefixes.values()], np.int64)
-        next_positions = np.array([self.forest.next_position(root) for root in prefixes], np.int64)
-        key_roots = np.repeat(roots, lengths)  # [keys]
-        index_to_position = np.repeat(next_positions - np.cumsum(lengths), lengths)  # [keys]
-        positions = np.arange(len(key_roots)) + index_to_position
-        return KeyRanges(row.node_start[key_roots], row.node_stop[key_roots], positions)
+    def _boundaries(self, ranges: KeyRanges, row: PackedRow) -> Array:
+        """A text has many keys and few queries, so a tile that held two would waste most pairs."""
+        boundaries = choose_boundaries(ranges, len(row.token_ids))
+        if not self._text_nodes:
+            return boundaries
+        return np.union1d(boundaries, row.node_start[list(self._text_nodes)])
 
     def _token_type_ids(self, row: PackedRow) -> Tensor | None:
         """`[tokens]` segments, or None if all are 0."""
@@ -215,3 +238,36 @@ class PackedBatch:
         token_type_ids = np.zeros_like(row.token_ids)
         token_type_ids[row.node_start[list(self._token_types)]] = list(self._token_types.values())
         return to_device(token_type_ids, self.stack.device)
+
+
+def takes_positions(prompt: Prompt, by_default: bool) -> bool:
+    """Whether a prefix moves the tokens after it. It mustn't part closing words from their text."""
+    return prompt.shifts or (by_default and not prompt.read_once)
+
+
+def _given_ranges(given: Mapping[int, _GivenKeys], row: PackedRow) -> KeyRanges:
+    """Given keys are seen by their node's whole subtree."""
+    nodes = np.array(list(given), np.int64)  # [prefixes]
+    lengths = np.array([keys.key_values.shape[2] for keys in given.values()], np.int64)
+    first_positions = np.array([keys.first_position for keys in given.values()], np.int64)
+    key_nodes = np.repeat(nodes, lengths)  # [keys]
+    positions = concat_ranges(first_positions, lengths)  # [keys]
+    return KeyRanges(row.node_start[key_nodes], row.node_stop[key_nodes], positions)
+
+
+def _stored_keys(
+    given: Mapping[int, _GivenKeys], num_computed: int, deduplicate: bool
+) -> tuple[list[Tensor], Array | None]:
+    """The tensors that go before the computed keys, and `tile`'s `key_sources`.
+
+    A prefix that follows many texts has a node below each, but need be stored only once.
+    """
+    prefixes = [keys.key_values for keys in given.values()]
+    distinct = list(dict.fromkeys(prefixes))  # Tensors hash by identity.
+    if not deduplicate or len(distinct) == len(prefixes):
+        return prefixes, None
+    starts = np.cumsum([0] + [prefix.shape[2] for prefix in distinct])
+    start_of = dict(zip(distinct, starts, strict=False))
+    first_keys = [start_of[prefix] for prefix in prefixes] + [starts[-1]]
+    lengths = [prefix.shape[2] for prefix in prefixes] + [num_computed]
+    return distinct, concat_ranges(np.array(first_keys), np.array(lengths))

@@ -46,8 +46,8 @@ def place(kind: Kind, example: Example) -> list[Placement]:
     indices = input_indices(kind, example)
     if kind == "decoder":
         return [Placement([], decoder_ids=example.tokens, input_indices=indices)]
-    token_type_ids = _token_type_ids(example)
-    return [Placement([], example.tokens, token_type_ids=token_type_ids, input_indices=indices)]
+    segments = token_type_ids(example)
+    return [Placement([], example.tokens, token_type_ids=segments, input_indices=indices)]
 
 
 def read_answers(kind: Kind, example: Example) -> tuple[TokenIds, ...]:
@@ -83,7 +83,7 @@ def _place_on_encoder_decoder(example: Example, answers: Sequence[TokenIds]) -> 
 
 def _place_on_encoder(example: Example, answers: Sequence[TokenIds]) -> list[Placement]:
     """An answer needs one mask for each of its tokens, so each length has an input of its own."""
-    token_type_ids = _token_type_ids(example)
+    segments = token_type_ids(example)
     answers_by_length: dict[int, list[int]] = {}
     for index, answer in enumerate(answers):
         answers_by_length.setdefault(len(answer), []).append(index)
@@ -92,13 +92,14 @@ def _place_on_encoder(example: Example, answers: Sequence[TokenIds]) -> list[Pla
             answer_indices,
             encoder_ids=_repeat_at(example.tokens, example.mask_index, length),
             mask_index=example.mask_index,
-            token_type_ids=_repeat_at(token_type_ids, example.mask_index, length),
+            token_type_ids=_repeat_at(segments, example.mask_index, length),
         )
         for length, answer_indices in answers_by_length.items()
     ]
 
 
-def _token_type_ids(example: Example) -> TokenIds:
+def token_type_ids(example: Example) -> TokenIds:
+    """The segment of each of a row's tokens, or nothing if all are 0."""
     if example.second_segment_start is None:
         return ()
     second_length = len(example.tokens) - example.second_segment_start

@@ -19,7 +19,8 @@ from softprompt.engine.head import BaseHead
 from softprompt.engine.placement import input_indices, read_answers
 from softprompt.engine.pooling import pooling_of
 from softprompt.engine.prefix_cache import PrefixCache
-from softprompt.engine.transfer import to_device
+from softprompt.engine.read_once import TextCache, split_text
+from softprompt.engine.transfer import select, to_device
 from softprompt.errors import SoftpromptError
 from softprompt.tasks import Example, ModelSpec, TokenIds
 from softprompt.tasks.example import Kind, Objective
@@ -48,6 +49,25 @@ class ModelInput(NamedTuple):
     example: Example
 
 
+class TokenCost(NamedTuple):
+    """A row's tokens, by what else in a pass they are shared with.
+
+    Attributes:
+        group: Rows with the same group should run together, and compute `opening` once.
+        opening: The first tokens, which come from the task alone.
+        text: If not None, rows with the same one compute their `text_tokens` once, whatever
+            their tasks.
+        text_tokens: How many tokens the text has, apart from the opening.
+        other_tokens: How many more the row adds at most.
+    """
+
+    group: Hashable
+    opening: TokenIds
+    text: Hashable
+    text_tokens: int
+    other_tokens: int
+
+
 @dataclass
 class HiddenStates:
     """The last hidden states that the rows' scores need. A state that several need is here once.
@@ -59,12 +79,15 @@ class HiddenStates:
         input_states: `[outputs, hidden]` from the stack that reads the input. Where that is the
             stack that answers, it is the same tensor as `states`.
         input_index: `[input tokens]` which of those is at each row's `input_indices`, end to end.
+        text_embeddings: On a sentence encoder, `[rows, features]`: the unit embedding of each
+            text that was read without its prompt, and zeros for other rows. None if there is none.
     """
 
     states: Tensor
     answer_index: Array
     input_states: Tensor = field(default_factory=lambda: torch.empty(0, 0))
     input_index: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    text_embeddings: Tensor | None = None
 
     def of_rows(
         self, kind: Kind, rows: Sequence[ModelInput], row_index: Sequence[int]
@@ -72,10 +95,13 @@ class HiddenStates:
         """The same for only some of the pass's rows, which `row_index` gives in rising order."""
         is_chosen = np.isin(np.arange(len(rows)), row_index)
         num_answer_tokens = [sum(map(len, read_answers(kind, row.example))) for row in rows]
-        num_input_tokens = [len(input_indices(kind, row.example)) for row in rows]
+        num_input_tokens = [num_input_states(kind, row) for row in rows]
         answer_index = self.answer_index[np.repeat(is_chosen, num_answer_tokens)]
         input_index = self.input_index[np.repeat(is_chosen, num_input_tokens)]
-        return HiddenStates(self.states, answer_index, self.input_states, input_index)
+        embeddings = self.text_embeddings
+        if embeddings is not None:
+            embeddings = select(embeddings, row_index)
+        return HiddenStates(self.states, answer_index, self.input_states, input_index, embeddings)
 
 
 class ModelRunner(ABC):
@@ -89,6 +115,7 @@ class ModelRunner(ABC):
         spec: What tasks must know of it to turn rows into token ids.
         embedding: Its input embedding layer.
         prefix_cache: The keys and values of `shared_tokens`, kept between passes.
+        text_cache: The texts of prompts that read once, kept between passes while they train.
         description: Which runner this is, and why it was chosen.
         head: From last hidden states to logits.
         input_size: The size of a last hidden state of the stack that reads the input.
@@ -106,6 +133,7 @@ class ModelRunner(ABC):
         self.spec = _model_spec(model, kind)
         self.embedding: nn.Embedding = input_stack(model, kind).get_input_embeddings()
         self.prefix_cache = PrefixCache()
+        self.text_cache = TextCache()
         config = model.config.get_text_config()
         num_layers = getattr(config, "num_hidden_layers", 1)
         if kind == "encoder-decoder":
@@ -184,6 +212,11 @@ class ModelRunner(ABC):
         """A row's first tokens, if a pass computes them once for all of its prompt's rows."""
         return ()
 
+    def token_cost(self, row: ModelInput) -> TokenCost:
+        """What a row adds to a pass, and what it may share with other rows."""
+        prompt, example = row
+        return TokenCost(prompt, self.shared_tokens(example), None, 0, self.num_tokens(example))
+
     def cache_version(self) -> Hashable:
         """What cached keys depend on, apart from their prompt and tokens."""
         device_type = self.device.type
@@ -224,6 +257,12 @@ class ModelRunner(ABC):
             for device, parts in samples.items():
                 marks.append((device, torch.cat(parts).float().cpu().numpy().tobytes()))
         return hash(tuple(marks))
+
+
+def num_input_states(kind: Kind, row: ModelInput) -> int:
+    """How many entries a row has in `HiddenStates.input_index`."""
+    _, example = split_text(kind, *row)
+    return len(input_indices(kind, example))
 
 
 def input_stack(model: PreTrainedModel, kind: Kind) -> PreTrainedModel:

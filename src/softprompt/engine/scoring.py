@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softprompt.engine.forest import concat_ranges
 from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner
 from softprompt.engine.transfer import to_device
 from softprompt.engine.vector_scores import label_vector_scores, token_vector_scores
@@ -46,8 +47,7 @@ def to_table(flat_scores: Tensor, rows: Sequence[ModelInput], order: Sequence[in
     """From the scores of the rows `order`, end to end, to `[rows, columns]` padded with -inf."""
     sizes = np.array([math.prod(rows[index].example.scores_shape) for index in order])
     num_columns = max(sizes.max(), 1)
-    starts = np.cumsum(sizes) - sizes
-    cell_index = np.arange(sizes.sum()) + np.repeat(np.array(order) * num_columns - starts, sizes)
+    cell_index = concat_ranges(np.array(order) * num_columns, sizes)
     table = flat_scores.new_full((len(rows) * num_columns,), -torch.inf)
     table = table.index_copy(0, to_device(cell_index, table.device), flat_scores)
     return table.view(len(rows), num_columns)

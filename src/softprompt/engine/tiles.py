@@ -71,7 +71,11 @@ class Tiling:
 
 
 def tile(
-    key_ranges: KeyRanges, positions: Array, device: torch.device, boundaries: Array | None = None
+    key_ranges: KeyRanges,
+    positions: Array,
+    device: torch.device,
+    boundaries: Array | None = None,
+    key_sources: Array | None = None,
 ) -> Tiling:
     """Plan the attention of a packed row.
 
@@ -81,10 +85,12 @@ def tile(
         device: Where the masks and indices go.
         boundaries: `[tiles + 1]` the first query of each tile, and then the number of queries.
             By default they are chosen so that few keys are needed in two tiles.
+        key_sources: `[keys]` where each key is stored, if one that is stored once has several
+            entries in `key_ranges`.
     """
     num_tokens = len(positions)
     if boundaries is None:
-        boundaries = _choose_boundaries(key_ranges, num_tokens)
+        boundaries = choose_boundaries(key_ranges, num_tokens)
     tile_keys, key_starts = _keys_of_tiles(key_ranges, boundaries)
     num_queries = np.diff(boundaries)  # [tiles]
     num_keys = np.diff(key_starts)  # [tiles]
@@ -105,13 +111,19 @@ def tile(
         output_index[queries[is_query]] = num_outputs + np.flatnonzero(is_query)
         num_outputs += queries.size
 
+    key_index = np.concatenate(key_indices)
+    num_stored_keys = len(key_ranges.first)
+    if key_sources is not None:
+        key_index = key_sources[key_index]
+        num_stored_keys = key_sources.max() + 1
+
     def unless_identity(index: Array, size: int) -> Tensor | None:
         return None if np.array_equal(index, np.arange(size)) else to_device(index, device)
 
     return Tiling(
         groups,
         unless_identity(np.concatenate(query_indices), num_tokens),
-        unless_identity(np.concatenate(key_indices), len(key_ranges.first)),
+        unless_identity(key_index, num_stored_keys),
         unless_identity(output_index, num_outputs),
     )
 
@@ -141,7 +153,7 @@ def _tile_group(
     return TileGroup(visible, query_positions, key_positions)
 
 
-def _choose_boundaries(key_ranges: KeyRanges, num_tokens: int) -> Array:
+def choose_boundaries(key_ranges: KeyRanges, num_tokens: int) -> Array:
     """Cut where the fewest keys are needed on both sides, which is between rows if it can be."""
     # Each is [tokens + 1], and counts keys.
     starting = np.bincount(key_ranges.first, minlength=num_tokens + 1)

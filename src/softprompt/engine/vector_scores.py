@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from softprompt.encoders import Prompt
+from softprompt.engine.forest import concat_ranges
 from softprompt.engine.head import SentenceHead, linear_in_fp32
-from softprompt.engine.placement import input_indices
-from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner
+from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner, num_input_states
 from softprompt.engine.transfer import select, select_cells
 
 
@@ -37,8 +37,12 @@ def row_states(runner: ModelRunner, rows: Sequence[ModelInput], hidden: HiddenSt
     """`[rows, size]`: the state at each row's answer or, on a sentence encoder, its embedding."""
     if not isinstance(runner.head, SentenceHead):
         return select(hidden.states, hidden.answer_index)
-    lengths = np.array([len(input_indices(runner.kind, example)) for _, example in rows])
-    return runner.head.pooling(select(hidden.input_states, hidden.input_index), lengths)
+    lengths = np.array([num_input_states(runner.kind, row) for row in rows])
+    embeddings = runner.head.pooling(select(hidden.input_states, hidden.input_index), lengths)
+    if hidden.text_embeddings is None:
+        return embeddings
+    # Pooled with a long text, the few closing words that see the prompt would count for nothing.
+    return F.normalize(embeddings) + hidden.text_embeddings
 
 
 def token_features(runner: ModelRunner, hidden: HiddenStates) -> Tensor:
@@ -80,6 +84,4 @@ def _cells_by_prompt(
     sizes = np.repeat([len(row.example.answers) for row in rows], num_positions)  # [positions]
     firsts = np.repeat([first_vector[row.prompt] for row in rows], num_positions)  # [positions]
     position_index = np.repeat(np.arange(len(sizes)), sizes)  # [cells]
-    starts = np.cumsum(sizes) - sizes  # [positions]
-    vector_index = np.arange(sizes.sum()) + np.repeat(firsts - starts, sizes)  # [cells]
-    return select_cells(logits, position_index, vector_index)
+    return select_cells(logits, position_index, concat_ranges(firsts, sizes))
