@@ -15,6 +15,7 @@ from softprompt import engine, inference
 from softprompt.engine.kv_cache import KVCache
 from softprompt.inference import Scheduler, Submission
 from softprompt.inference.generation_queue import STEPS_BETWEEN_JOINS
+from softprompt.inference.scheduler import CACHE_HEADROOM
 from softprompt.tasks import TruncationStats
 
 ROWS = [f"{text} {n}" for n in range(8) for text in tiny.TEXTS[:4]]
@@ -130,10 +131,32 @@ def test_the_cache_keeps_to_its_budget_with_the_prefix_counted(
     rows = ["the cat"] * 12
     num_keys = 40 + len(model.inputs(rows, "echo")[0].example.tokens) + 5
     assert max_rows == max(max_keys // num_keys, 1)
-    monkeypatch.setattr(model.runner, "max_cache_tokens", lambda: max_keys)
+    monkeypatch.setattr(model.runner, "max_cache_tokens", lambda: max_keys * CACHE_HEADROOM)
     texts = model.predict(rows, "echo", **lengths(5))
     assert max(batch_sizes) == max_rows
     assert texts == model.predict(rows[:1], "echo", **lengths(5)) * 12
+
+
+def test_padding_and_spare_room_stay_within_the_budget(model, monkeypatch):
+    monkeypatch.setattr(model.runner, "max_cache_tokens", lambda: 6000)
+    decode, allocated = engine.PackedDecodeBatch.decode, []
+
+    def measured(batch):
+        result = decode(batch)
+        caches = [bucket.caches["decoder"] for bucket in batch._buckets.values()]
+        allocated.append(sum(cache._positions.numel() for cache in caches))
+        return result
+
+    monkeypatch.setattr(engine.PackedDecodeBatch, "decode", measured)
+    scheduler = Scheduler(model.runner, online=True)
+    # One long row makes every short one beside it as long.
+    submit(scheduler, model, ["a " * 95], "echo", **lengths(10))
+    for _ in range(10):
+        submit(scheduler, model, ["a"] * 10, "echo", **lengths(8))
+        scheduler.step()
+    while scheduler.busy:
+        scheduler.step()
+    assert 3000 < max(allocated) <= 6000
 
 
 def test_the_cache_gives_back_the_memory_of_rows_and_columns_that_have_left(model):
@@ -152,7 +175,7 @@ def test_a_short_request_passes_one_that_fills_the_batch(model, monkeypatch, bat
     if scarce == "beams":
         monkeypatch.setattr(type(model.runner), "max_batch_tokens", 256)
     else:
-        monkeypatch.setattr(model.runner, "max_cache_tokens", lambda: 2000)
+        monkeypatch.setattr(model.runner, "max_cache_tokens", lambda: 2000 * CACHE_HEADROOM)
     scheduler = Scheduler(model.runner, online=True)
     submit(scheduler, model, ROWS, "echo", **lengths(30))
     while len(batch_sizes) < STEPS_BETWEEN_JOINS:
@@ -218,16 +241,16 @@ def test_a_pass_that_runs_out_of_memory_frees_its_tensors_and_is_halved(model, m
 def test_a_row_that_overflows_while_decoding_spoils_no_row_that_takes_its_place(model):
     scheduler = Scheduler(model.runner)
     bad = submit(scheduler, model, [tiny.TEXTS[3]], "echo", **lengths(9))
-    good = submit(scheduler, model, [tiny.TEXTS[3]], "echo", **lengths(9))
+    good = submit(scheduler, model, [tiny.TEXTS[3]] * 2, "echo", **lengths(9))
     scheduler.step()
     [bucket] = scheduler._generation._batch._buckets.values()
     bucket.caches["decoder"]._states[1][0] = torch.nan
     [output] = scheduler.step()
     assert output.submission is bad and "NaN" in str(output.result)
-    bucket.caches["decoder"]._states[1][1] = torch.nan  # The place that is now free.
+    bucket.caches["decoder"]._states[1][2] = torch.nan  # The place that is now free.
     late = submit(scheduler, model, ["a"], "echo", **lengths(4))
     assert finish(scheduler) == {
-        good: model.predict([tiny.TEXTS[3]], "echo", **lengths(9)),
+        good: model.predict([tiny.TEXTS[3]] * 2, "echo", **lengths(9)),
         late: model.predict(["a"], "echo", **lengths(4)),
     }
 

@@ -20,6 +20,9 @@ def choose_next_tokens(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
 
     `logits` is `[beams, vocabulary]`, with the groups' beams in order. It is overwritten.
     """
+    if len(groups) == len(logits):  # No row has beams.
+        _extend_sequences(groups, logits)
+        return
     width_of_beam = [group.num_beams for group in groups for _ in group.beams]
     for width in set(width_of_beam):
         members = [group for group in groups if group.num_beams == width]
@@ -120,17 +123,21 @@ def _repeated_ngram_endings(history: np.ndarray, size: int) -> tuple[np.ndarray,
 
 
 def _forbid_early_ends(groups: Sequence[SequenceGroup], scores: Tensor) -> None:
-    rows: list[int] = []
-    tokens: list[int] = []
+    rows_of_token: dict[int, list[int]] = {}
     first_beam = 0
     for group in groups:
         if group.num_new_tokens < group.options.min_new_tokens:
             for eos_id in group.request.eos_ids:
-                if eos_id < scores.shape[1]:
-                    rows += range(first_beam, first_beam + group.num_beams)
-                    tokens += [eos_id] * group.num_beams
+                beams = range(first_beam, first_beam + group.num_beams)
+                rows_of_token.setdefault(eos_id, []).extend(beams)
         first_beam += group.num_beams
-    _forbid(scores, np.array(rows), np.array(tokens))
+    for eos_id, rows in rows_of_token.items():
+        if eos_id >= scores.shape[1]:
+            continue
+        if len(rows) == first_beam:
+            scores[:, eos_id] = -torch.inf  # Several times quicker than an index tensor.
+        else:
+            scores[to_device(rows, scores.device), eos_id] = -torch.inf
 
 
 def _forbid(scores: Tensor, rows: np.ndarray, tokens: np.ndarray) -> None:
@@ -141,16 +148,19 @@ def _forbid(scores: Tensor, rows: np.ndarray, tokens: np.ndarray) -> None:
 def _sample(groups: Sequence[SequenceGroup], logits: Tensor) -> Tensor:
     """From `[rows, vocabulary]` logits to `[rows]` tokens."""
     options = [group.options for group in groups]
-    logits = logits / _column([option.temperature for option in options], logits)
-    _keep_top_k(logits, np.array([option.top_k for option in options]))
-    _keep_top_p(logits, np.array([option.top_p for option in options]))
+    if any(option.temperature != 1 for option in options):
+        logits /= _column([option.temperature for option in options], logits)
+    if any(option.top_k for option in options):
+        _keep_top_k(logits, np.array([option.top_k for option in options]))
+    if any(option.top_p < 1 for option in options):
+        _keep_top_p(logits, np.array([option.top_p for option in options]))
     # The Gumbel trick: unlike a cumulative sum, rounding changes the draw only at a near tie.
     # A generator has one stream, so each row's noise is drawn apart, from that row's seed.
     noise = torch.empty_like(logits)
     generator = torch.Generator(logits.device)
-    for row_noise, group in zip(noise, groups, strict=True):
+    for row, group in enumerate(groups):
         generator.manual_seed(group.rng.getrandbits(63))
-        row_noise.uniform_(1e-20, generator=generator)
+        noise[row].uniform_(1e-20, generator=generator)
     return (logits - noise.log_().neg_().log_()).argmax(1)
 
 

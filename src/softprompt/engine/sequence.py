@@ -32,6 +32,13 @@ class GenerationRequest:
     num_forced_tokens: int = 0
     """Those that the model is made to write first, as BART is. transformers counts them as new."""
 
+    @property
+    def bucket(self) -> tuple[int, int, int]:
+        """Rows of a bucket are padded to the longest, so lengths are grouped by powers of two."""
+        input_length = max(len(self.row.example.tokens), 64)
+        output_length = max(self.options.max_new_tokens, 128)
+        return self.options.num_beams, input_length.bit_length(), output_length.bit_length()
+
 
 class BeamCandidate(NamedTuple):
     """One way to extend a beam search by a token."""

@@ -1,8 +1,9 @@
 """The scheduler's rows that are being generated, or wait to be."""
 
+import math
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -27,8 +28,8 @@ class DecodeBudget:
 
     Attributes:
         beams: The size of a full batch. Submissions' minimum shares may double it.
-        keys: The tokens that the KV cache may hold, prefixes and shared tokens included. Only a
-            row that is larger than this by itself exceeds it, and that row runs alone.
+        keys: The tokens that the KV cache may hold, with prefixes, shared tokens and padding.
+            Only a row that is larger than this by itself exceeds it, and that row runs alone.
         reserved_keys: Those of them that are kept for submissions' minimum shares.
     """
 
@@ -44,6 +45,8 @@ class _Row:
     request: TextRequest
     num_keys: int
     """The most that it can come to hold."""
+    bucket: Hashable
+    """Rows of one bucket share a cache, in which each is padded to the longest."""
     max_batch_rows: int = sys.maxsize
     """After a step has failed, the most rows that it may run among."""
     logprobs: tuple[TokenLogprobs, ...] = ()
@@ -60,13 +63,16 @@ class _Load:
         self.rows = self.beams = self.keys = 0
         self.max_rows = sys.maxsize
         self.beams_of: Counter[Submission] = Counter()
+        self._bucket_shapes: dict[Hashable, tuple[int, int]] = {}  # Rows, and keys for each.
         for row in rows:
             self.add(row)
 
     def add(self, row: _Row) -> None:
         self.rows += 1
         self.beams += row.num_beams
-        self.keys += row.num_keys
+        self.keys += self._added_keys(row)
+        height, width = self._bucket_shapes.get(row.bucket, (0, 0))
+        self._bucket_shapes[row.bucket] = (height + 1, max(width, row.num_keys))
         self.max_rows = min(self.max_rows, row.max_batch_rows)
         self.beams_of[row.submission] += row.num_beams
 
@@ -76,8 +82,13 @@ class _Load:
         return (
             self.rows < min(self.max_rows, row.max_batch_rows)
             and self.beams + row.num_beams <= max_beams
-            and self.keys + row.num_keys <= max_keys
+            and self.keys + self._added_keys(row) <= max_keys
         )
+
+    def _added_keys(self, row: _Row) -> int:
+        """A row is padded to its bucket's width or, if it is longer, widens the others."""
+        height, width = self._bucket_shapes.get(row.bucket, (0, 0))
+        return (height + 1) * max(width, row.num_keys) - height * width
 
 
 class GenerationQueue:
@@ -110,7 +121,7 @@ class GenerationQueue:
             options = request.generation.options
             input_keys = self._runner.num_keys(request.generation.row)
             num_keys = input_keys + options.num_beams * options.max_new_tokens
-            rows.append(_Row(submission, index, request, num_keys))
+            rows.append(_Row(submission, index, request, num_keys, request.generation.bucket))
         if rows:  # Rows of like length run together, so that little of the cache is padding.
             self._waiting[submission] = deque(sorted(rows, key=lambda row: row.num_keys))
 
@@ -127,6 +138,8 @@ class GenerationQueue:
         # A step prefills only two passes, so that the running rows keep moving: one of the
         # rows that have just been admitted, so that they start at once, and one of earlier rows.
         passes = self._passes_to_join()
+        if not passes and not self._prefills:
+            return outputs
         earlier = self._prefills.popleft() if self._prefills else []
         self._prefills += passes[1:]
         for rows in (*passes[:1], earlier):
@@ -229,8 +242,9 @@ class GenerationQueue:
         self, groups: Sequence[engine.SequenceGroup], logits: Tensor, outputs: list[StepOutput]
     ) -> None:
         """Extend the groups by their `[beams, vocabulary]` logits, and report on each."""
-        is_nan = logits[:, 0].isnan().tolist()
-        if any(is_nan):
+        is_nan = list(map(math.isnan, logits[:, 0].tolist()))
+        has_nan = any(is_nan)
+        if has_nan:
             logits.nan_to_num_()
         rows = [self._running[group] for group in groups]
         logprobs = _requested_logprobs(rows, logits)  # Before the sampler overwrites the logits.
@@ -239,7 +253,7 @@ class GenerationQueue:
         for group, row in zip(groups, rows, strict=True):
             if logprobs is not None and first_beam in logprobs:
                 row.logprobs += (logprobs.of_token(first_beam, group.beams[0][-1]),)
-            if any(is_nan[first_beam : first_beam + group.num_beams]):
+            if has_nan and any(is_nan[first_beam : first_beam + group.num_beams]):
                 group.finished = True
                 outputs.append(fail(row.submission, row.index, overflow()))
             elif group.finished:

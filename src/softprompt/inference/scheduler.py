@@ -14,6 +14,8 @@ from softprompt.inference.submission import OnBatch, StepOutput, Submission
 
 TOKENS_PER_BEAM = 16
 """A beam has a whole vocabulary of logits, and so counts as this many tokens of a pass."""
+CACHE_HEADROOM = 2
+"""With its spare rows and columns, a KV cache is up to this many times the size that is in use."""
 
 
 class Scheduler:
@@ -40,7 +42,7 @@ class Scheduler:
         on_batch: OnBatch = lambda kind, size: None,
     ) -> None:
         max_tokens = runner.max_batch_tokens
-        max_keys = runner.max_cache_tokens()
+        max_keys = runner.max_cache_tokens() // CACHE_HEADROOM
         # Half a pass runs as fast per row, and lets its clients ask again while the next runs.
         self._scoring = ScoringQueue(runner, max_tokens // 2 if online else max_tokens, on_batch)
         budget = DecodeBudget(
@@ -78,12 +80,16 @@ class Scheduler:
         """Take a step of each kind."""
         return self.scoring_step() + self.generation_step()
 
-    @torch.no_grad()
     def scoring_step(self) -> list[StepOutput]:
         """Score one pass of the waiting inputs, if there are any."""
-        return self._scoring.step() if self._scoring else []
+        if not self._scoring:
+            return []
+        with torch.no_grad():
+            return self._scoring.step()
 
-    @torch.no_grad()
     def generation_step(self) -> list[StepOutput]:
         """Generate one more token for the running rows, and start those that there is room for."""
-        return self._generation.step() if self._generation else []
+        if not self._generation:
+            return []
+        with torch.no_grad():
+            return self._generation.step()
