@@ -65,6 +65,10 @@ class ChoiceWriter(ABC):
         self._characters_sent += len(text)
         return choice
 
+    def opening(self, index: int) -> dict[str, Any] | None:
+        """The choice, if any, with which a stream begins before there is any text."""
+        return None
+
     @abstractmethod
     def _format_text(self, text: str) -> dict[str, Any]: ...
 
@@ -128,11 +132,14 @@ class ChatWriter(ChoiceWriter):
     chunk_object = "chat.completion.chunk"
     input_name = "messages"
 
+    def opening(self, index: int) -> dict[str, Any]:
+        delta = {"role": "assistant", "content": ""}
+        return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
     def _format_text(self, text: str) -> dict[str, Any]:
-        message = {"content": text}
-        if self._characters_sent == 0:
-            message = {"role": "assistant", **message}
-        return {"delta" if self._streams else "message": message}
+        if self._streams:
+            return {"delta": {"content": text}}
+        return {"message": {"role": "assistant", "content": text}}
 
     def _format_logprobs(self, tokens: list[Token]) -> dict[str, Any]:
         content = []

@@ -127,6 +127,10 @@ class _Completion:
     async def _events(
         self, request: Request, outputs: RowOutputs, writers: Sequence[ChoiceWriter]
     ) -> AsyncIterator[str]:
+        for index, writer in enumerate(writers):  # OpenAI's client needs these in order.
+            opening = writer.opening(index)
+            if opening is not None:
+                yield _event({**self._envelope, "choices": [opening]})
         latest: dict[int, RowOutput] = {}
         try:
             async for row in outputs:
