@@ -6,7 +6,6 @@ from functools import partial
 import torch
 
 from softprompt import engine
-from softprompt.engine import decoding
 from softprompt.inference.generation_queue import DecodeBudget, GenerationQueue
 from softprompt.inference.requests import ScoringRequest, TextRequest
 from softprompt.inference.scoring_queue import ScoringQueue
@@ -50,7 +49,7 @@ class Scheduler:
             keys=max_keys,
             reserved_keys=max_keys // 4 if online else 0,
         )
-        new_decode_batch = new_decode_batch or partial(decoding.new_decode_batch, runner)
+        new_decode_batch = new_decode_batch or partial(engine.new_decode_batch, runner)
         self._generation = GenerationQueue(runner, budget, new_decode_batch, on_batch)
 
     @property

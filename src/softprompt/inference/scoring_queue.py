@@ -53,8 +53,7 @@ class ScoringQueue:
         """Queue requests, each with its index in the submission."""
         # Rows share the inputs that calibrate them, and each input is scored only once.
         known: dict[tuple[Prompt | None, Example, bool], _PendingInput] = {}
-        # A task's rows stay together, since they share its prompt and instruction.
-        by_task: dict[Prompt, list[_PendingInput]] = {}
+        pending_inputs: list[_PendingInput] = []
         for index, request in requests:
             inputs = request.inputs
             pending_request = _PendingRequest(index, request, len(inputs))
@@ -65,9 +64,11 @@ class ScoringQueue:
                 pending = known.setdefault((learned, model_input.example, request.needs_loss), new)
                 pending.needed_by.append((pending_request, place))
                 if pending is new:
-                    by_task.setdefault(inputs[0].prompt, []).append(pending)
-        if by_task:
-            self._waiting.append(deque(pending for task in by_task.values() for pending in task))
+                    pending_inputs.append(pending)
+        if pending_inputs:
+            model_inputs = [pending.model_input for pending in pending_inputs]
+            order = engine.sharing_order(self._runner, model_inputs)
+            self._waiting.append(deque(pending_inputs[index] for index in order))
 
     def step(self) -> list[StepOutput]:
         """Run one pass, and return the outputs of the requests that it completes."""
@@ -106,6 +107,12 @@ class ScoringQueue:
             if not batch:  # It may bring a long shared prefix, which further rows should use.
                 target += tokens.total
             batch.append(queue.popleft())
+            # A text's other tasks come along, or a later pass would read it again.
+            while queue and tokens.has_text_of(queue[0].model_input):
+                if not tokens.fits(queue[0].model_input):
+                    break
+                tokens.add(queue[0].model_input)
+                batch.append(queue.popleft())
             self._waiting.popleft()
             if queue:  # The submission goes to the back, so that each has its turn.
                 self._waiting.append(queue)
