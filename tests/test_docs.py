@@ -49,13 +49,16 @@ class Reader:
     def softprompt(self, *words):
         with self.patch.context() as patch:
             if words[0] == "serve":
-                words, models = [*words, "--port", "0"], []
-                patch.setattr(serve, "create_app", lambda model, *_: models.append(model))
+                words, apps = [*words, "--port", "0"], []
+                patch.setattr(
+                    serve, "create_app", lambda model, *_, folder: apps.append((model, folder))
+                )
                 patch.setattr(uvicorn.Server, "run", lambda *_: None)
                 patch.setattr(signal, "signal", lambda *_: None)
             assert main(words) == 0
         if words[0] == "serve":
-            self.port = self.stack.enter_context(serving(*models))
+            [(model, folder)] = apps
+            self.port = self.stack.enter_context(serving(model, folder=folder))
 
     def curl(self, address, *words):
         options = dict(zip(words[::2], words[1::2], strict=True))
