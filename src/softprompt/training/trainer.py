@@ -166,7 +166,10 @@ class Trainer:
             if outputs.checkpoint is not None:  # The other processes need not see its folder.
                 checkpoint = run_on_main(processes, partial(Checkpoint.read, outputs.checkpoint))
 
-            with setup.rendering_as_saved(self.model, checkpoint):
+            with (
+                setup.rendering_as_saved(self.model, checkpoint),
+                setup.label_vectors_as_saved(self.model, checkpoint),
+            ):
                 for name in outputs.prompts:
                     self.model.prompt_file(name).check_size()
                 stats = TruncationStats()
