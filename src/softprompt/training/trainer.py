@@ -159,6 +159,7 @@ class Trainer:
         processes = join_processes(self.model.device, self.accelerator)
 
         with ExitStack() as cleanup:
+            cleanup.enter_context(self.model.runner.text_cache.keeping())
             cleanup.enter_context(setup.training_mode(self.model, self._names, processes))
             inputs = [*train_data.values(), *validation_data.values()]
             run_on_main(processes, partial(outputs.reserve, inputs, cleanup))
