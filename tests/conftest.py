@@ -14,7 +14,7 @@ from softprompt import engine
 from softprompt.cli import main
 from softprompt.engine import embedder
 
-# Tiny tensors only lose time to threads, and no test may need the network.
+# Tiny tensors only lose time to threads. The processes that tests start stay off the network.
 torch.set_num_threads(1)
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 EXAMPLES = int(os.environ.get("EXAMPLES", 40))

@@ -1,6 +1,6 @@
 """Real checkpoints and tokenizers against plain transformers.
 
-Each test skips unless its checkpoint is in the Hub's cache. `hf download NAME` puts it there.
+A test downloads its checkpoint the first time, and skips only if the Hub can't be reached.
 """
 
 import json
@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import AutoTokenizer
 
 import softprompt as sp
@@ -19,8 +20,14 @@ TEXTS = ["The film was a joy from start to finish.", "Dull,  slow, and far too l
 
 
 def require(name, filename):
-    if not isinstance(try_to_load_from_cache(name, filename), str):
-        pytest.skip(f"{name} has not been downloaded.")
+    """Download a file and its repository's configs and tokenizer, unless it is in the cache."""
+    if isinstance(try_to_load_from_cache(name, filename), str):
+        return
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja"], etag_timeout=5)
+        hf_hub_download(name, filename)  # Last, so that a cached file means a whole download.
+    except LocalEntryNotFoundError as error:
+        pytest.skip(f"{name} isn't cached, and the Hub can't be reached: {error}")
 
 
 def load(name, dtype=None):

@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from softprompt.data.sources import read_rows
-from softprompt.encoders import PrefixTuning, PromptEncoder
+from softprompt.encoders import PrefixTuning, PromptEncoder, PromptTuning
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.model import PromptModel
 from softprompt.tasks import Label, Task
@@ -35,7 +35,8 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):
         backbone: A model's name on the Hugging Face Hub, a folder, or a `PromptModel`.
         template: The task's template. With several fields, give rows as dicts or a DataFrame.
         label_words: A word or phrase for each class. By default each is its own name.
-        method: An unused encoder, which is copied for each fit. By default `PrefixTuning()`.
+        method: An unused encoder, which is copied for each fit. By default `PrefixTuning()`,
+            or `PromptTuning()` on a backbone that can't take a prefix.
         validation: A share of the rows to hold out, which picks the step and fits a temperature.
         **trainer_options: Options of `Trainer`, such as `steps` and `learning_rate`. They are
             parameters of the estimator too, so a grid can search over any of them.
@@ -97,7 +98,9 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):
             rows.append({**task.fields(row), task.target: target})
 
         model = self._empty_model()
-        encoder = PrefixTuning() if self.method is None else copy.deepcopy(self.method)
+        encoder = copy.deepcopy(self.method)
+        if encoder is None:
+            encoder = PrefixTuning() if model.runner.sites else PromptTuning()
         model.add_task(TASK_NAME, task, encoder)
         trainer = Trainer(model, TASK_NAME, **{"progress": False} | self._trainer_options)
         self.history_ = trainer.fit(rows, self.validation)

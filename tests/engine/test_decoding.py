@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from generating import generate
 from mixed import METHODS, loaded
 from plain import Plain
 from transformers import TopKLogitsWarper, TopPLogitsWarper
@@ -20,31 +21,6 @@ def generation_request(model, name, text, options, **changes):
     bound_task = model.bound_task(name)
     [request] = inference.text_requests([text], [bound_task], TruncationStats(), options)
     return replace(request.generation, **changes)
-
-
-@torch.no_grad()
-def generate(model, requests, steps_between_arrivals=0):
-    """Each request's new tokens. They join one batch together, or one after another."""
-    groups = [engine.SequenceGroup(request) for request in requests]
-    arrivals = [[group] for group in groups] if steps_between_arrivals else [groups]
-    batch = engine.PackedDecodeBatch(model.runner)
-    running = []
-
-    def step():
-        if not all(group.finished for group in running):
-            engine.choose_next_tokens(*batch.decode())
-            batch.update()
-
-    for joining in arrivals:
-        widths = torch.tensor([group.num_beams for group in joining])
-        engine.choose_next_tokens(joining, batch.prefill(joining).repeat_interleave(widths, 0))
-        batch.update()
-        running += joining
-        for _ in range(steps_between_arrivals):
-            step()
-    while not all(group.finished for group in groups):
-        step()
-    return [group.output_ids for group in groups]
 
 
 @torch.no_grad()

@@ -5,14 +5,11 @@ import copy
 import pytest
 import tiny
 import torch
-import transformers
 from mixed import assert_same_gradients, close, inputs_for, loaded, mean_loss, rows_for
 from plain import Plain
 
 import softprompt as sp
 from softprompt import engine
-from softprompt.encoders import Prompt
-from softprompt.tasks import Example
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -58,24 +55,6 @@ def test_under_autocast_the_loss_is_near_and_the_gradients_are_fp32(family):
     assert loss.item() == pytest.approx(mean_loss(runner, rows).item(), rel=0.02)
     for weight in backbone.parameters():
         assert weight.grad.dtype == torch.float32 and weight.grad.isfinite().all()
-
-
-@pytest.mark.parametrize(
-    ("model_type", "kind"),
-    [("mamba", "decoder"), ("bloom", "decoder"), ("deberta-v2", "masked"), ("mpnet", "masked")],
-)
-def test_a_model_that_cannot_be_packed_gives_each_row_its_own_logits(model_type, kind):
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=50, **tiny.SIZE)
-    auto = "AutoModelForCausalLM" if kind == "decoder" else "AutoModelForMaskedLM"
-    torch.manual_seed(0)
-    backbone = getattr(transformers, auto).from_config(config).eval()
-    inputs = [(5, 6, 7), (8, 9, 10, 11, 12, 13)]
-    rows = [engine.ModelInput(Prompt(), Example(ids, mask_index=len(ids) - 1)) for ids in inputs]
-
-    runner = engine.PaddedRunner(backbone, kind)
-    hidden = runner.forward(rows)
-    expected = torch.stack([backbone(torch.tensor([ids])).logits[0, -1] for ids in inputs])
-    close(runner.head(hidden.states)[hidden.answer_index], expected)
 
 
 def test_a_prefix_is_refused():

@@ -52,8 +52,8 @@ def test_a_masked_lm_reads_a_similar_demonstration_of_each_label_after_the_row()
     model = tiny.model("bert")
     model.add_task("mood", TASK.replace(demonstrations=POOL, draws=12))
     renderer = model.bound_task("mood").renderer
-    [draws] = renderer.encode_for_scoring(["a dog"], [""], TruncationStats())
-    texts = {model.tokenizer.decode(example.tokens) for [example] in draws}
+    [encoded] = renderer.encode_for_prediction(["a dog"], [""], TruncationStats())
+    texts = {model.tokenizer.decode(example.tokens) for example in encoded.examples}
     assert texts == {
         f"[CLS] a dog it was [MASK] [SEP] {a}good it was good [SEP] {b}bad it was bad [SEP]"
         for a in ("", "cat ")
@@ -70,10 +70,13 @@ def test_scores_are_averaged_over_the_draws(family, tmp_path):
     model.add_task("mood", TASK.replace(demonstrations=POOL, draws=3), sp.PrefixTuning(2))
     model.save_task("mood", tmp_path / "m.safetensors")
     model.load_task(tmp_path / "m.safetensors", replace=True)
-    [draws] = model.bound_task("mood").renderer.encode_for_scoring(
+    [encoded] = model.bound_task("mood").renderer.encode_for_prediction(
         ["a dog"], [""], TruncationStats()
     )
-    rows = [engine.ModelInput(model.bound_task("mood").prompt(), example) for [example] in draws]
+    rows = [
+        engine.ModelInput(model.bound_task("mood").prompt(), example)
+        for example in encoded.examples
+    ]
     expected = engine.scores(model.runner, rows).mean(0).softmax(0).tolist()
     assert list(model.predict_proba(["the mat", "a dog"])[1].values()) == pytest.approx(
         expected, 1e-4

@@ -34,6 +34,7 @@ def model():
     tags = sp.Task("{text}", ["red", "blue"], multi_label=True, threshold=0)
     model.add_task("tags", tags, sp.PrefixTuning(2))
     model.add_task("spans", sp.Task("{text}", ["pet", "hue"], extract="text"), sp.PrefixTuning(2))
+    model.add_task("ending", tiny.MOOD.replace(long_texts="keep_end"))
     tiny.jiggle(model)
     return model.requires_grad_(False)
 
@@ -139,6 +140,7 @@ def test_an_overlong_input_is_refused_as_openai_refuses_it(client):
         assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         client.completions.create(model="echo", prompt="a " * 200)
+    assert client.completions.create(model="ending", prompt="a " * 200).usage.prompt_tokens > 150
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from unittest import mock
 
 import checkpoints
 import pytest
@@ -11,6 +12,7 @@ import torch
 from runs import ROWS, crash, fit, fresh, interrupt_at, same, tensors
 
 import softprompt as sp
+from softprompt.training import holdout
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*for every row")
 
@@ -109,6 +111,15 @@ def test_a_checkpoint_of_format_1_resumes_to_the_prompt_that_its_release_reached
     assert model.tasks["resumed"] == model.tasks["released"]
     expected = tensors(model, "released")
     torch.testing.assert_close(tensors(model, "resumed"), expected, atol=1e-4, rtol=0)
+
+
+def test_a_checkpoint_of_format_1_resumes_with_no_rows_held_out(tmp_path):
+    output = tmp_path / "out.safetensors"
+    rows = checkpoints.INDENTED
+    shutil.copy(checkpoints.FOLDER / "indented.checkpoint.safetensors", f"{output}.checkpoint")
+    with mock.patch.object(holdout, "MIN_AUTO_ROWS", 2):
+        history = fit(checkpoints.model_for("indented"), "task", rows, "auto", output=output)
+    assert len(history.steps) == 8 and not history.validations
 
 
 def test_a_chat_run_resumes_on_a_later_day(tmp_path):

@@ -1,12 +1,11 @@
 """Training in processes of its own."""
 
 import json
-import os
-import socket
 import subprocess
 import sys
-import time
+from pathlib import Path
 
+import lost_peer
 import pytest
 import tiny
 import torch
@@ -16,14 +15,11 @@ from tiny import write
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
 def launch(line):
     """Run a command as the manual does on GPUs."""
-    options = f"--multi_gpu --num_processes 2 --main_process_port {free_port()} -m softprompt"
+    options = (
+        f"--multi_gpu --num_processes 2 --main_process_port {lost_peer.free_port()} -m softprompt"
+    )
     launcher = [sys.executable, "-m", "accelerate.commands.launch", *options.split()]
     command = [*launcher, *line.split(), "--device", "cpu"]
     return subprocess.check_output(command, timeout=300, text=True)
@@ -31,6 +27,7 @@ def launch(line):
 
 UNEVEN = (
     "train --model gpt2 --data data.csv --validation data.csv --batch-size 5 --steps 6 --generate"
+    " --bits 32"
 )
 
 
@@ -46,30 +43,13 @@ def test_two_processes_train_the_prompt_that_one_does(run, tmp_path):
 
 def test_a_lost_process_ends_the_run_which_resumes_with_no_shared_folder(run, tmp_path):
     line = f"train --model {tmp_path / 'gpt2'} --data {tmp_path / 'data.csv'} --device cpu"
-    line += " --steps 60 --batch-size 2 --checkpoint-seconds 0 --output out"
-    folders = [tmp_path / "first", tmp_path / "second"]
+    line += " --steps 6 --batch-size 2 --bits 32 --output out"
+    subprocess.run([sys.executable, lost_peer.__file__, *line.split()], check=True, timeout=300)
+    error = Path("broken-0.log").read_text()
+    assert Path("broken.status").read_text() != "0"
+    assert "Lost contact" in error and "Traceback" not in error
 
-    def start():
-        group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        processes = []
-        for rank, folder in enumerate(folders):
-            folder.mkdir(exist_ok=True)
-            env = os.environ | group | {"RANK": str(rank), "LOCAL_RANK": "0"}
-            command = [sys.executable, "-m", "softprompt", *line.split()]
-            processes.append(
-                subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
-            )
-        return processes
-
-    main, peer = start()
-    while main.poll() is None and not (folders[0] / "out.checkpoint").exists():
-        time.sleep(0.005)
-    peer.kill()
-    peer.communicate()
-    error = main.communicate(timeout=60)[1]
-    assert main.returncode and "Lost contact" in error and "Traceback" not in error
-
-    errors = [process.communicate(timeout=300)[1] for process in start()]
-    assert "Resuming" in errors[0] and not any(folders[1].iterdir())
+    assert "Resuming after step 2" in Path("resumed-0.log").read_text()
+    assert not any(Path("1").iterdir())
     run(line)
-    torch.testing.assert_close(load_file("first/out"), load_file("out"), atol=1e-3, rtol=0)
+    torch.testing.assert_close(load_file("0/out"), load_file("out"), atol=1e-3, rtol=0)

@@ -11,7 +11,6 @@ from softprompt.tasks.verbalizer import MANY_LABELS
 
 DEFAULT_LENGTH = 32
 SENTENCE_ENCODER_LENGTH = 16
-SENTENCE_ENCODER_LEARNING_RATE = 0.15
 SENTENCE_ENCODER_SHRINK = 0.1
 """Keys near zero draw little attention, and values near zero add little. So an untrained prefix
 leaves a sentence's embedding nearly as it was."""
@@ -23,15 +22,11 @@ class PrefixTuning(PromptEncoder):
     They start as those that the backbone itself computes for `init`'s tokens.
 
     Args:
-        length: The number of keys and values at each layer; by default 32, or 16 on a
-            sentence encoder.
+        length: The number of keys and values at each layer; 32 by default.
         mlp: Learn each site's prefix through an MLP, which is dropped on saving.
         hidden: That MLP's width.
         decoder_only: On an encoder-decoder, leave out the encoder and cross-attention, as PEFT
             does. No gradient then passes through the encoder.
-        read_once: Let the plain backbone read each row up to the end of the template's last
-            field. Only the closing words and the answer then see the prefix, so tasks share one
-            reading of a row, and no gradient passes through the text.
         label_vectors: Also learn an output vector for each label, so that one position scores
             them all. By default this is done for more than 20 labels, and wherever the task or
             the backbone needs it.
@@ -48,7 +43,6 @@ class PrefixTuning(PromptEncoder):
         mlp: bool = False,
         hidden: int = 128,
         decoder_only: bool = False,
-        read_once: bool = False,
         label_vectors: bool | None = None,
         init: initialisers.Initialiser = initialisers.task,
         seed: int = 0,
@@ -57,7 +51,6 @@ class PrefixTuning(PromptEncoder):
         require_count("hidden", hidden, 1, 2**16)
         self.mlp = mlp
         self.decoder_only = bool(decoder_only)
-        self.read_once = bool(read_once)
         self.hidden = hidden
         self.init = initialisers.checked(init)
         if mlp:
@@ -67,8 +60,6 @@ class PrefixTuning(PromptEncoder):
         if setting.kind == "sentence-encoder":
             self.choose_length(setting, SENTENCE_ENCODER_LENGTH)
             shrink = SENTENCE_ENCODER_SHRINK
-            if self.learning_rate == PrefixTuning.learning_rate:
-                self.learning_rate = SENTENCE_ENCODER_LEARNING_RATE
         else:
             self.choose_length(setting, DEFAULT_LENGTH)
             shrink = 1.0
@@ -96,7 +87,7 @@ class PrefixTuning(PromptEncoder):
 
     def forward(self) -> Prompt:
         prefixes = {site: prefix() for site, prefix in self.sites.items()}
-        return Prompt(prefixes=prefixes, shifts=self.decoder_only, read_once=self.read_once)
+        return Prompt(prefixes=prefixes, shifts=self.decoder_only)
 
 
 class _MLP(nn.Module):

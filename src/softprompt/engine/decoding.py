@@ -118,18 +118,11 @@ class PackedDecodeBatch:
         members: dict[tuple[int, int, int], list[int]] = {}
         for index, group in enumerate(groups):
             if not group.finished:
-                members.setdefault(_bucket_key(group), []).append(index)
+                members.setdefault(group.request.bucket, []).append(index)
         for key, indices in members.items():
             if key not in self._buckets:
                 self._buckets[key] = _Bucket(groups[indices[0]].num_beams, list(prefill.key_values))
             self._buckets[key].add(groups, prefill, indices)
-
-
-def _bucket_key(group: SequenceGroup) -> tuple[int, int, int]:
-    """Rows of a bucket are padded to the longest, so lengths are grouped by powers of two."""
-    input_length = max(len(group.request.row.example.tokens), 64)
-    output_length = max(group.options.max_new_tokens, 128)
-    return group.num_beams, input_length.bit_length(), output_length.bit_length()
 
 
 class _Bucket:

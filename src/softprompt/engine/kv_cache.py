@@ -16,6 +16,11 @@ MIN_SPARE_STEPS = 16
 """A cache that grows makes room for at least this many tokens at a time."""
 
 
+def _with_spare(size: int) -> int:
+    """Enough room to copy a cache seldom. The scheduler allows for twice the size that is used."""
+    return size * 5 // 4
+
+
 class KVCache:
     """One attention site's keys and values, as a left-padded batch that attention reads in place.
 
@@ -36,11 +41,13 @@ class KVCache:
         self.token_slice = slice(0)
         """Where these rows' beams are among the tokens of the current step."""
         self._lengths = np.zeros(0, np.int64)  # [rows]: the columns that each row has.
+        self._width = 0  # The longest of those.
         self._end = 0  # The column after every row's last.
         # These have spare rows and columns. `_states` holds each layer's keys, then its values.
         self._states: list[Tensor] = []  # Each [rows, heads, columns, head_size].
         self._visible = torch.empty(0, num_beams, 0, dtype=torch.bool)  # [rows, beams, columns]
         self._positions = torch.empty(0, 0, dtype=torch.long)  # [rows, columns]
+        self._own_keys = torch.eye(num_beams, dtype=torch.bool)  # Of a step's, a beam sees its own.
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -63,7 +70,7 @@ class KVCache:
     @property
     def _columns(self) -> slice:
         """Those that any row uses."""
-        return slice(self._end - int(self._lengths.max(initial=0)), self._end)
+        return slice(self._end - self._width, self._end)
 
     def add_rows(self, source: KeyValues, key_index: Sequence[Array]) -> None:
         """Add a row for each entry of `key_index`, which lists its keys among those of a pass."""
@@ -76,10 +83,11 @@ class KVCache:
             self._states = [s.new_empty(0, s.shape[1], 0, s.shape[2]) for s in sources]
             self._visible = self._visible.to(sources[0].device)
             self._positions = self._positions.to(sources[0].device)
+            self._own_keys = self._own_keys.to(sources[0].device)
             self._reallocate(rows.stop, width)
         elif rows.stop > len(self._positions) or width > self._end:
             # Where rows have joined late more will, so leave room to copy the cache seldom.
-            self._reallocate(rows.stop * 3 // 2, width * 5 // 4)
+            self._reallocate(_with_spare(rows.stop), _with_spare(width))
 
         # Padding repeats the row's first key: a mask hides a finite value, but not a NaN.
         is_real = np.arange(width) >= width - lengths[:, None]  # [new rows, width]
@@ -97,6 +105,7 @@ class KVCache:
             picked = new_states[device_index.to(new_states.device)]
             states[rows, :, columns] = picked.transpose(1, 2)
         self._lengths = np.concatenate([self._lengths, lengths])
+        self._width = max(self._width, width)
 
     def remove_rows(self, num_kept: int, holes: list[int], fillers: list[int]) -> None:
         """Keep the first `num_kept` rows, after moving the `fillers` into the `holes`."""
@@ -105,9 +114,10 @@ class KVCache:
                 tensor[holes] = tensor[fillers]
             self._lengths[holes] = self._lengths[fillers]
         self._lengths = self._lengths[:num_kept]
+        self._width = int(self._lengths.max(initial=0))
         # The budget counts only the rows that are left, so most of the rest is given back.
-        if len(self._positions) > 4 * num_kept:
-            self._reallocate(num_kept * 3 // 2)
+        if len(self._positions) > num_kept * 8 // 5:
+            self._reallocate(_with_spare(num_kept))
 
     def reorder_beams(self, parents: Sequence[Sequence[int]]) -> None:
         """Give each beam its parent's keys. `parents` is `[rows, beams]`."""
@@ -122,14 +132,13 @@ class KVCache:
         if not self.grows:
             return
         if self._end + self.num_beams > self._positions.shape[1]:
-            self._reallocate(min(len(self._positions), len(self) * 3 // 2))
+            self._reallocate(min(len(self._positions), _with_spare(len(self))))
         columns = slice(self._end, self._end + self.num_beams)
         self._positions[: len(self), columns] = self.query_positions + 1
-        self._visible[: len(self), :, columns] = torch.eye(
-            self.num_beams, dtype=torch.bool, device=self._visible.device
-        )
+        self._visible[: len(self), :, columns] = self._own_keys
         self._end = columns.stop
         self._lengths += self.num_beams
+        self._width += self.num_beams
 
     def gather(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         """Store the step's `[tokens, heads, size]` keys and values, and return what attends."""
@@ -143,6 +152,8 @@ class KVCache:
 
     def _as_batch(self, states: Tensor) -> Tensor:
         """From `[tokens, heads, size]` to this cache's `[rows, heads, beams, size]`."""
+        if self.num_beams == 1:
+            return states[self.token_slice, :, None]
         return states[self.token_slice].unflatten(0, (len(self), self.num_beams)).transpose(1, 2)
 
     def _reallocate(self, num_rows: int, min_width: int = 0) -> None:
@@ -152,7 +163,7 @@ class KVCache:
         end = max(used, min_width)
         num_columns = end
         if self.grows:
-            num_columns += max(MIN_SPARE_STEPS * self.num_beams, end // 2)
+            num_columns = max(end + MIN_SPARE_STEPS * self.num_beams, _with_spare(end))
         rows, new_columns = slice(len(self)), slice(end - used, end)
 
         def moved(old: Tensor, column_dim: int) -> Tensor:

@@ -36,7 +36,7 @@ _abilities: WeakKeyDictionary[PaddedRunner, CacheAbilities | None] = WeakKeyDict
 
 
 def probe_padded(runner: PaddedRunner) -> None:
-    """Set a runner's `pads`, `batches` and `sites`. Raise `UnsupportedModel` if it can't be exact."""
+    """Set a runner's `pads`, `batches` and `sites`, or raise `UnsupportedModel`."""
     alone = partial(_states_alone, runner)
     together = partial(_states_together, runner)
     runner.pads = _agree(runner, together, alone, lengths=(4, 19, 9))

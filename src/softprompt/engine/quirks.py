@@ -36,6 +36,10 @@ def adapt(patched_model: nn.Module) -> None:
             override(module, _attend_with_temperature)
         if hasattr(module, "_maybe_slice_kv_shared_inputs"):
             vars(module)["_maybe_slice_kv_shared_inputs"] = _keep_every_token
+        config = vars(module).get("config")
+        if getattr(config, "use_bidirectional_attention", None) == "vision":
+            # Gemma 4's mask would look tokens up by index, to find the images that we never have.
+            module.config.use_bidirectional_attention = None
         if hasattr(module, "albert_layer_groups"):
             _unshare_layers(module)
 

@@ -12,7 +12,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from softprompt.engine import quirks
-from softprompt.engine.attention import NAME, ForwardContext, UnsupportedModel, context_of
+from softprompt.engine.attention import (
+    NAME,
+    ForwardContext,
+    SlidingWindow,
+    UnsupportedModel,
+    context_of,
+)
 from softprompt.engine.cpu.linear import is_plain_linear
 from softprompt.engine.embedding import device_of
 from softprompt.engine.patching import clone, current_forward, override
@@ -165,11 +171,13 @@ class _Tracer:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        window: object,
+        window: SlidingWindow | None,
         **options: object,
     ) -> Tensor:
         if module in self.attention_modules:
             raise UnsupportedModel("it runs one attention layer several times")
+        if window is not None:
+            _require_rule_of_positions(window)
         self.attention_modules.append(module)
         self.linears_since_attention.clear()
 
@@ -203,6 +211,17 @@ class _Tracer:
             head_size = max(max(key.shape[2], value.shape[2]) for key, value in layers)
             sites[site] = (len(layers), heads, head_size)
         return sites
+
+
+def _require_rule_of_positions(window: SlidingWindow) -> None:
+    """A mask function is given position ids, which may lie past the packed row's last index."""
+    if not callable(window):
+        raise UnsupportedModel("it makes an attention mask of its own")
+    position = torch.tensor([2**20], device="cpu")
+    try:
+        window(0, 0, position, position)
+    except IndexError:
+        raise UnsupportedModel("its attention mask looks tokens up by their index") from None
 
 
 def _block_of(stack: nn.Module, attention: nn.Module) -> nn.Module:

@@ -102,12 +102,12 @@ class _ScoreRecorder(ScoringRequest):
 
 
 @torch.no_grad()
-def first_token_logits(runner: engine.PackedRunner, requests: Sequence[TextRequest]) -> Tensor:
+def first_token_logits(runner: engine.ModelRunner, requests: Sequence[TextRequest]) -> Tensor:
     """`[requests, vocabulary]`, on the CPU: the logits where each request's answer begins."""
     inputs = [request.generation.row for request in requests]
     logits = torch.empty(0, 0)
     for batch in engine.batches(runner, inputs):
-        batch_logits = runner.prefill([inputs[index] for index in batch], keep_keys=False).logits
+        batch_logits = runner.first_token_logits([inputs[index] for index in batch])
         if not len(logits):
             logits = torch.empty(len(inputs), batch_logits.shape[1])
         logits[batch] = batch_logits.cpu()

@@ -87,7 +87,7 @@ def compare(
     if len(metric_names) > 1:
         raise SoftpromptError(
             f"Scores of {format_list(sorted(metric_names))} can't be compared. Give every task "
-            "one kind of answer: labels, choices, a scale or text."
+            "one kind of answer, such as labels, a scale or text."
         )
     rows = read_labelled_rows(data, tasks[0])
     if not rows:
@@ -129,7 +129,11 @@ def _score_together(model: PromptModel, rows: list[Row], members: list[TaskOrNam
         predictions = model.predict(rows * len(names), row_tasks)
     metric = metric_of(task)
     starts = range(0, len(predictions), len(rows))
-    return [float(metric(predictions[start : start + len(rows)], references)) for start in starts]
+    scores = []
+    for start in starts:
+        measured = metrics.measure([metric], predictions[start : start + len(rows)], references)
+        scores.append(next(iter(measured.values())))
+    return scores
 
 
 def table(scores: GroupScores) -> str:

@@ -11,7 +11,7 @@ from softprompt.data.records import row_locations
 from softprompt.data.sources import Data, read_labelled_rows, read_rows
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
 from softprompt.model import PromptModel
-from softprompt.recipes.model_tasks import temporary_task
+from softprompt.recipes.model_tasks import has_one_label, require_one_label, temporary_task
 from softprompt.tasks import Task
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.template import Field
@@ -27,7 +27,7 @@ def draw(task: Task, data: Data, count: int, *, balanced: bool = True, seed: int
         task: The task to copy.
         data: Rows that hold their answers.
         count: The number of demonstrations.
-        balanced: Take as nearly as possible the same number of each label, if there are labels.
+        balanced: Take as nearly as possible the same number of each label, if rows have one each.
         seed: Fixes the draw.
 
     Returns:
@@ -38,7 +38,7 @@ def draw(task: Task, data: Data, count: int, *, balanced: bool = True, seed: int
     rows = read_labelled_rows(data, task)
     if count > len(rows):
         raise SoftpromptError(f"Can't draw {count} demonstrations from {len(rows)} rows.")
-    label_ids = read_label_ids(task, rows) if balanced and task.labels else [0] * len(rows)
+    label_ids = read_label_ids(task, rows) if balanced and has_one_label(task) else [0] * len(rows)
     indices = _balanced_indices(label_ids, count, seed)
     return task.replace(demonstrations=[rows[index] for index in indices])
 
@@ -92,8 +92,10 @@ def order_by_entropy(
     """
     _require_task(task)
     fixed = len(task.demonstrations) >= 2 and not task.nearest and not task.draws
-    if not task.labels or task.regression or not fixed:
-        raise SoftpromptError("Ordering needs a task with labels and several fixed demonstrations.")
+    if not has_one_label(task) or task.regression or not fixed:
+        raise SoftpromptError(
+            "Ordering needs a task with labels, one for each row, and several fixed demonstrations."
+        )
     candidates = reorder(task, orders, seed)
     if probes is None:
         probes = _generate_probes(model, candidates, seed)
@@ -102,7 +104,7 @@ def order_by_entropy(
         raise SoftpromptError("There are no inputs to judge the orders on. Pass some as probes=.")
 
     def entropy(candidate: Task) -> float:
-        with temporary_task(model, candidate) as name:
+        with temporary_task(model, candidate.replace(threshold=None)) as name:
             label_counts = Counter(model.predict(rows, name))
         # Sorted, so that equal spreads round alike and keep their order.
         probs = sorted(count / len(rows) for count in label_counts.values())
@@ -119,8 +121,7 @@ def read_label_ids(task: Task, rows: Sequence[Row]) -> list[int]:
 
 def balanced_sample(task: Task, data: Data, max_rows: int) -> tuple[list[Row], list[int]]:
     """Return up to `max_rows` rows, but at least one of every label, and their label ids."""
-    if not task.labels:
-        raise SoftpromptError("The search is for tasks with labels. Give the task labels=.")
+    require_one_label(task, "The search")
     rows = read_labelled_rows(data, task)
     label_ids = read_label_ids(task, rows)
     present = set(label_ids)

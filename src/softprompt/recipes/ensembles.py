@@ -41,8 +41,8 @@ def ensemble(
                 "Train an ensemble's prompts alike, with different seeds."
             )
     combined = first.with_members([file.tensors for file in files])
-    # The first member's training record and scores are not the ensemble's.
-    combined = dataclasses.replace(combined, name=name, run={}, scores={})
+    # The first member's training record, scores and temperature are not the ensemble's.
+    combined = dataclasses.replace(combined, name=name, run={}, scores={}, temperature=1.0)
     model.load_task(combined, name, replace=replace)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from softprompt.data.sources import Data, read_labelled_rows
 from softprompt.errors import SoftpromptError, require_count, short_repr
 from softprompt.recipes.demonstrations import read_label_ids
+from softprompt.recipes.model_tasks import require_one_label
 from softprompt.tasks import Task
 from softprompt.tasks.rows import Row
 
@@ -42,8 +43,7 @@ def split(task: Task, data: Data, shots: int | None = 16, seed: int = 0) -> Spli
     Returns:
         A named tuple of two lists of rows, `train` and `validation`.
     """
-    if not task.labels:
-        raise SoftpromptError("A split takes rows of each label, so give the task labels=.")
+    require_one_label(task, "A few-shot split")
     min_rows = 2 if shots is None else 2 * require_count("shots", shots)
     rows = read_labelled_rows(data, task)
     rows_by_label: list[list[Row]] = [[] for _ in task.labels]

@@ -78,7 +78,10 @@ def label_scorer(model: PromptModel, task: str, label: Label) -> Scorer:
         task: The name of the classifier, whose template must have a single field.
         label: The label that a good text has.
     """
-    labels = model.get_task(task).labels
+    classifier = model.get_task(task)
+    if not classifier.scored:
+        raise SoftpromptError(f"{task!r} gives no probabilities. Name a task that classifies.")
+    labels = classifier.labels
     if label not in labels:
         raise SoftpromptError(
             f"{task!r} has no label {short_repr(label)}, only {format_list(labels)}."

@@ -38,7 +38,8 @@ def start_from(model: PromptModel, source: PromptSource) -> PromptEncoder:
     name = model.load_task(file, unused_name())
     loaded = model.encoder(name)
     model.remove_task(name)
-    encoder = SavedPrompt(loaded(), loaded.method, labels=file.task.labels)
+    vector_names = list(file.task.answers.label_vector_words())
+    encoder = SavedPrompt(loaded(), loaded.method, labels=vector_names)
     encoder.unfreeze()
     return encoder
 

@@ -38,7 +38,12 @@ def vllm_requests(
     requests = []
     for model_input in model.inputs(rows, task, **options):
         prompt = model_input.prompt
-        if prompt.prefixes or prompt.label_vectors is not None:
+        if prompt.label_vectors is not None:
+            raise SoftpromptError(
+                "vLLM has no place for the label vectors that this task answers with. "
+                "Use `softprompt serve`."
+            )
+        if prompt.prefixes:
             raise SoftpromptError(
                 "vLLM has no place for a prefix. Train the task with PromptTuning or PTuning, "
                 "or use `softprompt serve`."

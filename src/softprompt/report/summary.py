@@ -19,7 +19,7 @@ def describe_model(runner: ModelRunner, files: Sequence[PromptFile], num_tasks: 
     lines = [
         f"PromptModel on {name}",
         f"  backbone: {runner.kind}, {num_parameters:,} parameters, {dtype} on {runner.device}",
-        f"  runner: {_describe_runner(runner)}",
+        f"  runner: {runner.description}",
     ]
     for file in files:
         lines.append(f"  task {file.name!r}: {_describe_prompt(file)}")
@@ -31,13 +31,6 @@ def describe_model(runner: ModelRunner, files: Sequence[PromptFile], num_tasks: 
     if not num_tasks:
         lines.append("  no tasks yet")
     return "\n".join(lines)
-
-
-def _describe_runner(runner: ModelRunner) -> str:
-    reason = getattr(runner, "fallback_reason", None)
-    if reason is None:
-        return "packed, the fast one, since it matches the model's own forward pass"
-    return f"padded, the slower one, since {reason}"
 
 
 def _describe_prompt(file: PromptFile) -> str:

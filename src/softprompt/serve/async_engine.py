@@ -151,7 +151,8 @@ class AsyncEngine:
             requests += inference.prediction_requests(
                 job.rows, bound_tasks, stats, options, max_default_tokens=self.limits.new_tokens
             )
-            if stats.cut or stats.lost_turns:
+            cut_on_purpose = all(bound.task.long_texts == "keep_end" for bound in bound_tasks)
+            if (stats.cut or stats.lost_turns) and not cut_on_purpose:
                 limit = min(bound_task.renderer.limit for bound_task in bound_tasks)
                 message = (
                     f"{max(stats.cut, stats.lost_turns)} of {len(job.rows)} rows don't fit in the "

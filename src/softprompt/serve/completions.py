@@ -116,8 +116,8 @@ class _Completion:
             except RequestError as error:
                 if error.code != TOO_LONG:
                     raise
-                param = self._writer_class.input_name
-                raise RequestError(400, str(error), TOO_LONG, param) from None
+                message = f"{error} ({TOO_LONG})"  # LangChain looks for the code in the message.
+                raise RequestError(400, message, TOO_LONG, self._writer_class.input_name) from None
             if streams:
                 return _EventStream(self._events(request, outputs, writers), cleanup.pop_all())
             finished = await collect(outputs)

@@ -14,7 +14,12 @@ from typing import NamedTuple
 
 from softprompt.bound_task import BoundTask
 from softprompt.errors import SoftpromptError, first_line
-from softprompt.files.prompt_file import PromptFile, prompt_paths
+from softprompt.files.prompt_file import (
+    MAX_HEADER_BYTES,
+    MAX_TENSOR_BYTES,
+    PromptFile,
+    prompt_paths,
+)
 from softprompt.model import PromptModel
 from softprompt.serve.registry import VERSION_LENGTH, ServedTask
 
@@ -128,6 +133,8 @@ class PromptFolder:
             log.info("Loaded %r, version %s.", task.name, task.version)
 
     def _load(self, path: Path) -> ServedTask:
+        if path.stat().st_size > MAX_TENSOR_BYTES + MAX_HEADER_BYTES:
+            PromptFile.read(path)  # This refuses it, at no cost of a copy.
         # A prompt file is mapped into memory, and one that is overwritten meanwhile would end the
         # process. With a private copy, the version is also that of the very bytes that were loaded.
         with tempfile.TemporaryDirectory() as scratch:

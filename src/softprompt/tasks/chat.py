@@ -94,8 +94,9 @@ class ChatFormat:
         escaped = []
         for role, text in messages:
             markers = self.turn_markers if role == "assistant" else self.markers
-            text = self.template.vocabulary.break_special_tokens(text, _BREAK)
-            escaped.append((role, _break_matches(markers, text)))
+            # A break of the text's own would hide a marker here, and be gone after rendering.
+            text = _break_matches(markers, text.replace(_BREAK, ""))
+            escaped.append((role, self.template.vocabulary.break_special_tokens(text, _BREAK)))
         prompt = self.template.render(escaped, add_generation_prompt=True).replace(_BREAK, "")
         if not prompt.endswith(self.after_user_in_prompt):
             return prompt  # A message has changed how the turn opens, as "/no_think" can.

@@ -55,6 +55,10 @@ class RunConfig:
         tasks = {state.name: state.bound_task.task for state in states}
         return cls(settings, tasks, backbone, format_1)
 
+    def starting_prompt(self, name: str) -> str:
+        """The digest of the saved prompt that a task started from, or "" if there was none."""
+        return self.settings.get(f"the starting prompt of {name!r}", "")
+
     def differences(self, earlier: "RunConfig") -> list[str]:
         """Name each thing that differs from an earlier run's."""
         changed = [

@@ -151,6 +151,11 @@ def _check_tunable(model: PromptModel, task: str) -> None:
             f"{task!r} has a learned prompt, but a backbone is tuned on a hard one. "
             "Add the task with no encoder, or train the prompt with sp.Trainer."
         )
+    if model.bound_task(task).prompt().label_vectors is not None:
+        raise SoftpromptError(
+            f"{task!r} answers with label vectors, but a backbone is tuned on its words alone. "
+            "Add the task with an encoder, such as sp.PrefixTuning(), and use sp.Trainer."
+        )
     devices = {weight.device for weight in model.backbone.parameters()}
     if getattr(model.backbone, "is_quantized", False) or len(devices) > 1:
         raise SoftpromptError(

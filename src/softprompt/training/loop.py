@@ -11,6 +11,7 @@ from torch import Tensor
 
 from softprompt import engine
 from softprompt.batch import Batch
+from softprompt.engine.transfer import to_device
 from softprompt.errors import SoftpromptError
 from softprompt.model import PromptModel
 from softprompt.tasks import Example
@@ -133,6 +134,9 @@ class TrainingLoop:
         for state, examples in rows:
             terms += [_LossTerm(state.name, example, len(examples)) for example in examples]
         inputs = [engine.ModelInput(prompts[term.task], term.example) for term in terms]
+        order = engine.sharing_order(self.model.runner, inputs)
+        terms = [terms[index] for index in order]
+        inputs = [inputs[index] for index in order]
 
         losses = torch.zeros(len(states), device=self.model.device)  # [tasks]
         for micro_batch in engine.split_rows(self.model.runner, inputs, self.accumulation):
@@ -158,9 +162,9 @@ class TrainingLoop:
             )
         (losses.sum() * self.loss_scale).backward()
 
-        # They are in the order of their tasks. Unlike `index_add`, a sum is deterministic.
-        by_task = losses.detach().split([names.count(state.name) for state in states])
-        return torch.stack([task_losses.sum() for task_losses in by_task])
+        # Unlike `index_add`, a sum is deterministic.
+        in_task = [[name == state.name for name in names] for state in states]  # [tasks, examples]
+        return losses.detach().where(to_device(in_task, losses.device), 0).sum(1)
 
     def _validate(self, state: TaskState) -> None:
         assert state.validation is not None

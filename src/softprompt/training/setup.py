@@ -4,6 +4,9 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import torch
+
+from softprompt.encoders import SavedPrompt
 from softprompt.errors import SoftpromptError
 from softprompt.model import PromptModel
 from softprompt.training.checkpoint import Checkpoint, RunConfig
@@ -55,6 +58,28 @@ def rendering_as_saved(model: PromptModel, checkpoint: Checkpoint | None) -> Ite
                 model.add_task(name, saved, encoder, replace=True)
                 undo.callback(model.add_task, name, task, encoder, replace=True)
                 encoder.train()  # `add_task` has set it to the model's mode.
+        yield
+        undo.pop_all()
+
+
+@contextmanager
+def label_vectors_as_saved(model: PromptModel, checkpoint: Checkpoint | None) -> Iterator[None]:
+    """Let a run that began in format 1 from another task's prompt have the start that it had.
+
+    That prompt's label vectors were then always dropped. If the block fails, so that the run
+    isn't resumed after all, the encoders are put back.
+    """
+    with ExitStack() as undo:
+        if checkpoint is not None and checkpoint.config.began_in_format_1:
+            for name in checkpoint.config.tasks.keys() & model.tasks.keys():
+                task, encoder = model.get_task(name), model.bound_task(name).encoder
+                if encoder is None or not encoder.learned_labels():
+                    continue
+                with torch.no_grad():
+                    start = encoder().without_labels()
+                if start.digest() == checkpoint.config.starting_prompt(name):
+                    model.add_task(name, task, SavedPrompt(start, encoder.method), replace=True)
+                    undo.callback(model.add_task, name, task, encoder, replace=True)
         yield
         undo.pop_all()
 

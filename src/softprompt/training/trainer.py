@@ -159,6 +159,7 @@ class Trainer:
         processes = join_processes(self.model.device, self.accelerator)
 
         with ExitStack() as cleanup:
+            cleanup.enter_context(self.model.runner.text_cache.keeping())
             cleanup.enter_context(setup.training_mode(self.model, self._names, processes))
             inputs = [*train_data.values(), *validation_data.values()]
             run_on_main(processes, partial(outputs.reserve, inputs, cleanup))
@@ -166,7 +167,10 @@ class Trainer:
             if outputs.checkpoint is not None:  # The other processes need not see its folder.
                 checkpoint = run_on_main(processes, partial(Checkpoint.read, outputs.checkpoint))
 
-            with setup.rendering_as_saved(self.model, checkpoint):
+            with (
+                setup.rendering_as_saved(self.model, checkpoint),
+                setup.label_vectors_as_saved(self.model, checkpoint),
+            ):
                 for name in outputs.prompts:
                     self.model.prompt_file(name).check_size()
                 stats = TruncationStats()

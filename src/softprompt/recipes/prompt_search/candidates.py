@@ -10,9 +10,9 @@ from softprompt.encoders import PromptEncoder
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.model import PromptModel
 from softprompt.recipes.few_shot_splits import split
-from softprompt.recipes.model_tasks import temporary_task
+from softprompt.recipes.model_tasks import has_one_label, temporary_task
 from softprompt.tasks import Task
-from softprompt.training import Trainer, validate
+from softprompt.training import Trainer, hold_out, validate
 from softprompt.training.full_tuning import tune_backbone
 
 DEFAULT_TRAINING = {"steps": 40, "batch_size": 8, "progress": False}
@@ -107,10 +107,12 @@ class CandidateSearch:
                 "Expected a new encoder, such as sp.PrefixTuning(), or tune=True, but found "
                 f"{found}."
             )
-        if validation is None:
-            halves = split(task, train, shots=None, seed=training.get("seed", 0))
-            self.train_rows = halves.train
-            self.validation_rows = halves.validation
+        seed = training.get("seed", 0)
+        if validation is None and has_one_label(task):
+            self.train_rows, self.validation_rows = split(task, train, shots=None, seed=seed)
+        elif validation is None:
+            rows = read_labelled_rows(train, task)
+            self.train_rows, self.validation_rows = hold_out(rows, task, 0.5, seed)
         else:
             self.train_rows = read_labelled_rows(train, task)
             self.validation_rows = read_labelled_rows(validation, task)

@@ -42,6 +42,7 @@ def search_label_words(
     """
     require_count("count", count, 1, 1000)
     require_count("pool", pool, 1, 1000)
+    require_vocabulary(model)
     rows, row_label_ids = balanced_sample(task, data, MAX_ROWS)
     label_ids = torch.tensor(row_label_ids)  # [rows]
     zero_shot_task = without_demonstrations(task)
@@ -68,6 +69,15 @@ def search_label_words(
         chosen = [words[word_id] for word_id in word_ids]
         tasks.append(task.replace(labels=dict(zip(task.labels, chosen, strict=True))))
     return tasks
+
+
+def require_vocabulary(model: PromptModel) -> None:
+    """Refuse a backbone that has no output layer to propose words with."""
+    if model.kind == "sentence-encoder":
+        raise SoftpromptError(
+            "A sentence encoder predicts no words, so it can't propose any for the labels. Leave "
+            "that step out with words=0 or --words 0, or use a language model."
+        )
 
 
 def _likeliest_words(model: PromptModel, logits: Tensor, count: int) -> list[str]:

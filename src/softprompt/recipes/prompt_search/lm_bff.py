@@ -6,8 +6,9 @@ from typing import Any
 from softprompt.data.sources import Data
 from softprompt.errors import SoftpromptWarning, require_count
 from softprompt.model import PromptModel
+from softprompt.recipes.model_tasks import require_one_label
 from softprompt.recipes.prompt_search.candidates import CandidateSearch, Found
-from softprompt.recipes.prompt_search.label_words import search_label_words
+from softprompt.recipes.prompt_search.label_words import require_vocabulary, search_label_words
 from softprompt.recipes.prompt_search.templates import GENERATOR, generate_templates
 from softprompt.tasks import Task
 
@@ -49,6 +50,10 @@ def search(
     """
     require_count("templates", templates, 0, 200)
     require_count("words", words, 0, 1000)
+    if templates or words:
+        require_one_label(task, "The search")
+    if words:
+        require_vocabulary(model)
     candidates = CandidateSearch(model, name, task, train, validation, **options)
     rows = candidates.train_rows
 
@@ -58,8 +63,9 @@ def search(
         few_shot_task = task.replace(demonstrations=rows, nearest=None, draws=draws)
     generated = []
     if templates:
+        mask_last = model.kind in ("decoder", "sentence-encoder")  # Neither fills a mask.
         generated = generate_templates(
-            task, rows, generator, beams=max(templates, 20), mask_last=model.kind == "decoder"
+            task, rows, generator, beams=max(templates, 20), mask_last=mask_last
         )
         if not generated:
             warnings.warn(
