@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-STEP_SCALE = 0.3
-"""Vectors that were fitted to rows are nearly right, so they take smaller steps than the prompt."""
+FITTED_LEARNING_RATE = 0.018
+"""Vectors that were fitted to rows are nearly right, so they take smaller steps than a prompt."""
 
 
 class LabelHead(nn.Module):
@@ -31,7 +31,7 @@ class LabelHead(nn.Module):
         self.is_learned = list(is_learned)
         # Checkpoints of format 1 hold these three tensors, in this order.
         self.delta = nn.Parameter(torch.zeros_like(vectors))
-        self.register_buffer("scale", _step_size(vectors, is_fitted=all(is_learned)))
+        self.register_buffer("scale", _rms(vectors))
         self.register_buffer("origin", vectors.detach().clone())
         self.bias = None
         if bias is not None:
@@ -54,21 +54,24 @@ class LabelHead(nn.Module):
         return torch.addcmul(self.origin, self.scale, delta)
 
     @torch.no_grad()
-    def restart(self, vectors: Tensor, bias: Tensor | None, mean_features: Tensor) -> None:
+    def restart(
+        self, vectors: Tensor, bias: Tensor | None, mean_features: Tensor, method_rate: float
+    ) -> None:
         """Start from `[labels, features]` vectors that were fitted to rows, and from their bias.
 
         `mean_features`, `[features]`, is the mean of what the vectors were compared with.
+        `method_rate` is the default learning rate of the method. The steps are scaled against it,
+        so that the vectors learn alike under every method.
         """
         self.origin.copy_(vectors)
-        self.scale.copy_(_step_size(vectors, is_fitted=True))
+        self.scale.copy_(_rms(vectors) * FITTED_LEARNING_RATE / method_rate)
         self.delta.zero_()
         if self.bias is not None and bias is not None:
             self.bias.copy_(bias)
             self.mean_direction.copy_(F.normalize(mean_features, dim=0))
 
 
-def _step_size(vectors: Tensor, is_fitted: bool) -> Tensor:
-    """`[1, 1]`: what a change of 1 in `delta` is worth."""
+def _rms(vectors: Tensor) -> Tensor:
+    """`[1, 1]`: the size of the vectors' values, or 1 if they are all zero."""
     rms = vectors.detach().square().mean((0, 1), keepdim=True).sqrt()
-    size = torch.where(rms > 0, rms, 1.0)
-    return STEP_SCALE * size if is_fitted else size
+    return torch.where(rms > 0, rms, 1.0)

@@ -11,6 +11,7 @@ from softprompt.tasks.verbalizer import MANY_LABELS
 
 DEFAULT_LENGTH = 32
 SENTENCE_ENCODER_LENGTH = 16
+SENTENCE_ENCODER_LEARNING_RATE = 0.15
 SENTENCE_ENCODER_SHRINK = 0.1
 """Keys near zero draw little attention, and values near zero add little. So an untrained prefix
 leaves a sentence's embedding nearly as it was."""
@@ -22,7 +23,8 @@ class PrefixTuning(PromptEncoder):
     They start as those that the backbone itself computes for `init`'s tokens.
 
     Args:
-        length: The number of keys and values at each layer; 32 by default.
+        length: The number of keys and values at each layer; by default 32, or 16 on a
+            sentence encoder.
         mlp: Learn each site's prefix through an MLP, which is dropped on saving.
         hidden: That MLP's width.
         decoder_only: On an encoder-decoder, leave out the encoder and cross-attention, as PEFT
@@ -60,6 +62,8 @@ class PrefixTuning(PromptEncoder):
         if setting.kind == "sentence-encoder":
             self.choose_length(setting, SENTENCE_ENCODER_LENGTH)
             shrink = SENTENCE_ENCODER_SHRINK
+            if self.learning_rate == PrefixTuning.learning_rate:
+                self.learning_rate = SENTENCE_ENCODER_LEARNING_RATE
         else:
             self.choose_length(setting, DEFAULT_LENGTH)
             shrink = 1.0

@@ -42,8 +42,11 @@ def start_label_vectors(
         max_rows: How many examples the run will train on. Reading one costs less than half of
             training on it, and no more than this many are read.
     """
-    head = bound_task.encoder.label_head if bound_task.encoder else None
-    if head is None or not head.is_untrained or not head.delta.requires_grad:
+    encoder = bound_task.encoder
+    if encoder is None or encoder.label_head is None:
+        return
+    head = encoder.label_head
+    if not head.is_untrained or not head.delta.requires_grad:
         return
     with torch.no_grad():
         prompt = bound_task.prompt()
@@ -59,7 +62,7 @@ def start_label_vectors(
     if is_new.any():
         with torch.enable_grad(), engine.deterministic(runner.device):
             vectors, bias = _fit(data, vectors, bias, is_new)
-    head.restart(vectors, bias, data.features.mean(0))
+    head.restart(vectors, bias, data.features.mean(0), encoder.learning_rate)
 
 
 def _spread_sample(examples: Sequence[Example], max_rows: int, num_features: int) -> list[Example]:
