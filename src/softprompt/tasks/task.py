@@ -201,7 +201,7 @@ class Task:
     @property
     def needs(self) -> list[str]:
         """The columns that a labelled row needs: the template's fields, and then the target."""
-        return [*self.columns, self.target]
+        return [*self.columns, *self.answers.target_columns]
 
     def replace(self, **changes: Any) -> "Task":
         """Return a copy with other options, as in `task.replace(demonstrations=rows)`."""
