@@ -29,6 +29,9 @@ class PrefixTuning(PromptEncoder):
         hidden: That MLP's width.
         decoder_only: On an encoder-decoder, leave out the encoder and cross-attention, as PEFT
             does. No gradient then passes through the encoder.
+        read_once: Let the plain backbone read each row up to the end of the template's last
+            field. Only the closing words and the answer then see the prefix, so tasks share one
+            reading of a row, and no gradient passes through the text.
         label_vectors: Also learn an output vector for each label, so that one position scores
             them all. By default this is done for more than 20 labels, and wherever the task or
             the backbone needs it.
@@ -45,6 +48,7 @@ class PrefixTuning(PromptEncoder):
         mlp: bool = False,
         hidden: int = 128,
         decoder_only: bool = False,
+        read_once: bool = False,
         label_vectors: bool | None = None,
         init: initialisers.Initialiser = initialisers.task,
         seed: int = 0,
@@ -53,6 +57,7 @@ class PrefixTuning(PromptEncoder):
         require_count("hidden", hidden, 1, 2**16)
         self.mlp = mlp
         self.decoder_only = bool(decoder_only)
+        self.read_once = bool(read_once)
         self.hidden = hidden
         self.init = initialisers.checked(init)
         if mlp:
@@ -91,7 +96,7 @@ class PrefixTuning(PromptEncoder):
 
     def forward(self) -> Prompt:
         prefixes = {site: prefix() for site, prefix in self.sites.items()}
-        return Prompt(prefixes=prefixes, shifts=self.decoder_only)
+        return Prompt(prefixes=prefixes, shifts=self.decoder_only, read_once=self.read_once)
 
 
 class _MLP(nn.Module):
