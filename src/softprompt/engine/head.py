@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -60,7 +59,7 @@ class SentenceHead(BaseHead):
 
     def __init__(self, pooling: Pooling, hidden_size: int, vocabulary_size: int) -> None:
         self.pooling = pooling
-        self.features = pooling(torch.ones(1, hidden_size), np.array([1])).shape[1]
+        self.features = pooling.num_features(hidden_size)
         self._vocabulary_size = vocabulary_size
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:

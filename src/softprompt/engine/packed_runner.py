@@ -54,10 +54,10 @@ class DecoderRunner(PackedRunner):
         if not _is_hard(row.prompt):
             return cost
         # The trie computes a text once for all the hard prompts that open alike.
-        text = row.example.tokens[: row.example.text_end]
-        text_tokens = max(len(text) - len(cost.opening), 0)
-        other_tokens = cost.other_tokens - text_tokens
-        return TokenCost(cost.opening, cost.opening, text or None, text_tokens, other_tokens)
+        text_ids = row.example.tokens[len(cost.opening) : row.example.text_end]
+        text = (cost.opening, text_ids) if text_ids else None
+        other_tokens = cost.other_tokens - len(text_ids)
+        return TokenCost(cost.opening, cost.opening, text, len(text_ids), other_tokens)
 
     def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
         return [Stack(quirks.base_model(patched_model), "decoder")]

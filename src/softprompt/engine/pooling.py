@@ -5,7 +5,7 @@ and then any dense layers and normalisations.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,7 @@ class Pooling:
         modes: The poolings whose results are joined, by sentence-transformers' names.
         layers: What is applied after that, in order.
         max_length: How many tokens the checkpoint says that it reads.
+        files: The contents of the checkpoint's files that declare all this, by their names.
     """
 
     def __init__(
@@ -52,10 +53,12 @@ class Pooling:
         modes: Sequence[str] = ("mean",),
         layers: Sequence[Layer] = (),
         max_length: int | None = None,
+        files: Mapping[str, bytes] | None = None,
     ) -> None:
         self.modes = tuple(modes)
         self.layers = tuple(layers)
         self.max_length = max_length
+        self.files = dict(files or {})
 
     def __call__(self, states: Tensor, lengths: Array) -> Tensor:
         """From `[tokens, hidden]`, with texts of `lengths` end to end, to `[texts, features]`."""
@@ -65,6 +68,10 @@ class Pooling:
             for layer in self.layers:
                 embeddings = layer(embeddings)
         return embeddings
+
+    def num_features(self, hidden_size: int) -> int:
+        """The size of an embedding that is pooled from states of this size."""
+        return self(torch.ones(1, hidden_size), np.array([1])).shape[1]
 
     def __str__(self) -> str:
         """Such as "mean pooling", or "cls pooling and 1 dense layer"."""
@@ -131,7 +138,22 @@ def read_pooling(repository: Repository) -> Pooling:
         layers.append(_read_dense(repository, folder) if name == "Dense" else F.normalize)
     _, pooling_folder = modules[1]
     modes = _read_modes(_read_config(repository, pooling_folder))
-    return Pooling(modes, layers, _read_max_length(repository))
+
+    filenames = ["modules.json", "sentence_bert_config.json", f"{pooling_folder}/config.json"]
+    for name, folder in modules[2:]:
+        if name == "Dense":
+            filenames += [f"{folder}/config.json", f"{folder}/model.safetensors"]
+    paths = {filename: repository.find(filename) for filename in filenames}
+    files = {filename: found.read_bytes() for filename, found in paths.items() if found}
+    return Pooling(modes, layers, _read_max_length(repository), files)
+
+
+def save_pooling(model: PreTrainedModel, folder: Path) -> None:
+    """Write a sentence encoder's pooling, which `save_pretrained` leaves out, beside the model."""
+    for filename, content in vars(model).get(_ATTRIBUTE, Pooling()).files.items():
+        path = folder / filename
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
 
 
 def _pool(mode: str, states: Tensor, lengths: Array) -> Tensor:
@@ -178,8 +200,8 @@ def _read_modules(path: Path) -> list[tuple[str, str]]:
 
 
 def _read_config(repository: Repository, folder: str) -> dict[str, Any]:
-    if Path(folder).is_absolute() or ".." in Path(folder).parts:
-        raise SoftpromptError(f"its modules.json names {short_repr(folder)}, which is outside it.")
+    if not folder or Path(folder).is_absolute() or ".." in Path(folder).parts:
+        raise SoftpromptError(f"its modules.json names {short_repr(folder)}, not a folder in it.")
     config = repository.read_json(f"{folder}/config.json")
     if config is None:
         raise SoftpromptError(
@@ -222,6 +244,8 @@ def _read_dense(repository: Repository, folder: str) -> Dense:
             "it, load it with sentence-transformers and write it to a folder with save_pretrained."
         )
     weights = load_file(path)
+    if "linear.weight" not in weights:
+        raise SoftpromptError(f"its {folder}/model.safetensors has no linear.weight.")
     activation_class = getattr(nn, activation_name)
     return Dense(weights["linear.weight"], weights.get("linear.bias"), activation_class())
 
