@@ -73,7 +73,7 @@ class BoundTask:
             runner.offset(prompt),
             prompt.label_vectors is not None,
             prompt.before_bos,
-            embed=partial(embed, task.embedder),
+            embed=partial(embed, task.embedder, declared_pooling=task.rules.pools_as_declared),
         )
         if task.multi_label:
             self._start_bias(prompt, runner)

@@ -35,6 +35,8 @@ class RenderingRules:
     """The second text of a pair has token type 1."""
     hides_duplicates: bool
     """No row is shown a demonstration with its text. Otherwise that holds only in training."""
+    pools_as_declared: bool
+    """The embedder behind `nearest` pools as its checkpoint says. Otherwise it takes the mean."""
     refuses_unknown_labels: bool
     """A label word that is wholly `<unk>` is an error. Otherwise it is a warning."""
     reads_conversations: bool
@@ -71,6 +73,7 @@ RULES = {
         splits_merged_tokens=False,
         sets_token_types=False,
         hides_duplicates=False,
+        pools_as_declared=False,
         refuses_unknown_labels=False,
         reads_conversations=False,
     ),
@@ -81,6 +84,7 @@ RULES = {
         splits_merged_tokens=True,
         sets_token_types=True,
         hides_duplicates=True,
+        pools_as_declared=True,
         refuses_unknown_labels=True,
         reads_conversations=True,
     ),
