@@ -38,6 +38,9 @@ class Regression(Scored):
     def error(self, prediction: Any, reference: Any) -> float:
         return abs(prediction - reference)
 
+    def show(self, answer: object, row: Row) -> str:
+        return f"{answer:.4g}"
+
     def graded(
         self, probabilities: Mapping[Label, float], reference: object
     ) -> list[tuple[float, bool]]:
