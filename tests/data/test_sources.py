@@ -171,6 +171,7 @@ def test_a_class_label_matches_by_name_or_by_number():
         ("a.csv", b"text,label\na,b\nc,d,e\nf,g\n", "line 3: expected a cell .* found 3"),
         ("a.csv", b"text\na, b\nc, d\n", "line 2: expected a cell .* found 2"),
         ("a.csv", b'text,label\n"a,b\nc,d\n', "line 2: a quotation mark"),
+        ("a.csv", b"text,reply\nhi,hello there\nTotal,1\n", "line 3: .*a total under"),
         ("a.csv", b"text,Text\na,b\n", "two columns"),
         ("a.csv", b"text\n\xe9\n", "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"text"\n', "line 2: not valid JSON"),

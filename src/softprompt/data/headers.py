@@ -3,12 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple
 
 from softprompt.data.data_file import DataFile, option_hint
 from softprompt.data.records import with_location
-from softprompt.data.results import PREDICTION_COLUMN, decode_cell
+from softprompt.data.results import decode_cell, is_prediction_table
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks.rows import Row, normalize_name
 
@@ -18,6 +18,8 @@ DEFAULT_COLUMNS = ("text", "label")
 _MAX_TITLE_LINES = 20
 _MAX_NAME_LENGTH = 1000
 _MAX_NAME_WORDS = 5
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:", re.IGNORECASE)
+_FIGURE = re.compile(r"[-+$£€]?[\d.,' ]*%?")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
@@ -135,6 +137,14 @@ def _example_names(line: Line, wanted: Sequence[str]) -> list[str]:
     return names
 
 
+def _is_total(line: Line) -> bool:
+    """Whether a line has only a word such as `Total`, and then figures."""
+    cells = [cell.strip() for cell in line.cells if cell.strip()]
+    if len(cells) < 2:
+        return False
+    return bool(_TOTAL.fullmatch(cells[0])) and all(map(_FIGURE.fullmatch, cells[1:]))
+
+
 def rows_under_header(
     file: DataFile, lines: Iterable[Line], header: Header, separator: str | None = None
 ) -> Iterator[Row]:
@@ -159,15 +169,20 @@ def rows_under_header(
         raise SoftpromptError(f"{file} has two columns named {format_list(repeated)}. Rename one.")
 
     # Only a table that `predict` wrote has escaped cells. In any other, a leading `'` is text.
-    is_escaped = PREDICTION_COLUMN in names
+    is_escaped = is_prediction_table(names)
     if is_escaped:
         names = [str(decode_cell(name)) for name in names]
 
     width = Line(header.number, names).width
-    for line in lines:
-        if line.number <= header.number:
+    for line, next_line in pairwise(chain(lines, [None])):
+        if line is None or line.number <= header.number:
             continue
         location = f"{file}, {unit} {line.number}"
+        if next_line is None and _is_total(line):
+            raise SoftpromptError(
+                f"{location}: {format_list(line.cells)} looks like a total under the table. "
+                "Remove it or, if it is a row like the others, move it up."
+            )
         if separator and (line.width > len(names) or len(line.cells) < width):
             raise SoftpromptError(
                 f"{location}: expected a cell for each of {format_list(names[:width])}, but found "

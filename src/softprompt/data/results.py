@@ -10,7 +10,7 @@ from pathlib import Path
 from softprompt.errors import SoftpromptError
 
 PREDICTION_COLUMN = "prediction"
-"""The column that `predict` adds, by which a table that it wrote is known."""
+"""The column that `predict` adds. For several tasks it adds a `prediction of NAME` for each."""
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _UNWRITABLE_SUFFIXES = (".parquet", ".xlsx", ".xlsm", ".xls", ".safetensors", ".gz", ".zip")
@@ -30,6 +30,12 @@ def table_separator(path: Path | None) -> str | None:
     if suffix in _UNWRITABLE_SUFFIXES:
         raise SoftpromptError(f"Expected a .jsonl, .csv or .tsv output, but found {path}.")
     return _SEPARATORS.get(suffix)
+
+
+def is_prediction_table(columns: Sequence[str]) -> bool:
+    """Whether these are the columns of a table that `predict` wrote."""
+    per_task = [name for name in columns if name.startswith(f"{PREDICTION_COLUMN} of ")]
+    return PREDICTION_COLUMN in columns or len(per_task) > 1
 
 
 def table_header(columns: Sequence[str], separator: str) -> bytes:

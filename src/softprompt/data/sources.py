@@ -81,7 +81,8 @@ def read_labelled_rows(data: Data, task: Task) -> list[Row]:
 def stream_labelled_rows(data: Data, task: Task) -> Iterator[Row]:
     """Yield the rows of `read_labelled_rows` one at a time."""
     markers = data.unlabelled if isinstance(data, DataFile) else ()
-    return drop_unlabelled(stream_rows(data, task.needs), task.target, markers)
+    rows = drop_unlabelled(stream_rows(data, task.needs), task.target, markers)
+    return map(task.answers.as_labelled, rows)
 
 
 def drop_unlabelled(
