@@ -7,7 +7,17 @@ from torch import nn
 
 import softprompt as sp
 
-DATA = files("softprompt") / "demo_data"
+TICKETS = files("softprompt") / "demo_data/tickets.jsonl"
+INTENTS = [
+    "account",
+    "billing",
+    "cancel",
+    "change_order",
+    "defect",
+    "delivery",
+    "product_question",
+    "refund",
+]
 
 
 class LowRankPrompt(sp.PromptEncoder):
@@ -31,10 +41,9 @@ class LowRankPrompt(sp.PromptEncoder):
 
 def main(steps: int = 40) -> None:
     model = sp.PromptModel.from_pretrained("google/flan-t5-small")
-    teams = sp.Task("Ticket: {text}\nTeam:", labels=["billing", "shipping", "account", "software"])
-    model.add_task("tickets", teams, LowRankPrompt())
-    sp.Trainer(model, "tickets", steps).fit(DATA / "tickets-train.csv")
-    print(model.evaluate(DATA / "tickets-test.csv"))
+    model.add_task("intent", sp.Task("Ticket: {text}\nIntent:", INTENTS, "intent"), LowRankPrompt())
+    history = sp.Trainer(model, "intent", steps).fit(TICKETS, validation=0.2)
+    print(history.summary("intent"))
 
 
 if __name__ == "__main__":

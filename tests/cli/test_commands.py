@@ -1,10 +1,13 @@
 import json
 import re
+from itertools import combinations
+from pathlib import Path
 
 import pytest
 import tiny
 from tiny import write
 
+from softprompt.data.sources import read_rows
 from softprompt.files.prompt_file import PromptFile
 
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
@@ -59,7 +62,18 @@ def test_a_mistake_is_one_line(run, line, message):
 
 def test_the_demo(run):
     shown = run("demo --model gpt2 --steps 2 --output kept").out
-    assert shown.count("KB") == 2 and shown.count("->") >= 4
+    assert shown.count("KB") == 3 and shown.count(", entities {") == 3
+    assert PromptFile.read(Path("kept/entities.safetensors")).task.extract == "text"
+
+
+def test_the_demos_tickets_can_be_copied_and_hold_no_near_duplicates(run):
+    run("demo --save-data tickets.jsonl")
+    rows = read_rows("tickets.jsonl")
+    words = [set(re.findall(r"\w+", row["text"].lower())) for row in rows]
+    assert len(rows) == 320
+    assert max(len(a & b) / len(a | b) for a, b in combinations(words, 2)) < 0.4
+    Path("mine.jsonl").write_text("mine")
+    assert "something else" in run("demo --save-data mine.jsonl", 1).err
 
 
 def test_write_and_compare(run, tmp_path):
@@ -107,3 +121,61 @@ def test_choices_and_a_scale(run, tmp_path):
         for name in ("pick", "rate")
     )
     assert picked in ("cat", "dog") and 0 < rated < 2
+
+
+def numbered_rows(labels, count):
+    return [{"text": f"row {n}", "label": labels[n % len(labels)]} for n in range(count)]
+
+
+def test_a_share_is_held_out_unless_rows_are_few_or_it_is_turned_off(run):
+    write(Path("many.csv"), numbered_rows(["up", "up", "up", "down"], 80))
+    for options, training_rows in [("", 64), ("--hold-out 0.5", 40), ("--hold-out 0", 80)]:
+        shown = run(f"{TRAIN} --data many.csv --output p {options}")
+        assert PromptFile.read(Path("p")).run["training_rows"] == training_rows
+        has_score = bool(re.search(r"accuracy .*untrained.*commonest answer 0\.750", shown.err))
+        assert has_score == ("best" in json.loads(shown.out)) == (training_rows < 80)
+    assert "too few" in run(f"{TRAIN} --output p").err
+    assert "settles" in run(f"{TRAIN} --output p --hold-out 0.1 --validation data.csv", 1).err
+
+
+def test_a_further_label_is_added_unless_it_may_be_a_slip(run):
+    run(f"{TRAIN} --label-vectors --balanced --output old")
+    write(Path("more.csv"), numbered_rows(["up", "down", "level_off"], 9))
+    assert "'level_off' added" in run(f"{TRAIN} --data more.csv --start old --output new").err
+    assert PromptFile.read(Path("new")).task.verbalizer == {
+        "down": ("down",),
+        "up": ("up",),
+        "level_off": ("level off",),
+    }
+    write(Path("slip.csv"), numbered_rows(["up", "down", "dwon"], 4))
+    line = f"{TRAIN} --data slip.csv --start old --output new"
+    assert re.search(r"line 4: 'dwon'.*\n  --labels dwon", run(line, 1).err)
+    run(f"{line} --labels dwon")
+
+
+def test_the_report_and_the_threshold_for_a_wanted_accuracy(run):
+    write(Path("data.csv"), numbered_rows(["up", "up", "down"], 30))
+    run(f"{TRAIN} --output p")
+    evaluate = "evaluate --prompt p --data data.csv"
+    plain = run(evaluate).out
+    assert run(f"{evaluate} --plot report.png").out == plain
+    assert Path("report.png").read_bytes()[1:4] == b"PNG"
+    assert "precision" in run(f"{evaluate} --report").out
+    assert json.loads(run(f"{evaluate} --report json").out)["metrics"] == json.loads(plain)
+
+    wanted = json.loads(plain)["accuracy"] - 0.01
+    threshold = json.loads(run(f"{evaluate} --wanted-accuracy {wanted}").out)["threshold"]
+    scores = json.loads(run(f"{evaluate} --threshold {threshold}").out)
+    assert scores["answered_accuracy"] >= wanted
+
+
+def test_the_defaults_suit_the_backbone(run):
+    for part in tiny.backbone("mamba"):
+        part.save_pretrained("mamba")
+    masked_lm, tokenizer = tiny.backbone("bert")
+    for part in (masked_lm.base_model, tokenizer):
+        part.save_pretrained("sentence")
+    assert "can't take a prefix" in run(f"{TRAIN} --model mamba --output p").err
+    assert PromptFile.read(Path("p")).method == "PromptTuning"
+    run(f"{TRAIN} --model sentence --output p")
+    assert PromptFile.read(Path("p")).task.template == "{text}"

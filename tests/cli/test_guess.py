@@ -75,6 +75,9 @@ def infer(tmp_path, monkeypatch):
         ),
         ({"text": TEXT, "kind": MOODS, "notes": cycle(" ")}, "text", "kind", ["down", "up"]),
         ({"a": TEXT, "kind": [" Top_up", *cycle("fee", "top_up")[1:]]}, "a", "kind", None),
+        ({"text": TEXT, "label": cycle("a, b", "c")}, "text", "label", ["a, b", "c"]),
+        ({"text": TEXT, "label": MOODS, "tags": cycle(["a"])}, "text", "label", ["down", "up"]),
+        ({"text": TEXT, "output": [json.dumps([t]) for t in TEXT]}, "text", "output", []),
         ({"source": TEXT, "target": prose("b")}, "source", "target", []),
         ({"article": TEXT, "summary": prose("b")}, "article", "summary", []),
         ({"question": TEXT, "rationale": TEXT, "answer": range(COUNT)}, "question", "answer", []),
@@ -93,6 +96,12 @@ def test_an_ordinary_file_needs_no_option(columns, inputs, target, labels, infer
 def test_many_fractions_are_a_scale(infer):
     task, _, _ = infer(as_jsonl(text=TEXT, score=SCORES))
     assert task.regression and task.labels == [0, 5]
+
+
+def test_a_span_label_is_one_label_however_it_is_typed(infer):
+    spans = [[{"start": 0, "end": 4, "label": label}] for label in cycle("pet", "pet", " PET")]
+    task, _, _ = infer(as_jsonl(text=TEXT, spans=spans))
+    assert (task.labels, task.extract) == (["pet"], "text")
 
 
 def summary(task, rows):
@@ -154,9 +163,14 @@ def summary(task, rows):
             ("text", "label", 1001, 1001),
         ),
         (
-            {"text": TEXT, "labels": cycle(["fee"], ["fee", "card"])},
-            "several labels",
-            ("text", "labels", 0, COUNT),
+            {"text": TEXT, "answers": cycle(["fee"], ["fee", "card"])},
+            "values such as",
+            ("text", "answers", 2, COUNT),
+        ),
+        (
+            {"text": TEXT, "tags": cycle("fee", "fee, card", "pin")},
+            "such as 'fee, card'",
+            ("text", "tags", 3, COUNT),
         ),
         (
             {"text": TEXT, "label": cycle({"up": 0.3, "down": 0.7})},
@@ -182,8 +196,7 @@ def test_a_doubt_prints_options_that_settle_it(columns, message, first_reading, 
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"messages": cycle([{"role": "user", "content": "a"}])}, "holds conversations"),
-        ({"text": TEXT, "spans": cycle([{"start": 0, "end": 1}])}, "spans .* isn't supported"),
+        ({"text": TEXT, "spans": cycle([{"start": 0, "end": 1}])}, "spans with a 'start'"),
         ({"text": TEXT, "label": [*MOODS[1:], "up."]}, r"line 24: .*'up\.' here, and 'up' else"),
         ({"text": cycle(""), "label": MOODS}, "no column that holds input"),
         ({"hi": TEXT, "up": MOODS}, "the table has no header"),

@@ -64,11 +64,12 @@ EXPECTED = {
     "few_shot": (rf"([a-z -]+{PERCENT}){{7}}", 1),
     "hard_and_learned": (rf"(\w+ +\w+ +hard {SCORE}, learned {SCORE}\n){{6}}", 6),
     "instruction_tuning": (rf"([a-z ]+{PERCENT}){{4}}", 2),
-    "mixed_batch": (r"\['(billing|shipping|account|software)', .*\]\n", 2),
-    "own_method": (rf"\{{'accuracy': {SCORE}, .*\}}\n", 1),
+    "mixed_batch": (r"\['[a-z_]+', .*\]\n", 2),
+    "own_method": (rf"accuracy {SCORE} on 64 validation rows .*\n", 1),
     "prompt_search": (rf"{TRIALS}{{6}}plain{PERCENT}best{PERCENT}", 6),
     "style_transfer": (r"(?s:the film .*\n  best:  .+\n  worst: .+\n){2}", 0),
     "transfer": (rf"(\w+ {SCORE}(, |\n)){{3}}from scratch{PERCENT}transferred{PERCENT}", 5),
+    "triage": (r"(?s)intent\n.*\ntags\n.*\nentities\n.*\{'intent': .*'entities': \[.*\]\}\n", 3),
     "e2e": (rf"BLEU {SCORE} after 32\.00 epochs, \d+ s\n", 1),
     "ensemble": (rf"mean {SCORE}, best {SCORE}, ensemble {SCORE}\n", 5),
     "lama": (rf"(.*\n){{2}}\| place \| 1 \| 100\.0( \| {SCORE}){{2}} \|\n\| mean .*\n", 1),
@@ -108,8 +109,8 @@ def test_an_example_trains_its_prompts_and_reports_their_scores(example, run_exa
     trained = []
     fit = sp.Trainer.fit
 
-    def recording_fit(trainer, *data):
-        history = fit(trainer, *data)
+    def recording_fit(trainer, *data, **options):
+        history = fit(trainer, *data, **options)
         trained.extend({step["task"] for step in history.steps})
         return history
 

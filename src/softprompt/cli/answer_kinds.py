@@ -1,7 +1,7 @@
-"""Decide what kind of answer a column holds: labels, a number or free text.
+"""Decide what kind of answer a column of texts or numbers holds: labels, a number or free text.
 
 To recognise another kind, give `AnswerKind` the `Task` options that it needs, and add a case to
-`infer_answer_kind`.
+`infer_answer_kind` or, if its cells are lists or objects, to `nested_kinds`.
 """
 
 import math
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from softprompt.cli.columns import TEXT_ANSWER_NAMES, Column, as_words
 from softprompt.cli.doubts import Reading, doubt
+from softprompt.data.conll import BIO_TAG
 from softprompt.data.records import ClassName
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks import Label
@@ -20,11 +21,13 @@ from softprompt.tasks.rows import normalize_label, normalize_name
 MAX_LABELS = 1000
 _MAX_RATING_STEPS = 20
 """A column with more different numbers than this isn't taken for a rating's few steps."""
-_MISSING_VALUES = frozenset(["nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-1"])
+MISSING_VALUES = frozenset(["nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-1"])
 _NUMBER = re.compile(r"[-+]?(\d{1,15}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}(,\d{3})+")
+_LABEL_SEPARATORS = ";|,"
 
 _CLASSIFY = Reading(["--classify"], "every value is a label")
-_GENERATE = Reading(["--generate"], "the answers are free text")
+GENERATE = Reading(["--generate"], "the answers are free text")
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,26 @@ class AnswerKind:
     labels: Mapping[Label, Sequence[str]] | None = None
     regression: bool = False
     choices: str | Sequence[str] | None = None
+    multi_label: bool = False
+    label_separator: str | None = None
+    extract: str | None = None
+    tag_scheme: str = "bio"
 
     def describe(self) -> str:
         if self.choices:
             return "one of its row's options"
+        if self.extract and self.tag_scheme == "plain":
+            return f"a tag for each word of {self.extract!r}: {format_list(self.labels or ())}"
+        if self.extract and self.labels:
+            return f"spans of {self.extract!r}, with the labels {format_list(self.labels)}"
+        if self.extract:
+            return f"a piece of {self.extract!r}"
         if self.labels is None:
             return "free text"
         if self.regression:
             return f"a number from {min(self.labels):g} to {max(self.labels):g}"
-        return f"one of {len(self.labels)} labels: {format_list(self.labels)}"
+        how_many = "any" if self.multi_label else "one"
+        return f"{how_many} of {len(self.labels)} labels: {format_list(self.labels)}"
 
 
 def infer_answer_kind(column: Column, locations: Sequence[str]) -> AnswerKind:
@@ -52,13 +66,14 @@ def infer_answer_kind(column: Column, locations: Sequence[str]) -> AnswerKind:
         column: The answers.
         locations: How a message names each row.
     """
-    _require_answers(column, locations)
-    if not column.is_scalar:
-        return _kind_of_nested(column)
+    if not all(isinstance(value, ClassName) for value in column.filled):
+        _check_not_separated(column)
+    require_answers(column, locations)
+    _check_not_one_word_a_row(column)
     if all(isinstance(value, ClassName) for value in column.values):
         return collect_labels(column, locations)
 
-    present = [value for value in column.counts if value not in _MISSING_VALUES]
+    present = [value for value in column.counts if value not in MISSING_VALUES]
     if len(present) > _MAX_RATING_STEPS and all(map(_NUMBER.fullmatch, present)):
         kind = _kind_of_numbers(column, locations)
         if kind is not None:
@@ -71,13 +86,13 @@ def infer_answer_kind(column: Column, locations: Sequence[str]) -> AnswerKind:
         _check_plausible_labels(column, locations)
         return kind
     if is_named_label or (column.is_short and rows_per_value >= 2):
-        raise doubt(f"{_summary(column)}, which could be labels or text.", [_CLASSIFY, _GENERATE])
+        raise doubt(f"{_summary(column)}, which could be labels or text.", [_CLASSIFY, GENERATE])
     return AnswerKind()
 
 
 def collect_labels(column: Column, locations: Sequence[str]) -> AnswerKind:
     """Return each of the column's values as a label, with its words."""
-    _require_answers(column, locations)
+    require_answers(column, locations)
     spellings: Counter[Label] = Counter()
     for value, location in zip(column.values, locations, strict=True):
         if not isinstance(value, Label):
@@ -100,7 +115,8 @@ def collect_labels(column: Column, locations: Sequence[str]) -> AnswerKind:
     return AnswerKind({labels[key]: [as_words(labels[key])] for key in sorted(labels)})
 
 
-def _require_answers(column: Column, locations: Sequence[str]) -> None:
+def require_answers(column: Column, locations: Sequence[str], *other_readings: Reading) -> None:
+    """Raise a doubt if any row's answer is blank."""
     if None not in column.values:
         return
     location = locations[column.values.index(None)]
@@ -108,36 +124,43 @@ def _require_answers(column: Column, locations: Sequence[str]) -> None:
     raise doubt(
         f"{location}: expected an answer in {column.name!r}, but it is empty, as it is in "
         f"{empty:,} of the {len(locations):,} rows.",
-        [Reading(["--unlabelled", ""], "leave out the rows with no answer")],
+        [Reading(["--unlabelled", ""], "leave out the rows with no answer"), *other_readings],
     )
 
 
-def _kind_of_nested(column: Column) -> AnswerKind:
-    """Lists are alternative answers only where the column's name says so."""
-    example = next(value for value in column.values if not isinstance(value, Label))
-    found = f"{column.name!r} holds values such as {short_repr(example)}"
-    objects = [value for value in column.values if isinstance(value, Mapping)]
-    entries = {str(name): value for cell in objects for name, value in cell.items()}
-    if entries and all(isinstance(value, int | float) for value in entries.values()):
-        reading = Reading(["--labels", *entries], "they are the labels' probabilities")
-        raise doubt(f"{found}.", [reading])
-    items = [item for value in column.values for item in _as_list(value)]
-    if not all(isinstance(item, Label) for item in items):
-        raise SoftpromptError(
-            f"{found}. Learning spans or other structured answers isn't supported: an answer is "
-            "a label, a number or a text. Name another column with --target."
+def _check_not_separated(column: Column) -> None:
+    """Raise a doubt if cells such as `card;fee` look like several labels each."""
+    for separator in _LABEL_SEPARATORS:
+        joined = [value for value in column.counts if separator in value]
+        if not joined:
+            continue
+        parts = [part for value in column.filled for part in str(value).split(separator)]
+        labels = Column(column.name, [part for part in parts if part.strip()])
+        # A label that merely holds a comma has parts that come nowhere else.
+        is_shared = len(labels.counts) <= len(column.counts) or any(
+            part.strip() in column.counts for value in joined for part in value.split(separator)
         )
-    is_named_as_text = column.key in ("target", *TEXT_ANSWER_NAMES)
-    if column.key == "references" or (is_named_as_text and not Column("", items).repeats):
-        return AnswerKind()
-    raise doubt(
-        f"{found}. Learning several labels or tags for one row isn't supported.",
-        [Reading(["--generate"], "each item of a list is, alone, a whole right answer")],
-    )
+        if is_shared and labels.is_categorical and not _are_numbers_with(separator, joined):
+            several = Reading(["--label-separator", separator], "a row may have several labels")
+            raise doubt(
+                f"{column.name!r} holds values such as {short_repr(joined[0])}.",
+                [several, _CLASSIFY, GENERATE],
+            )
 
 
-def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
+def _are_numbers_with(separator: str, values: Sequence[str]) -> bool:
+    return separator == "," and all(map(_GROUPED_DIGITS.fullmatch, values))
+
+
+def _check_not_one_word_a_row(column: Column) -> None:
+    tags = {str(value).strip() for value in column.filled}
+    if len(tags) > 1 and "O" in tags and all(map(BIO_TAG.fullmatch, tags)):
+        raise doubt(
+            f"{column.name!r} holds BIO tags, as if each row were one word of a sentence.",
+            [Reading(["--classify"], "label each row with no sight of the others")],
+            "To tag sentences, save a .conll file, with a word and its tag on each line and a "
+            "blank line after each sentence.",
+        )
 
 
 def _kind_of_numbers(column: Column, locations: Sequence[str]) -> AnswerKind | None:
@@ -154,12 +177,12 @@ def _kind_of_numbers(column: Column, locations: Sequence[str]) -> AnswerKind | N
     scale = Reading(["--scale", lowest, f"{high}=high"], "they are quantities")
     _check_none_missing(column, locations, otherwise=scale)
     if are_whole:
-        raise doubt(f"{_summary(column)}, all whole numbers.", [scale, _CLASSIFY, _GENERATE])
+        raise doubt(f"{_summary(column)}, all whole numbers.", [scale, _CLASSIFY, GENERATE])
     *earlier, last = [float(normalize_name(value)) for value in column.values]
     if last > max(earlier) and math.isclose(last, math.fsum(earlier), rel_tol=0.01):
         raise doubt(
             f"{locations[-1]}: {column.name!r} holds the sum of the rows above, as a total would.",
-            [_leave_out([str(column.values[-1])]), scale],
+            [leave_out([str(column.values[-1])]), scale],
         )
     return AnswerKind({float(low): ["low"], float(high): ["high"]}, regression=True)
 
@@ -171,19 +194,19 @@ def _check_plausible_labels(column: Column, locations: Sequence[str]) -> None:
         raise doubt(
             f"{column.name!r} is {format_list(counts)} in every row, so it has no labels to tell "
             "apart.",
-            [_GENERATE],
+            [GENERATE],
             "If the answers are in another column, name it with --target.",
         )
     if len(counts) > MAX_LABELS:
-        raise doubt(f"{_summary(column)}, which is many for labels.", [_CLASSIFY, _GENERATE])
+        raise doubt(f"{_summary(column)}, which is many for labels.", [_CLASSIFY, GENERATE])
 
     _check_none_missing(column, locations, otherwise=_CLASSIFY)
 
     strays = [value for value, count in counts.items() if count == 1]
     if strays and column.repeats:
-        readings = [_CLASSIFY, _GENERATE]
+        readings = [_CLASSIFY, GENERATE]
         if len(strays) <= 10:
-            readings.insert(0, _leave_out(strays))
+            readings.insert(0, leave_out(strays))
         raise doubt(
             f"{_first_location(column, strays[0], locations)}: other values of {column.name!r} "
             f"repeat, but it holds {format_list(strays)} just once, as a total or a slip would.",
@@ -195,7 +218,7 @@ def _check_none_missing(column: Column, locations: Sequence[str], otherwise: Rea
     """Raise a doubt if a value is one that often stands for a missing answer."""
     values = set(map(normalize_label, column.counts))
     negatives = [value for value in values if value.startswith("-") and _NUMBER.fullmatch(value)]
-    markers = _MISSING_VALUES
+    markers = MISSING_VALUES
     if values == {"-1", "1"} or len(negatives) > 1:
         markers = markers - {"-1"}
     missing = [value for value in column.counts if normalize_label(value) in markers]
@@ -203,11 +226,12 @@ def _check_none_missing(column: Column, locations: Sequence[str], otherwise: Rea
         raise doubt(
             f"{_first_location(column, missing[0], locations)}: {column.name!r} holds "
             f"{format_list(missing)}, which could be an answer or mark a row that has none.",
-            [_leave_out(missing), otherwise],
+            [leave_out(missing), otherwise],
         )
 
 
-def _leave_out(values: Sequence[str]) -> Reading:
+def leave_out(values: Sequence[str]) -> Reading:
+    """Return the reading that rows with these answers are unlabelled."""
     # A space, which matching ignores, keeps argparse from taking `-x` for an option.
     typed = [f" {value}" if re.match(r"-(?!\d+$)", value) else value for value in values]
     return Reading(["--unlabelled", *typed], "leave those rows out")

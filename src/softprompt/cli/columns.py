@@ -6,14 +6,17 @@ of the user, since a wrong guess trains a wrong task and nothing would look amis
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from softprompt.cli.doubts import Reading, doubt
+from softprompt.data.records import is_conversation
 from softprompt.errors import SoftpromptError, format_list
 from softprompt.tasks import Label
-from softprompt.tasks.rows import Row, normalize_name
+from softprompt.tasks.cells import parse_nested
+from softprompt.tasks.rows import Row, normalize_label, normalize_name
 from softprompt.tasks.template import escape
 
 MIN_ROWS_PER_LABEL = 3
@@ -25,7 +28,7 @@ _ANSWER_NAMES = ("label", "target", "labels", *TEXT_ANSWER_NAMES)
 _FALLBACK_ANSWER_NAMES = ("references", "prediction")
 _INPUT_NAME = re.compile(
     r"text|sentence|premise|hypothesis|question|query|prompt|instruction|input|context"
-    r"|choice|option|ending"
+    r"|choice|option|ending|tokens|words"
 )
 # These name an input if they hold prose, but may as well hold a category that leaks the label.
 _PROSE_INPUT_NAME = re.compile(
@@ -35,10 +38,11 @@ _PROSE_INPUT_NAME = re.compile(
 _METADATA_NAME = re.compile(
     r"(.*[ _-])?(id|idx|index|uid|uuid|guid|date|timestamp|url)|(created|updated)[ _]at"
     r"|task|split|domain|references|unnamed.*|__.*|#|"
-    r"|(earlier )*(prediction|probability of .*)"
+    r"|(earlier )*(prediction|probabilities|(prediction|probability) of .*)"
     # These explain the answer, so a row to predict won't have them.
     r"|rationale|explanation|supporting[ _]facts"
 )
+_LABEL_LIST_NAME = re.compile(r"(.*[ _-])?(labels|tags|intents|topics|categories|classes)")
 _NUMBERING = re.compile(r"[#\d]+|[ _-][a-d]$")
 
 
@@ -68,10 +72,49 @@ class Column:
         """How often each value comes, whatever its case and spacing."""
         return Counter(map(normalize_name, self.filled))
 
-    @property
+    @cached_property
+    def parsed(self) -> "Column":
+        """The column with lists or objects for cells, if every cell spells one out as text."""
+        values = []
+        for value in self.values:
+            values.append(parse_nested(value))
+            if isinstance(values[-1], str):
+                return self
+        return Column(self.name, values)
+
+    @cached_property
+    def items(self) -> "Column":
+        """The items of all of the column's lists, as one column."""
+        return Column(self.name, [item for value in self.filled for item in as_list(value)])
+
+    @cached_property
     def is_scalar(self) -> bool:
         """Whether each cell is a text or a number, and not a list or an object."""
         return all(isinstance(value, Label) for value in self.filled)
+
+    @property
+    def is_binary(self) -> bool:
+        values = set(map(normalize_label, self.counts))
+        return bool(values) and values <= {"0", "1", "false", "true"}
+
+    @property
+    def holds_lists(self) -> bool:
+        return any(isinstance(value, list) for value in self.filled)
+
+    @property
+    def holds_spans(self) -> bool:
+        items = self.parsed.items.filled
+        return bool(items) and all(map(is_span, items))
+
+    @property
+    def holds_conversations(self) -> bool:
+        return any(map(is_conversation, self.parsed.filled))
+
+    @property
+    def is_annotation(self) -> bool:
+        """Whether the column holds spans or lists of labels, which are another task's answers."""
+        is_label_list = _LABEL_LIST_NAME.fullmatch(self.key) and self.parsed.holds_lists
+        return bool(is_label_list) or self.holds_spans
 
     @property
     def is_short(self) -> bool:
@@ -119,6 +162,18 @@ class Column:
         )
 
 
+def as_list(value: object) -> list[Any]:
+    """Return a list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def is_span(value: object) -> bool:
+    """Whether this is `{"start", "end", "label"}`, or `[start, end, label]` as doccano writes."""
+    if isinstance(value, Mapping):
+        return {"start", "end", "label"} <= value.keys()
+    return isinstance(value, list | tuple) and list(map(type, value)) == [int, int, str]
+
+
 def collect_columns(rows: Sequence[Row]) -> list[Column]:
     """Return the rows' columns in order. Rows of JSON may lack some, or vary their case."""
     by_key: dict[str, Column] = {}
@@ -141,6 +196,12 @@ def _is_empty(value: object) -> bool:
     return value is None or value != value  # Only NaN differs from itself.
 
 
+def with_names(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
+    """Return the columns that have these names, in the order of the names."""
+    by_key = {column.key: column for column in columns}
+    return [by_key[key] for key in dict.fromkeys(map(normalize_name, names)) if key in by_key]
+
+
 def without(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
     """Return the columns that have none of these names."""
     keys = set(map(normalize_name, names))
@@ -150,7 +211,7 @@ def without(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
 def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
     """Return the name of the answer's column. `shown` are those that options give to the model."""
     unseen = without(columns, shown)
-    named = _with_names(unseen, _ANSWER_NAMES) or _with_names(unseen, _FALLBACK_ANSWER_NAMES)[:1]
+    named = with_names(unseen, _ANSWER_NAMES) or with_names(unseen, _FALLBACK_ANSWER_NAMES)[:1]
     if named and len(columns) > 1:
         first, *others = named
         rivals = [column for column in others if column.filled and not column.restates(first)]
@@ -171,41 +232,70 @@ def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
     if len(unexplained) == 1:
         [column] = unexplained
         # Prose that comes first, as in `email,subject`, may as well be the input.
-        if column is candidates[-1] or column.is_short:
+        if column is candidates[-1] or column.is_short or column.is_annotation:
             return column.name
         raise _target_doubt(candidates)
     if not shown and len(unexplained) == len(candidates):
         # No name tells anything, as with `v1,v2`. A lone column of categories is then the answer.
-        categorical = [column for column in candidates if column.is_categorical]
+        categorical = [c for c in candidates if c.is_categorical or c.is_annotation]
         # If its name is one of its values, the line that was taken for a header is a row.
         if len(categorical) == 1 and categorical[0].key not in categorical[0].counts:
             return categorical[0].name
     raise _target_doubt(unexplained or candidates)
 
 
-def _with_names(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
-    by_key = {column.key: column for column in columns}
-    return [by_key[name] for name in names if name in by_key]
-
-
 def _target_doubt(candidates: Sequence[Column]) -> SoftpromptError:
+    readings = []
+    binary = [column.name for column in candidates if column.is_binary]
+    if len(binary) > 1:
+        readings.append(Reading(["--multi-label", "--labels", *binary], "each column is a label"))
+    for column in candidates:
+        examples = [value for value in column.filled if value != []] or column.filled
+        readings.append(Reading(["--target", column.name], f"such as {format_list(examples[:1])}"))
     return doubt(
         f"The answer could be in any of {format_list(column.name for column in candidates)}.",
-        [
-            Reading(["--target", column.name], f"such as {format_list(column.filled[:1])}")
-            for column in candidates
-        ],
+        readings,
         "If these are not the columns' names, the table has no header: name them with --columns.",
     )
 
 
-def choose_inputs(columns: Sequence[Column], target: Column) -> list[str]:
-    """Return the names of the columns, among these, that the model is shown."""
+def choose_conversation(columns: Sequence[Column], shown: Sequence[str]) -> str | None:
+    """Return the name of the column of conversations, if they are what is to be learned."""
+    candidates = [column for column in columns if column.filled and not column.is_metadata]
+    conversations = [column for column in candidates if column.holds_conversations]
+    others = without(candidates, [column.name for column in conversations])
+    if not conversations or with_names(others, _ANSWER_NAMES):
+        return None
+    if shown:
+        is_lone_field = len(set(shown)) == 1 and with_names(conversations, shown)
+        return shown[0] if is_lone_field else None
+    # Many chat files repeat the first turn as `prompt`. Any other column may matter.
+    others = without(others, ["prompt"])
+    if len(conversations) == 1 and not others:
+        return conversations[0].name
+    raise doubt(
+        f"{conversations[0].name!r} holds conversations, but it isn't clear what to do with "
+        f"{format_list(column.name for column in [*conversations[1:], *others])}.",
+        [
+            Reading(["--template", bare_template([column.name])], "learn these turns alone")
+            for column in conversations
+        ],
+        "A system message goes first among the turns. For any other task, give a --target.",
+    )
+
+
+def choose_inputs(
+    columns: Sequence[Column], target: Column, extract: str | None = None
+) -> list[str]:
+    """Return the names of the columns, among these, that the model is shown.
+
+    `extract` names a further column, in which the answer is to be found.
+    """
     candidates = [
         column
         for column in without(columns, [target.name])
         if column.filled
-        and not column.is_metadata
+        and not (column.is_metadata or column.is_annotation)
         and (column.is_named_as_input or not column.restates(target))
     ]
     texts = [column for column in candidates if column.is_scalar]
@@ -226,25 +316,23 @@ def choose_inputs(columns: Sequence[Column], target: Column) -> list[str]:
         or column.ends_with(target)
     ]
     if doubtful:
-        raise _inputs_doubt(texts, doubtful, target.name)
+        raise _inputs_doubt(texts, doubtful, target.name, extract)
     return [column.name for column in candidates]
 
 
 def _inputs_doubt(
-    texts: Sequence[Column], doubtful: Sequence[Column], target: str
+    texts: Sequence[Column], doubtful: Sequence[Column], target: str, extract: str | None
 ) -> SoftpromptError:
     every = [column.name for column in texts]
     certain = [column.name for column in without(texts, [column.name for column in doubtful])]
     subsets = [certain] if certain else [[name] for name in every[:6]]
     if every not in subsets:
         subsets.append(every)
-    readings = [
-        Reading(
-            ["--target", target, "--template", build_template(names, target)],
-            f"show {format_list(names)}",
-        )
-        for names in subsets
-    ]
+    readings = []
+    for subset in subsets:
+        template = bare_template([*subset, extract]) if extract else build_template(subset, target)
+        options = ["--target", target, "--template", template]
+        readings.append(Reading(options, f"show {format_list(subset)}"))
     nested = [column.name for column in doubtful if not column.is_scalar]
     note = "Show only what a new row will have, and nothing that gives its answer away."
     if nested:
@@ -255,13 +343,20 @@ def _inputs_doubt(
 
 def build_template(inputs: Sequence[str], target: str) -> str:
     """Return a template with a line `Column: {column}` for each input, and one for the answer."""
-    lines = []
-    for name in inputs:
-        if re.search(r"[{}]|^(mask$|soft(:|$))", name.strip()):
-            raise SoftpromptError(f"A template can't name the column {name!r}. Rename it.")
-        lines.append(f"{as_words(name).capitalize()}: {{{name}}}")
+    lines = [f"{as_words(name).capitalize()}: {_field(name)}" for name in inputs]
     lines.append(f"{escape(as_words(target).capitalize())}:")
     return "\n".join(lines)
+
+
+def bare_template(inputs: Sequence[str]) -> str:
+    """Return a template that is only the inputs, with a line for each."""
+    return "\n".join(map(_field, inputs))
+
+
+def _field(name: str) -> str:
+    if re.search(r"[{}]|^(mask$|soft(:|$))", name.strip()):
+        raise SoftpromptError(f"A template can't name the column {name!r}. Rename it.")
+    return f"{{{name}}}"
 
 
 def as_words(name: object) -> str:

@@ -1,17 +1,22 @@
 """Load what the commands share. torch is imported only when one of these is called."""
 
-import inspect
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from softprompt.cli.console import say
 from softprompt.errors import SoftpromptError
 from softprompt.files.prompt_file import PromptFile
 
 if TYPE_CHECKING:
     from softprompt.encoders import PromptEncoder
     from softprompt.model import PromptModel
+
+_ENCODER_OPTIONS = ("length", "seed", "before_bos", "read_once", "label_vectors")
+_MIN_ROWS_FOR_INT8 = 1000
+_MIN_WIDTH_FOR_INT8 = 512
 
 
 def open_prompts(files: Mapping[str, PromptFile], arguments: Namespace) -> "PromptModel":
@@ -53,18 +58,49 @@ def open_model(arguments: Namespace) -> "PromptModel":
     return PromptModel.from_pretrained(arguments.model, arguments.dtype, arguments.device)
 
 
-def build_encoder(arguments: Namespace) -> "PromptEncoder":
-    """Return an untrained prompt of the method that `--method` names."""
+def build_encoder(arguments: Namespace, model: "PromptModel") -> "PromptEncoder":
+    """Return an untrained prompt of the method that `--method` names, or that suits the model.
+
+    A command need not have all of the options that are read here.
+    """
     from softprompt.encoders import PrefixTuning, PromptTuning, PTuning
 
-    methods = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tuning": PTuning}
-    method = methods[arguments.method or "prefix"]
-    options = {"length": arguments.length, "seed": arguments.seed}
-    if arguments.before_bos:
-        if "before_bos" not in inspect.signature(method).parameters:
-            raise SoftpromptError("--before-bos goes with --method prompt or p-tuning.")
-        options["before_bos"] = True
-    return method(**options)
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    options = {name: given[name] for name in _ENCODER_OPTIONS if name in given}
+    method = given.get("method", "prefix")
+    if "method" not in given and "read_once" not in given and not model.runner.sites:
+        say("This backbone can't take a prefix, so the method is prompt tuning.")
+        method = "prompt"
+    classes = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tuning": PTuning}
+    return classes[method](**options)
+
+
+def suggest_int8(model: "PromptModel", arguments: Namespace, num_rows: int) -> None:
+    """Mention `--dtype int8` where it would save much time: a long job, a wide model, a fit CPU."""
+    from softprompt.engine.cpu.int8 import has_fast_int8
+
+    if arguments.dtype or model.device.type != "cpu" or num_rows < _MIN_ROWS_FOR_INT8:
+        return
+    if model.runner.width >= _MIN_WIDTH_FOR_INT8 and has_fast_int8():
+        say("This processor has fast 8-bit arithmetic, so --dtype int8 would be much quicker.")
+
+
+def with_answering_options(files: Sequence[PromptFile], arguments: Namespace) -> list[PromptFile]:
+    """Return the files with `--threshold` and `--long-texts` in each task that can take them."""
+    files = list(files)
+    for option in ("threshold", "long_texts"):
+        value = getattr(arguments, option)
+        if value is None:
+            continue
+        refusals = []
+        for index, file in enumerate(files):
+            try:
+                files[index] = replace(file, task=file.task.replace(**{option: value}))
+            except SoftpromptError as error:
+                refusals.append(error)
+        if len(refusals) == len(files):
+            raise refusals[0]
+    return files
 
 
 def decoding(arguments: Namespace) -> dict[str, Any]:

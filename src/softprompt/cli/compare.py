@@ -74,6 +74,9 @@ def run(arguments: Namespace) -> None:
 
     from softprompt.recipes import comparison
 
+    backbone_name, named_by = (files[0].backbone.name, files[0].path) if files else ("", None)
+    model = open_backbone(backbone_name, named_by, arguments)
+    tasks = [guess.adapt_template(arguments, task, model) for task in tasks]
     groups: dict[str, Sequence[Task | str]] = {}
     for task in tasks:
         for count in shots:
@@ -85,8 +88,6 @@ def run(arguments: Namespace) -> None:
             if arguments.calibrate:
                 calibrated = [variant.replace(calibrate=True) for variant in variants]
                 groups[f"{title}, calibrated"] = calibrated
-    backbone_name, named_by = (files[0].backbone.name, files[0].path) if files else ("", None)
-    model = open_backbone(backbone_name, named_by, arguments)
     for source, file in zip(arguments.prompt, files, strict=True):
         groups[repr(source)] = [model.load_task(file, source, replace=True)]
 

@@ -1,74 +1,111 @@
-"""`softprompt demo`: two tasks on one backbone, from data to a mixed batch."""
+"""`softprompt demo`: from one file of tickets to intents, tags and entities on one backbone."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from softprompt.cli import options
-from softprompt.cli.common import open_model
+from softprompt.cli.common import build_encoder, open_model
 from softprompt.cli.console import say
 from softprompt.data.sources import read_rows
+from softprompt.errors import SoftpromptError
+from softprompt.files.atomic import atomic_write
 from softprompt.tasks import Task
+from softprompt.tasks.rows import Row
 
 if TYPE_CHECKING:
     from softprompt.model import PromptModel
 
-DATA = Path(__file__).parent.parent / "demo_data"
-TASKS = {
-    "tickets": Task("Ticket: {text}\nTeam:", labels=["billing", "shipping", "account", "software"]),
-    "commands": Task("Request: {text}\nCommand:", generation={"max_new_tokens": 16}),
-}
-METRICS = {"tickets": "accuracy", "commands": "exact_match"}
-MIXED = [
-    ("tickets", "The courier left my parcel out in the rain."),
-    ("commands", "Would you mind starting the fan in the attic?"),
-    ("tickets", "Why was my card charged twice this month?"),
-    ("commands", "No need for the lamp in the garage any more."),
+TICKETS = Path(__file__).parent.parent / "demo_data" / "tickets.jsonl"
+BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+INTENTS = [
+    *("account", "billing", "cancel", "change_order"),
+    *("defect", "delivery", "product_question", "refund"),
+]
+TAGS = ["angry", "attachment", "follow_up", "leaving", "urgent"]
+ENTITIES = ["amount", "city", "date", "order", "product"]
+METRICS = {"intent": "accuracy", "tags": "micro_f1", "entities": "f1"}
+NEW_TICKETS = [
+    "The toaster from order #70214 gives off smoke. I've attached a video.",
+    "I need my parcel in Vienna by Thursday, it's urgent! Where is it?",
+    "This is the second time you've overcharged me by $35. What a disgrace.",
 ]
 
 
 def add_arguments(command: ArgumentParser) -> None:
-    options.add_backbone_options(command, "default: %(default)s", default="google/flan-t5-small")
-    command.add_argument("--steps", type=int, default=80, metavar="N", help="default: %(default)s")
-    command.add_argument("--output", type=Path, metavar="FOLDER", help="keep the prompt files here")
+    options.add_backbone_options(command, "default: %(default)s", default=BACKBONE)
+    add = command.add_argument
+    add("--steps", type=int, default=150, metavar="N", help="for each task (default: %(default)s)")
+    add("--output", type=Path, metavar="FOLDER", help="keep the prompt files here")
+    add(
+        "--save-data",
+        type=options.file_path,
+        metavar="FILE",
+        help="only copy the demo's tickets to this .jsonl file",
+    )
 
 
 def run(arguments: Namespace) -> None:
-    say(f"Loading {arguments.model}. The demo's data was written by a language model.")
+    if arguments.save_data:
+        _save_data(arguments.save_data)
+        return
+    from softprompt.training import Trainer, hold_out
+
+    say(f"Loading {arguments.model}. A language model wrote and labelled the demo's tickets.")
     model = open_model(arguments)
+    for name, task in _tasks().items():
+        model.add_task(name, task, build_encoder(arguments, model))
+    train_rows, test_rows = hold_out(read_rows(TICKETS), model.tasks["intent"], 0.2)
+    before = _scores(model, test_rows)
+
+    say(f"Training on {len(train_rows)} tickets. The other {len(test_rows)} are only scored.")
     with TemporaryDirectory() as scratch:
         folder = arguments.output or Path(scratch)
-        lines = [_train_task(model, name, arguments.steps, folder) for name in TASKS]
-    print(f"\n{'task':10}{'held out':13}{'before':>7}{'after':>7}{'prompt file':>12}")
-    print("\n".join(lines))
+        trainer = Trainer(model, list(METRICS), arguments.steps, output=folder)
+        trainer.fit(dict.fromkeys(METRICS, train_rows))
+        paths = {name: folder / f"{name}.safetensors" for name in METRICS}
+        for path in paths.values():  # So that the scores below are those of the files.
+            model.load_task(path, replace=True)
+        kilobytes = {name: path.stat().st_size / 1000 for name, path in paths.items()}
+    after = _scores(model, test_rows)
 
-    print("\nOne batch, both tasks:")
-    names, texts = zip(*MIXED, strict=True)
-    for name, text, answer in zip(names, texts, model.predict(texts, names), strict=True):
-        print(f"  {name:10}{text:48}-> {answer}")
+    print(f"The report on intents:\n\n{model.report(test_rows, 'intent')}\n")
+    print(f"{'task':10}{'held out':10}{'before':>7}{'after':>7}{'prompt file':>13}")
+    for name, metric in METRICS.items():
+        print(
+            f"{name:10}{metric:10}{before[name]:7.0%}{after[name]:7.0%}{kilobytes[name]:10.0f} KB"
+        )
 
-
-def _train_task(model: "PromptModel", name: str, steps: int, folder: Path) -> str:
-    """Train and save one task's prefix, and return its line of the table."""
-    from softprompt.encoders import PrefixTuning
-    from softprompt.training import Trainer
-
-    model.add_task(name, TASKS[name])
-    before = _score(model, name)
-
-    rows = read_rows(DATA / f"{name}-train.csv")
-    say(f"Training a prefix for {name!r} on {len(rows)} rows.")
-    path = folder / f"{name}.safetensors"
-    model.add_task(name, TASKS[name], PrefixTuning(), replace=True)
-    Trainer(model, name, steps, output=path).fit(rows)
-
-    model.load_task(path, replace=True)
-    after = _score(model, name)
-    kilobytes = path.stat().st_size / 1000
-    return f"{name:10}{METRICS[name]:13}{before:7.0%}{after:7.0%}{kilobytes:9.0f} KB"
+    print("\nNew tickets, with all three tasks in one batch:")
+    for text, answers in zip(NEW_TICKETS, model.predict_all(NEW_TICKETS), strict=True):
+        entities = {span["text"]: span["label"] for span in answers["entities"]}
+        print(f"  {text}\n    -> {answers['intent']}, tags {answers['tags']}, entities {entities}")
 
 
-def _score(model: "PromptModel", name: str) -> float:
-    metric = METRICS[name]
-    return model.evaluate(DATA / f"{name}-test.csv", name, metric)[metric]
+def _tasks() -> dict[str, Task]:
+    return {
+        "intent": Task("{text}", _with_words(INTENTS), "intent"),
+        "tags": Task("{text}", _with_words(TAGS), "tags", multi_label=True),
+        "entities": Task("{text}", ENTITIES, "entities", extract="text"),
+    }
+
+
+def _with_words(labels: Sequence[str]) -> dict[str, str]:
+    return {label: label.replace("_", " ") for label in labels}
+
+
+def _scores(model: "PromptModel", rows: Sequence[Row]) -> dict[str, float]:
+    return {name: model.evaluate(rows, name)[metric] for name, metric in METRICS.items()}
+
+
+def _save_data(path: Path) -> None:
+    if path.suffix.lower() != TICKETS.suffix:
+        raise SoftpromptError(f"The tickets are JSON Lines. Name a .jsonl file, not {path}.")
+    content = TICKETS.read_bytes()
+    if path.exists() and path.read_bytes() != content:
+        raise SoftpromptError(f"{path} already holds something else. Name another file.")
+    with atomic_write(path) as file:
+        file.write(content)
+    say(f"Wrote {path}. A language model wrote and labelled these tickets.")

@@ -3,16 +3,21 @@
 import json
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from softprompt.data.data_file import DataFile
 from softprompt.errors import SoftpromptError
 
-DATA = "a CSV, TSV, JSON, JSON Lines, Parquet or Excel file, or a `datasets` folder or name"
+DATA = "a CSV, TSV, JSON, JSON Lines, Parquet, Excel or CoNLL file, or a `datasets` folder or name"
 PROMPT = "a prompt file or a Hub id"
 TEMPLATE = r"text with {column} fields; \n is a new line"
 METHODS = ["prefix", "prompt", "p-tuning"]
+KIND_OPTIONS = (
+    *("labels", "classify", "generate", "choices", "scale"),
+    *("multi_label", "label_separator", "extract"),
+)
 
 
 def typed_text(text: str) -> str:
@@ -25,6 +30,14 @@ def file_path(text: str) -> Path:
     if text.endswith(("/", os.sep)):
         raise ArgumentTypeError(f"expected a file, but {text} names a folder")
     return Path(text)
+
+
+def share(text: str) -> float:
+    """Parse a number from 0 to 1."""
+    value = float(text)
+    if not 0 <= value <= 1:
+        raise ArgumentTypeError(f"expected a number from 0 to 1, such as 0.9, not {text}")
+    return value
 
 
 def chat_option(text: str) -> tuple[str, object]:
@@ -51,7 +64,7 @@ def add_backbone_options(
     """Add the options that say which model to load, and how."""
     add = command.add_argument_group("backbone").add_argument
     add("--model", metavar="NAME", help=model_help, required=required, default=default)
-    add("--dtype", choices=["float32", "bfloat16", "float16"])
+    add("--dtype", choices=["float32", "bfloat16", "float16", "int8"])
     add("--device", help="cpu, cuda, ... (default: a GPU if there is one)")
 
 
@@ -81,6 +94,14 @@ def add_task_options(command: ArgumentParser) -> None:
     add_kind("--choices", nargs="+", metavar="COLUMN", help="the columns of each row's options")
     add_kind("--scale", nargs=2, metavar="NUMBER=WORD", help="predict a number between these")
     add(
+        "--multi-label",
+        action="store_true",
+        help="a row has any number of labels: as a list, a 0/1 vector, or 0/1 columns in --labels",
+    )
+    add("--label-separator", metavar="TEXT", help="parts a cell's labels, as ; does in card;fee")
+    add("--extract", metavar="COLUMN", help="find the spans, tags or answer in this column")
+    add_answering_options(command)
+    add(
         "--instruction",
         type=typed_text,
         metavar="TEXT",
@@ -105,6 +126,36 @@ def add_task_options(command: ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N")
 
 
+def add_answering_options(command: ArgumentParser) -> None:
+    """Add the options of a task that may be changed after its prompt is trained."""
+    add = command.add_argument
+    add(
+        "--threshold",
+        type=share,
+        metavar="P",
+        help="give no label below this probability; with several labels, the cut for each",
+    )
+    add(
+        "--long-texts",
+        choices=["keep_start", "keep_end", "windows"],
+        help="what is read of a text that is too long; spans and answers always use windows",
+    )
+
+
+def given(arguments: Namespace, names: Sequence[str]) -> list[str]:
+    """Return those of the named options that the user gave, as they are typed."""
+    return ["--" + name.replace("_", "-") for name in names if getattr(arguments, name)]
+
+
+def check_kind_options(arguments: Namespace) -> None:
+    """Refuse options that name two kinds of answer. `--labels` goes with any of the later ones."""
+    single = given(arguments, ["classify", "generate", "choices", "scale"])
+    several = given(arguments, ["multi_label", "label_separator"])
+    kinds = single + several[:1] + given(arguments, ["extract"])
+    if len(kinds) > 1:
+        raise SoftpromptError(f"{kinds[0]} and {kinds[1]} are two kinds of answer. Leave one out.")
+
+
 def add_demonstration_options(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--shots", type=int, default=0, metavar="N", help="show N rows of the data before each row")
@@ -118,6 +169,7 @@ def add_inference_options(command: ArgumentParser) -> None:
     add("--data", type=Path, required=True, metavar="FILE", help=DATA)
     add("--num-beams", type=int, metavar="N", help="default: as the task was saved")
     add("--max-new-tokens", type=int, metavar="N", help="default: as the task was saved")
+    add_answering_options(command)
     add_data_options(command)
 
 

@@ -19,7 +19,7 @@ COMMANDS = {
     "export": "write a prompt as a PEFT folder or a .npy array",
     "import": "make a prompt file of a PEFT folder or a .npy array",
     "push": "put a prompt and its card on the Hugging Face Hub",
-    "demo": "train two prompts on bundled data",
+    "demo": "learn intents, tags and entities from bundled tickets",
 }
 
 

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from softprompt import __version__
 from softprompt.cli import options
-from softprompt.cli.common import decoding, open_prompts
+from softprompt.cli.common import decoding, open_prompts, suggest_int8, with_answering_options
 from softprompt.cli.console import is_main, say
 from softprompt.data import results
 from softprompt.data.records import row_locations
@@ -49,7 +49,7 @@ def add_arguments(command: ArgumentParser) -> None:
         required=True,
         action="append",
         metavar="FILE",
-        help=f"{options.PROMPT}; repeat it for several tasks, and a `task` column names each row's",
+        help=f"{options.PROMPT}; repeat it to ask each row all, or the one that its `task` names",
     )
     add(
         "--output",
@@ -131,7 +131,7 @@ class PredictionJob:
         paths = [hub.locate(source) for source in sources]
         self.input_paths = [arguments.data, *paths]
 
-        files = [PromptFile.read(path) for path in paths]
+        files = with_answering_options([PromptFile.read(path) for path in paths], arguments)
         stems = [Path(source).stem for source in sources]
         names = _distinct_names(files, stems)
         self.files = dict(zip(names, files, strict=True))
@@ -141,8 +141,8 @@ class PredictionJob:
             self._names_by_spelling.update(zip(spellings, names, strict=True))
 
         # In a table, each of the prompts' labels has a column for its probability.
-        labels = [label for file in files for label in file.task.labels]
-        self._table_labels = dict.fromkeys(labels) if self.separator else {}
+        tasks = [file.task for file in files if not file.task.extract]
+        self._table_labels = dict.fromkeys(label for task in tasks for label in task.labels)
         self._settings_digest = self._digest_settings(paths)
 
     def check_data(self) -> list[str]:
@@ -167,6 +167,7 @@ class PredictionJob:
         from softprompt.training.distributed import distributed_map
 
         model = open_prompts(self.files, self.arguments)
+        suggest_int8(model, self.arguments, (len(digests) - skip - 1) * CHUNK_SIZE)
         remaining = islice(self._reread_chunks(digests), skip, None)
         with tqdm(initial=skip * CHUNK_SIZE, unit=" rows", delay=2, disable=not is_main()) as bar:
             for chunks in _batched(remaining, processes.num_processes):
@@ -196,6 +197,8 @@ class PredictionJob:
             "model": self.arguments.model,
             "dtype": self.arguments.dtype,
             "decoding": decoding(self.arguments),
+            "threshold": self.arguments.threshold,
+            "long_texts": self.arguments.long_texts,
             "probabilities": self.arguments.probabilities,
             "separator": self.separator,
         }
@@ -205,38 +208,66 @@ class PredictionJob:
         return hashlib.sha256(self._settings_digest + json_line(chunk)).hexdigest()
 
     def _check_row(self, row: Row) -> None:
-        self.files[self._task_name(row)].task.check_input(row)
+        for name in self._task_names(row):
+            self.files[name].task.check_input(row)
 
-    def _task_name(self, row: Row) -> str:
-        if len(self.files) == 1:
-            return next(iter(self.files))
-        if not find_column(row, "task"):
-            raise SoftpromptError(
-                f"with several prompts, a `task` column must name one of {format_list(self.files)}."
-            )
+    def _task_names(self, row: Row) -> list[str]:
+        """The task that the row's `task` column names or, if it has none, every task."""
+        if len(self.files) == 1 or not find_column(row, "task"):
+            return list(self.files)
         value = get_cell(row, "task")
         for spelling in (str(value), normalize_name(value)):
             if spelling in self._names_by_spelling:
-                return self._names_by_spelling[spelling]
+                return [self._names_by_spelling[spelling]]
         raise SoftpromptError(
             f"expected one of the tasks {format_list(self.files)}, but found {short_repr(value)}."
         )
 
     def _answer_rows(self, model: "PromptModel", rows: list[Row]) -> list[OutputRow]:
-        names = [self._task_name(row) for row in rows]
-        answers = model.answer(rows, names, **decoding(self.arguments))
-        if self.arguments.probabilities:
-            return answers
-        return [{PREDICTION_COLUMN: answer["prediction"]} for answer in answers]
+        """The columns to add to each row. All of the rows' tasks run together."""
+        names_by_row = [self._task_names(row) for row in rows]
+        asked_rows = [row for row, names in zip(rows, names_by_row, strict=True) for _ in names]
+        asked_names = [name for names in names_by_row for name in names]
+        answers = model.answer(asked_rows, asked_names, **decoding(self.arguments))
+        if not self.arguments.probabilities:
+            answers = [{PREDICTION_COLUMN: answer["prediction"]} for answer in answers]
 
-    def _output_row(self, row: Row, answer: OutputRow) -> OutputRow:
-        """The row's cells, and then its answer."""
+        remaining = iter(answers)
+        outputs = []
+        for names in names_by_row:
+            if len(names) == 1:
+                outputs.append(self._columns_of_one(next(remaining)))
+            else:
+                outputs.append(self._columns_of_all({name: next(remaining) for name in names}))
+        return outputs
+
+    def _columns_of_one(self, answer: OutputRow) -> OutputRow:
         probs = answer.get("probabilities")
-        if probs is not None and probs.keys() <= self._table_labels.keys():
+        if self.separator and probs is not None and probs.keys() <= self._table_labels.keys():
             del answer["probabilities"]
             for label in self._table_labels:
                 answer[f"probability of {label}"] = probs.get(label)
+        return answer
 
+    def _columns_of_all(self, answers: dict[str, OutputRow]) -> OutputRow:
+        """In JSON each field is an object with a key for each task. A table spreads them out."""
+        columns: OutputRow = {}
+        for name, answer in answers.items():
+            if not self.separator:
+                for field, value in answer.items():
+                    columns.setdefault(field, {})[name] = value
+                continue
+            columns[f"{PREDICTION_COLUMN} of {name}"] = answer["prediction"]
+            probs = answer.get("probabilities", {})
+            if probs.keys() <= self._table_labels.keys():
+                for label, probability in probs.items():
+                    columns[f"probability of {name}: {label}"] = probability
+            else:  # Each row has its own options.
+                columns[f"probability of {name}"] = probs
+        return columns
+
+    def _output_row(self, row: Row, answer: OutputRow) -> OutputRow:
+        """The row's cells, and then its answer."""
         cells = {"input": row} if isinstance(row, str) else dict(row)
         for column in answer:
             if column in cells:  # The input may be an earlier run's output.

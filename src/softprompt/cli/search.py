@@ -39,7 +39,6 @@ def add_arguments(command: ArgumentParser) -> None:
     add("--length", type=int, metavar="N", help="learned tokens (default: set by the method)")
     add("--tune", type=Path, metavar="FOLDER", help="tune the backbone instead, and save it here")
     add("--steps", type=int, metavar="N", help="for each candidate (default: 40)")
-    command.set_defaults(before_bos=False)
 
 
 def run(arguments: Namespace) -> None:
@@ -58,12 +57,14 @@ def _search(arguments: Namespace) -> None:
 
     from softprompt.recipes import save_backbone, search
 
+    model = open_model(arguments)
+    task = guess.adapt_template(arguments, task, model)
     learns_prompt = not arguments.tune and arguments.method != "none"
-    encoder = build_encoder(arguments) if learns_prompt else None
+    encoder = build_encoder(arguments, model) if learns_prompt else None
     optional = {option: getattr(arguments, option) for option in ("steps", "generator", "draws")}
     name = arguments.output.stem
     found = search(
-        open_model(arguments),
+        model,
         name,
         task,
         rows,

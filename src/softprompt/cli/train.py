@@ -1,29 +1,46 @@
 """`softprompt train`: learn a prompt from a data file."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from softprompt.cli import guess, options
-from softprompt.cli.common import build_encoder, open_backbone, open_model
+from softprompt.cli.common import (
+    build_encoder,
+    open_backbone,
+    open_model,
+    suggest_int8,
+    with_answering_options,
+)
 from softprompt.cli.console import report, say
+from softprompt.cli.new_labels import find_new_labels
 from softprompt.data.sources import read_labelled_rows
-from softprompt.errors import SoftpromptError
+from softprompt.errors import SoftpromptError, format_list
 from softprompt.files import hub
 from softprompt.files.prompt_file import PromptFile, check_prompt_output
-from softprompt.tasks import GenerationOptions, Task
+from softprompt.tasks import GenerationOptions
 from softprompt.tasks.answers import Text
 from softprompt.tasks.rows import Row
 
 if TYPE_CHECKING:
     from softprompt.model import PromptModel
 
-_METHOD_OPTIONS = ("method", "length", "before_bos")
+_METHOD_OPTIONS = ("method", "length", "before_bos", "read_once", "label_vectors")
+# With `--start`, `--labels` is allowed, and names the labels to add.
 _TASK_OPTIONS = (
-    *("template", "target", "labels", "classify", "generate", "choices", "scale", "instruction"),
+    *("template", "target", "instruction"),
+    *(option for option in options.KIND_OPTIONS if option != "labels"),
     *("chat", "system", "chat_option", "max_length", "shots", "nearest"),
 )
+
+
+class _Prepared(NamedTuple):
+    """A model that has the task, and the checked rows to train and validate it on."""
+
+    model: "PromptModel"
+    rows: list[Row]
+    validation: list[Row] | None
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -32,19 +49,43 @@ def add_arguments(command: ArgumentParser) -> None:
     add("--data", type=Path, required=True, metavar="FILE", help=options.DATA)
     options.add_prompt_output_option(command)
     options.add_validation_options(command, "held-out rows; they pick the best step")
+    add(
+        "--hold-out",
+        type=options.share,
+        metavar="SHARE",
+        help="validate on this share of --data; 0 for none (default: 0.2, unless rows are few)",
+    )
     options.add_data_options(command)
     options.add_template_option(command)
     options.add_task_options(command)
     options.add_demonstration_options(command)
-    add("--method", choices=options.METHODS, help="default: prefix")
+    add("--method", choices=options.METHODS, help="default: prefix, if the backbone can take one")
     add("--length", type=int, metavar="N", help="learned tokens (default: set by the method)")
-    add("--before-bos", action="store_true", help="put learned embeddings where PEFT has them")
-    add("--start", metavar="FILE", help="train this prompt further, with the task that it holds")
+    add(
+        "--before-bos",
+        action="store_true",
+        default=None,
+        help="put learned embeddings where PEFT has them",
+    )
+    add(
+        "--read-once",
+        action="store_true",
+        default=None,
+        help="let the prefix act only after the text, so that tasks and epochs share its reading",
+    )
+    add(
+        "--label-vectors",
+        action=BooleanOptionalAction,
+        help="learn a vector for each label, in place of its words (default: where it is needed)",
+    )
+    add("--start", metavar="FILE", help="train this prompt further, and add any new labels to it")
     add("--transfer", metavar="PATH", help="start from this prompt, or a folder's most similar")
     add("--steps", type=int, metavar="N", help="default: three epochs, from 100 to 1,000 steps")
     add("--batch-size", type=int, default=16, metavar="N", help="over all processes (default: 16)")
     add("--learning-rate", type=float, metavar="RATE", help="default: set by the method")
     add("--metric", metavar="NAME", help="picks the best step (default: accuracy; for text, loss)")
+    add("--balanced", action="store_true", help="train on rare labels as often as on common ones")
+    add("--bits", type=int, choices=[4, 8, 32], help="of each number in the file (default: 8)")
     add("--gradient-checkpointing", action="store_true", help="trade time for memory")
     add("--checkpoint-seconds", type=float, default=30, metavar="N", help="default: %(default)s")
     add("--log-with", metavar="TRACKER", help="such as tensorboard, which writes to ./runs")
@@ -52,23 +93,12 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     _check_options(arguments)
-    start = PromptFile.read(hub.locate(arguments.start)) if arguments.start else None
-    if start is not None:
-        task = start.task
-        rows = read_labelled_rows(options.data_file(arguments), task)
-    else:
-        rows, target = guess.read_examples(arguments, arguments.data, [arguments.template])
-        task = guess.infer_task(arguments, rows, target, arguments.template)
-    guess.check_rows(task, rows)
-    validation = guess.read_validation(arguments, task)
-
     name = arguments.output.stem
-    if start is not None:
-        model = open_backbone(start.backbone.name, start.path, arguments)
-        model.load_task(start, name)
-    else:
-        model = _model_with_new_task(arguments, name, task, rows)
+    prepare = _prepare_saved_task if arguments.start else _prepare_new_task
+    model, rows, validation = prepare(arguments, name)
     say(f"Method:   {model.encoder(name).method}, {model.encoder(name).length} tokens")
+    rows_to_train_on = arguments.steps * arguments.batch_size if arguments.steps else len(rows)
+    suggest_int8(model, arguments, rows_to_train_on)
 
     from softprompt.training import Trainer
 
@@ -84,13 +114,23 @@ def run(arguments: Namespace) -> None:
         gradient_checkpointing=arguments.gradient_checkpointing,
         checkpoint_seconds=arguments.checkpoint_seconds,
         log_with=arguments.log_with,
+        balanced=arguments.balanced,
+        bits=arguments.bits or Trainer.bits,
     )
-    history = trainer.fit(rows, validation)
+    history = trainer.fit(rows, validation or _share_to_hold_out(arguments))
+    if arguments.start and validation is None and name in history.best:
+        say("If the earlier run trained on some of the held-out rows, that score is too high.")
     result = {"task": name, "output": str(arguments.output), "steps": len(history.steps)}
     best = history.best.get(name)
     if best:
         result["best"] = {key: best[key] for key in best if key not in ("task", "seconds")}
     report(result)
+
+
+def _share_to_hold_out(arguments: Namespace) -> float | Literal["auto"] | None:
+    if arguments.hold_out is None:
+        return "auto"
+    return arguments.hold_out or None
 
 
 def _check_options(arguments: Namespace) -> None:
@@ -99,20 +139,49 @@ def _check_options(arguments: Namespace) -> None:
         raise SoftpromptError("Name the backbone to train for, with --model.")
     _refuse_together(arguments, "start", [*_TASK_OPTIONS, "transfer", *_METHOD_OPTIONS])
     _refuse_together(arguments, "transfer", _METHOD_OPTIONS)
+    _refuse_together(arguments, "hold_out", ["validation", "validation_split"])
+    if arguments.read_once and arguments.method not in (None, "prefix"):
+        raise SoftpromptError("--read-once goes with --method prefix.")
+    if arguments.before_bos and arguments.method in (None, "prefix"):
+        raise SoftpromptError("--before-bos goes with --method prompt or p-tuning.")
 
 
 def _refuse_together(arguments: Namespace, option: str, others: Sequence[str]) -> None:
-    given = [name.replace("_", "-") for name in others if getattr(arguments, name)]
+    given = options.given(arguments, others)
     if getattr(arguments, option) and given:
-        raise SoftpromptError(f"--{option} already settles --{given[0]}. Leave one of them out.")
+        raise SoftpromptError(f"--{option} already settles {given[0]}. Leave one of them out.")
 
 
-def _model_with_new_task(
-    arguments: Namespace, name: str, task: Task, rows: Sequence[Row]
-) -> "PromptModel":
+def _prepare_saved_task(arguments: Namespace, name: str) -> _Prepared:
+    """Load the prompt that `--start` names, with any labels that the data adds to it."""
+    [start] = with_answering_options([PromptFile.read(hub.locate(arguments.start))], arguments)
+    task = start.task
+    rows = read_labelled_rows(options.data_file(arguments), task)
+    new_labels = find_new_labels(arguments, task, rows)
+    if new_labels:
+        task = task.replace(labels={**task.verbalizer, **new_labels})
+        say(f"Labels:   {format_list(new_labels)} added to the {len(start.task.labels)} before")
+    guess.check_rows(task, rows)
+    validation = guess.read_validation(arguments, task)
+
+    model = open_backbone(start.backbone.name, start.path, arguments)
+    model.load_task(start, name)
+    if new_labels:
+        from softprompt.recipes import add_labels
+
+        add_labels(model, name, rows, labels=new_labels)
+    return _Prepared(model, rows, validation)
+
+
+def _prepare_new_task(arguments: Namespace, name: str) -> _Prepared:
+    """Work out the task from the data, and give it an untrained or a transferred prompt."""
+    rows, target = guess.read_examples(arguments, arguments.data, [arguments.template])
+    task = guess.infer_task(arguments, rows, target, arguments.template)
+    guess.check_rows(task, rows)
+    validation = guess.read_validation(arguments, task)
     task = guess.add_demonstrations(arguments, task, rows)
-    encoder = build_encoder(arguments)
     model = open_model(arguments)
+    task = guess.adapt_template(arguments, task, model)
     if arguments.transfer:
         from softprompt.recipes import most_similar, start_from
 
@@ -121,9 +190,11 @@ def _model_with_new_task(
             source, similarity = most_similar(model, task, rows, source)[0]
             say(f"Start:    {source}, the most similar (similarity {similarity:.2f})")
         encoder = start_from(model, source)
+    else:
+        encoder = build_encoder(arguments, model)
     model.add_task(name, task, encoder)
     _allow_long_answers(model, name, rows)
-    return model
+    return _Prepared(model, rows, validation)
 
 
 def _allow_long_answers(model: "PromptModel", name: str, rows: Sequence[Row]) -> None:

@@ -40,10 +40,11 @@ def run(arguments: Namespace) -> None:
     if arguments.data:
         rows, target = guess.read_examples(arguments, arguments.data, [arguments.template])
     task = guess.infer_task(arguments, rows, target, arguments.template)
-    map_rows(task.fields, rows, row_locations(rows))
+    map_rows(task.check_input, rows, row_locations(rows))
     task = guess.add_demonstrations(arguments, task, rows)
 
     model = open_model(arguments)
+    task = guess.adapt_template(arguments, task, model)
     if arguments.order:
         from softprompt.recipes import order_by_entropy
 
