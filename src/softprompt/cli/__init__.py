@@ -1,6 +1,5 @@
 """The command line. Each command's module is imported only when it runs."""
 
-import io
 import os
 import re
 import sys
@@ -20,8 +19,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A report quotes rows in any script.
-        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = build_parser(argv).parse_args(argv)
     try:
         with warnings.catch_warnings():

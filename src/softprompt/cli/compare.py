@@ -6,7 +6,7 @@ from pathlib import Path
 
 from softprompt.cli import guess, options
 from softprompt.cli.common import open_backbone
-from softprompt.cli.console import report, say
+from softprompt.cli.console import report, say, show
 from softprompt.errors import SoftpromptError
 from softprompt.files import charts, hub
 from softprompt.files.prompt_file import PromptFile
@@ -97,7 +97,7 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         report(scores)
     else:
-        print(comparison.table(scores))
+        show(comparison.table(scores))
     if arguments.plot:
         comparison.box_plot(scores, arguments.plot, metric)
         say(f"Drew {arguments.plot}.")

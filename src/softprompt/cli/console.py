@@ -17,6 +17,13 @@ def say(message: str) -> None:
         print(message, file=sys.stderr)
 
 
+def show(text: object) -> None:
+    """Print a result as text. What the console's encoding lacks, such as an emoji, is escaped."""
+    if is_main():
+        encoding = sys.stdout.encoding
+        print(str(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
 def report(values: object) -> None:
     """Print a result as one line of JSON."""
     if is_main():

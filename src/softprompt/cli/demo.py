@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from softprompt.cli import options
 from softprompt.cli.common import build_encoder, open_model
-from softprompt.cli.console import say
+from softprompt.cli.console import say, show
 from softprompt.data.sources import read_rows
 from softprompt.errors import SoftpromptError
 from softprompt.files.atomic import atomic_write
@@ -71,7 +71,7 @@ def run(arguments: Namespace) -> None:
         kilobytes = {name: path.stat().st_size / 1000 for name, path in paths.items()}
     after = _scores(model, test_rows)
 
-    print(f"The report on intents:\n\n{model.report(test_rows, 'intent')}\n")
+    show(f"The report on intents:\n\n{model.report(test_rows, 'intent')}\n")
     print(f"{'task':10}{'held out':10}{'before':>7}{'after':>7}{'prompt file':>13}")
     for name, metric in METRICS.items():
         print(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from softprompt.cli import options
 from softprompt.cli.common import decoding, open_prompts, suggest_int8, with_answering_options
-from softprompt.cli.console import is_main, report, say
+from softprompt.cli.console import is_main, report, say, show
 from softprompt.data.records import row_locations
 from softprompt.data.sources import read_labelled_rows
 from softprompt.errors import SoftpromptError
@@ -49,21 +49,21 @@ def run(arguments: Namespace) -> None:
     suggest_int8(model, arguments, len(rows))
     say(f"Evaluating {file.name} on {len(rows):,} rows.")
     if arguments.report or arguments.plot or arguments.wanted_accuracy is not None:
-        _show(model.report(rows, **decoding(arguments)), arguments)
+        _give_report(model.report(rows, **decoding(arguments)), arguments)
     else:
         report(model.evaluate(rows, **decoding(arguments)))
 
 
-def _show(result: "Report", arguments: Namespace) -> None:
+def _give_report(result: "Report", arguments: Namespace) -> None:
     values: dict[str, object] = dict(result.metrics)
     if arguments.report == "json":
         values = result.to_dict()
     if arguments.wanted_accuracy is not None:
         values["threshold"] = _find_threshold(result, arguments.wanted_accuracy)
-    if arguments.report != "text":
+    if arguments.report == "text":
+        show(result)
+    else:
         report(values)
-    elif is_main():
-        print(result)
     if arguments.plot and is_main():
         result.plot(arguments.plot)
         say(f"Drew {arguments.plot}.")

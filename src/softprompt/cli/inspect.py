@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from softprompt.cli import options
-from softprompt.cli.console import report, say
+from softprompt.cli.console import report, say, show
 from softprompt.errors import SoftpromptError
 from softprompt.files import hub, similarity
 from softprompt.files.card import Summary, describe, format_summary
@@ -46,7 +46,7 @@ def _show(summaries: list[Summary], files: list[PromptFile], arguments: Namespac
         for summary in summaries:
             report(summary)
     else:
-        print("\n\n".join(map(format_summary, summaries)))
+        show("\n\n".join(map(format_summary, summaries)))
 
 
 def _add_similarity(summaries: list[Summary], files: list[PromptFile], image: Path) -> None:
