@@ -7,6 +7,8 @@ from urllib.request import Request, urlopen
 import numpy as np
 import pytest
 import tiny
+import torch
+from plain import Plain
 from server import serving
 
 import softprompt as sp
@@ -38,6 +40,23 @@ def make_rows():
 
 
 ROWS = make_rows()
+
+
+@pytest.mark.parametrize("family", BACKBONES)
+def test_losses_in_a_mixed_batch_equal_the_plain_computation(family):
+    model = make_model(family)
+    model.add_task("mood", tiny.MOOD, sp.PrefixTuning(2))
+    names = []
+    for task, method in itertools.product([SPANS, QUESTION], METHODS):
+        names.append(f"{task.target} {method.__name__}")
+        model.add_task(names[-1], task.replace(max_length=32), method(3))
+    tiny.jiggle(model)
+    row = {**ROWS[0], "text": ROWS[0]["text"] + " and a film" * 12, "label": "up"}
+    losses = model(model.collate([row] * 7, [*names, "mood"])).losses
+    for name, loss in zip(names, losses, strict=False):
+        windows = model.collate([row], name).examples
+        assert len(windows) > 1
+        torch.testing.assert_close(loss, Plain(model, name).loss(windows), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +93,7 @@ def test_what_makes_no_sense_for_these_kinds_is_refused(task):
     model = tiny.model("bert")
     with pytest.raises(sp.SoftpromptError, match="has to be learned"):
         model.add_task("hard", task)
-    with pytest.raises(sp.SoftpromptError, match="Remove {mask}"):
+    with pytest.raises(sp.SoftpromptError, match=r"Remove \{mask\}"):
         model.add_task("t", task.replace(template="{text} {mask}"), sp.PrefixTuning(2))
     model.add_task("t", task, sp.PrefixTuning(2))
     for method in (model.generate, model.predict_proba):

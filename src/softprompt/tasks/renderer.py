@@ -154,14 +154,6 @@ class Renderer:
         tuples = [item if isinstance(item, tuple) else (item,) for item in encoded]
         return [tuple(chain.from_iterable(group)) for group in _split(tuples, counts)]
 
-    def encode_for_scoring(
-        self, rows: Sequence[Row], row_locations: Sequence[str], stats: TruncationStats
-    ) -> list[Sequence[Sequence[Example]]]:
-        """Each row's `CandidatesRow.readings`."""
-        numbers = range(self.task.draws or 1)
-        draws = list(self._fill(rows, row_locations, stats, numbers, training=False))
-        return [encoded.readings for encoded in self.encode_candidates(draws)]
-
     def encode_candidates(self, draws: Sequence[FilledRows]) -> list[CandidatesRow]:
         """The rows with every candidate, in each of their windows and draws of demonstrations."""
         scored = self.task.scored

@@ -100,7 +100,9 @@ class Spans(Extracted):
     def labelled_parts(self, answer: object) -> dict[Hashable, Label]:
         assert isinstance(answer, list)
         in_order = sorted(span_set(answer))
-        return {(start, end): self.scheme.labels.get(label, label) for start, end, label in in_order}
+        return {
+            (start, end): self.scheme.labels.get(label, label) for start, end, label in in_order
+        }
 
     def error(self, prediction: object, reference: object) -> float:
         return len(self.labelled_parts(prediction).items() ^ self.labelled_parts(reference).items())

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from softprompt import metrics
 from softprompt.errors import SoftpromptError, short_repr
+from softprompt.tasks.answers import squad_metrics
 from softprompt.tasks.answers.base import Answers
 from softprompt.tasks.example import Example, TokenIds
 from softprompt.tasks.rows import Row, as_text, find_column, get_cell
@@ -57,8 +58,11 @@ class Text(Answers):
         return [replace(example, answers=answers) for example, answers in pairs]
 
     def error(self, prediction: object, reference: object) -> float:
-        assert isinstance(reference, list)
-        return float(prediction not in reference)
+        assert isinstance(prediction, str) and isinstance(reference, list)
+        if prediction in reference:
+            return 0.0
+        # A text that differs only in case or punctuation is still wrong, if only just.
+        return max(1 - squad_metrics.f1([prediction], [reference]), 0.01)
 
     def to_evaluate_format(
         self, predictions: Sequence[object], references: Sequence[object]
