@@ -48,7 +48,27 @@ def base_model(model: PreTrainedModel) -> PreTrainedModel:
     """The model without its head. Llama 4 misnames it, so that `base_model` is the whole."""
     if model.base_model is model and model.get_output_embeddings() is not None:
         return getattr(model, "model", model)
+    if list(model.base_model._modules) == ["decoder"]:
+        return model.base_model.decoder  # TrOCR's wrapper around it has no input embeddings.
     return model.base_model
+
+
+def outer_biases(model: nn.Module, projection_name: str) -> list[tuple[str, str]]:
+    """The biases that modules around the output layer add to its logits, as BART and ESM do.
+
+    Returns:
+        For each, the name of its module and its own name there.
+    """
+    vocabulary_size = model.get_submodule(projection_name).out_features
+    path = projection_name.split(".")
+    found = []
+    for depth in range(len(path)):
+        module_name = ".".join(path[:depth])
+        module = model.get_submodule(module_name)
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and tensor.shape[-1:] == (vocabulary_size,):
+                found.append((module_name, name))
+    return found
 
 
 def per_layer_inputs(stack: nn.Module) -> Callable[[Tensor], Tensor] | None:
