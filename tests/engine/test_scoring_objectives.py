@@ -118,6 +118,14 @@ def test_every_objective_in_one_pass_has_its_plain_scores_loss_and_gradient(back
 
 
 @pytest.mark.parametrize("backbone", ["gpt2", "t5", "bert", "bare bert"])
+def test_the_padded_runner_gives_the_same_scores(backbone):
+    model = load(backbone)
+    rows = [row for task in make_tasks(model) for row in task if not row.prompt.prefixes]
+    padded = engine.PaddedRunner(model.backbone, model.kind, frozen=True)
+    close(engine.scores(padded, rows), engine.scores(model.runner, rows))
+
+
+@pytest.mark.parametrize("backbone", ["gpt2", "t5", "bert", "bare bert"])
 def test_a_row_alone_computes_the_tokens_that_were_counted(backbone, monkeypatch):
     model = load(backbone)
     sizes = record_pass_sizes(monkeypatch)
