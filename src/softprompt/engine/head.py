@@ -1,13 +1,14 @@
 """From last hidden states to logits, by a language model's head or an encoder's pooling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from softprompt.engine import quirks
 from softprompt.engine.cpu.linear import is_plain_linear
 from softprompt.engine.patching import clone, override
 from softprompt.engine.pooling import Pooling
@@ -96,7 +97,7 @@ class Head(BaseHead):
         self._model = clone(patched_model)
         for name, child in patched_model.named_children():
             if any(module in stacks for module in child.modules()):
-                self._model._modules[name] = _SkippedStack()
+                self._model._modules[name] = _SkippedStack(child)
         # T5Gemma's head looks for its cap on logits in the decoder's config.
         vars(self._model)["get_decoder"] = patched_model.get_decoder
         projection = patched_model.get_output_embeddings()
@@ -104,6 +105,7 @@ class Head(BaseHead):
             name for name, module in patched_model.named_modules() if module is projection
         )
         self.features = projection.in_features
+        self._outer_biases = quirks.outer_biases(self._model, self._projection_name)
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
         if tokens is None:
@@ -115,13 +117,12 @@ class Head(BaseHead):
         weight = projection.weight.detach()[tokens]  # [tokens, features]
         bias = None if projection.bias is None else projection.bias.detach()[tokens]
         model = self._with_projection(weight, bias)
-        # BART adds a bias of its own after the projection, which it keeps as a buffer.
-        model._buffers = {name: buffer[..., tokens] for name, buffer in model._buffers.items()}
+        self._replace_outer_biases(model, lambda outer_bias: outer_bias[..., tokens])
         return self._run(model, states)
 
     def against(self, states: Tensor, vectors: Tensor) -> Tensor:
         model = self._with_projection(vectors, None)
-        model._buffers = {name: buffer.new_zeros(()) for name, buffer in model._buffers.items()}
+        self._replace_outer_biases(model, lambda outer_bias: outer_bias.new_zeros(()))
         return self._run(model, states)
 
     def features_of(self, states: Tensor) -> Tensor:
@@ -149,6 +150,11 @@ class Head(BaseHead):
         model = clone(self._model)
         override(model.get_submodule(self._projection_name), project_in_fp32, weight, bias)
         return model
+
+    def _replace_outer_biases(self, model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+        for module_name, name in self._outer_biases:
+            module = model.get_submodule(module_name)
+            vars(module)[name] = change(getattr(module, name).detach())
 
     def _run(self, model: PreTrainedModel, states: Tensor) -> Tensor:
         self.require_true_gradient(states)
@@ -191,6 +197,12 @@ class _StackOutput:
 
 class _SkippedStack(nn.Module):
     """Takes the place of a stack of layers, and returns the states that it is handed."""
+
+    def __init__(self, stack: nn.Module) -> None:
+        super().__init__()
+        # Falcon-H1's head multiplies its logits by a number that it keeps in the stack.
+        numbers = {name: value for name, value in vars(stack).items() if isinstance(value, float)}
+        vars(self).update(numbers)
 
     def forward(
         self,
