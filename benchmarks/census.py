@@ -92,7 +92,7 @@ def examine(model_type):
     try:
         reference = Reference(model_type)
         for length in ROW_LENGTHS:
-            if not reference.log_probs(range(5, 5 + length)).isfinite().all():
+            if not reference.log_probs(range(5, 8 + length)).isfinite().all():
                 raise ValueError("its logits aren't finite")
         backbone = build_model(model_type)
     except Exception as error:

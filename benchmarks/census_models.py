@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers.models.auto import modeling_auto
 
-VOCABULARY_SIZE = 160
+VOCABULARY_SIZE = 400
 NUM_LAYERS = 4
 MAX_PARAMETERS = 20_000_000
 """A model that is still larger has a size that nothing here shrinks, and is never allocated."""
@@ -78,6 +78,7 @@ OVERRIDES = {
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {**ROPE, "mrope_section": [1, 1, 2]}}
     },
+    "cpmant": {"prompt_types": 3, "prompt_length": 4},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4},
@@ -113,6 +114,7 @@ OVERRIDES = {
         "adapter_out_dim": 32,
         "per_layer_config": {},
     },
+    "encoder-decoder": {"decoder": {"is_decoder": True, "add_cross_attention": True}},
     "esm": {"vocab_size": VOCABULARY_SIZE, "mask_token_id": 4},
     "esmc": {"num_key_value_heads": 4},
     "falcon_h1": {"mamba_d_ssm": 64},
@@ -214,7 +216,9 @@ def shrink(config):
         # Latent attention has keys for every head, and `head_dim` is only their rotated part.
         small["num_key_value_heads"] = SIZES["num_attention_heads"]
         small.pop("head_dim", None)
-    return small | OVERRIDES.get(config.model_type, {})
+    for name, value in OVERRIDES.get(config.model_type, {}).items():
+        small[name] = small.get(name, {}) | value if isinstance(value, dict) else value
+    return small
 
 
 def shorten(per_layer, size):

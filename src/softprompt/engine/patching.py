@@ -67,6 +67,20 @@ def override(module: nn.Module, forward: Callable[..., Any], *args: object) -> N
     module.__dict__[name] = partial(forward, module, *args)
 
 
+def override_once(module: nn.Module, forward: Callable[..., Any], *args: object) -> None:
+    """Like `override`, but only for the module's next call.
+
+    LED calls its embedding layer a second time, for the padding that it adds to a row.
+    """
+    previous = current_forward(module)
+
+    def restore_and_call(module: nn.Module, *inputs: object) -> object:
+        override(module, lambda _, *later_inputs: previous(*later_inputs))
+        return forward(module, *args, *inputs)
+
+    override(module, restore_and_call)
+
+
 def current_forward(module: nn.Module) -> Callable[..., Any]:
     """The function that `override` would replace."""
     return module.__dict__.get("_old_forward", module.forward)
