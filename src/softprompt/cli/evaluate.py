@@ -41,6 +41,11 @@ def run(arguments: Namespace) -> None:
     if arguments.plot:
         charts.check_path(arguments.plot)
     [file] = with_answering_options([PromptFile.read(hub.locate(arguments.prompt))], arguments)
+    if arguments.wanted_accuracy is not None and not file.task.scored:
+        raise SoftpromptError(
+            f"--wanted-accuracy finds a threshold on labels' probabilities, but {file.name!r} "
+            "gives none. Use --report to see its errors."
+        )
     rows = read_labelled_rows(options.data_file(arguments), file.task)
     if not rows:
         raise SoftpromptError(f"{arguments.data} has no rows.")

@@ -83,7 +83,7 @@ def add_arguments(command: ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="default: three epochs, from 100 to 1,000 steps")
     add("--batch-size", type=int, default=16, metavar="N", help="over all processes (default: 16)")
     add("--learning-rate", type=float, metavar="RATE", help="default: set by the method")
-    add("--metric", metavar="NAME", help="picks the best step (default: accuracy; for text, loss)")
+    add("--metric", metavar="NAME", help="picks the best step (default: the task's first, or loss)")
     add("--balanced", action="store_true", help="train on rare labels as often as on common ones")
     add("--bits", type=int, choices=[4, 8, 32], help="of each number in the file (default: 8)")
     add("--gradient-checkpointing", action="store_true", help="trade time for memory")
