@@ -114,3 +114,9 @@ def test_a_row_without_its_options_is_refused_with_no_model():
     task.check_input(task.sample_row())
     with pytest.raises(sp.SoftpromptError, match="expected the column 'options'"):
         task.check_input({"text": "a"})
+
+
+def test_only_the_references_column_is_read_as_a_list_that_was_saved_as_text():
+    answers = sp.Task("{text}").answers
+    assert answers.reference({"references": "['x y', 'z']"}) == ["x y", "z"]
+    assert answers.reference({"target": '["x y", "z"]'}) == ['["x y", "z"]']

@@ -8,8 +8,9 @@ from softprompt import metrics
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks.answers import squad_metrics
 from softprompt.tasks.answers.base import Answers
+from softprompt.tasks.cells import parse_nested
 from softprompt.tasks.example import Example, TokenIds
-from softprompt.tasks.rows import Row, as_text, find_column, get_cell
+from softprompt.tasks.rows import Row, as_text, find_column, get_cell, normalize_name
 from softprompt.tasks.truncation import FilledTemplate, TruncationStats
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ class Text(Answers):
         if not find_column(row, column) and find_column(row, "references"):
             column = "references"
         cell = get_cell(row, column)
+        if normalize_name(column) == "references":
+            # A table saves its lists as text. Any other column may hold JSON that is to be written.
+            parsed = parse_nested(cell)
+            cell = parsed if isinstance(parsed, list) else cell
         values = cell if isinstance(cell, list | tuple) else [cell]
         texts = [self._strip(as_text(value, column)) for value in values]
         if not any(texts):
