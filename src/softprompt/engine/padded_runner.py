@@ -17,6 +17,7 @@ from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.forest import Array
 from softprompt.engine.head import Head, SentenceHead
+from softprompt.engine.padded_head import FullVocabularyHead
 from softprompt.engine.padded_stack import Encoded, PaddedDecoder, PaddedEncoder
 from softprompt.engine.patching import with_attention
 from softprompt.engine.placement import place
@@ -59,6 +60,7 @@ class PaddedRunner(ModelRunner):
             kernels, on rows of like length. Otherwise the model runs as it is, in one call:
             gradients reach its weights, and dropout follows its own settings. Under
             `DistributedDataParallel`, call `scores` inside the wrapped module's `forward`.
+        head_class: What gives a language model's logits. The default lets its weights be trained.
 
     Attributes:
         pads: Whether rows of different lengths may share a call. The probe turns this off for a
@@ -66,7 +68,13 @@ class PaddedRunner(ModelRunner):
         batches: Whether rows may share a call at all. They can't where experts have a capacity.
     """
 
-    def __init__(self, model: PreTrainedModel, kind: Kind, frozen: bool = False) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        kind: Kind,
+        frozen: bool = False,
+        head_class: type[Head] = FullVocabularyHead,
+    ) -> None:
         super().__init__(model, kind)
         self.pads = True
         self.batches = True
@@ -80,14 +88,14 @@ class PaddedRunner(ModelRunner):
         self.encoder = None if kind == "decoder" else PaddedEncoder(stacks[0])
         self.decoder = PaddedDecoder(stacks[-1]) if kind.endswith("decoder") else None
 
-        self.input_size = stacks[0].config.get_text_config().hidden_size
+        self.input_size = getattr(stacks[0].config.get_text_config(), "hidden_size", self.width)
         if frozen:
             self._trace()
         if kind == "sentence-encoder":
             vocabulary_size = len(self.embedding.weight)
             self.head = SentenceHead(pooling_of(model), self.input_size, vocabulary_size)
         else:
-            self.head = (Head if frozen else _TrainableHead)(running_model, stacks)
+            self.head = head_class(running_model, stacks)
 
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
         if self._frozen:  # The user may also turn checkpointing on in transformers' way.
@@ -298,14 +306,6 @@ class _States:
         distinct, read_index = np.unique(table_index, return_inverse=True)
         table = torch.cat(self._parts) if len(self._parts) > 1 else self._parts[0]
         return table.index_select(0, to_device(distinct, table.device)), read_index
-
-
-class _TrainableHead(Head):
-    """`Head` computes chosen tokens' logits from detached rows of the output layer."""
-
-    def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
-        logits = super().__call__(states)
-        return logits if tokens is None else logits.index_select(1, tokens)
 
 
 def stack_prefixes(batch: Sequence[PaddedRow], site: str) -> Tensor | None:

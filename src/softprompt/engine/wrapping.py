@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from softprompt.engine.attention import UnsupportedModel
+from softprompt.engine.head import Head
 from softprompt.engine.packed_runner import (
     DecoderRunner,
     EncoderDecoderRunner,
@@ -16,6 +17,7 @@ from softprompt.engine.packed_runner import (
     PackedRunner,
     SentenceEncoderRunner,
 )
+from softprompt.engine.padded_head import WholeModelHead
 from softprompt.engine.padded_probe import probe_padded
 from softprompt.engine.padded_runner import PaddedRunner
 from softprompt.engine.pretrained import AutoClass, quiet_transformers
@@ -105,10 +107,18 @@ def _choose_runner(model: PreTrainedModel) -> ModelRunner:
         return _packed_runner(model, kind)
     except UnsupportedModel as reason:
         description = f"padded, since {reason}"
-    with failures_as_unsupported("in a padded batch"):
-        runner = PaddedRunner(model, kind, frozen=True)
-        probe_padded(runner)
+    try:
+        runner = _padded_runner(model, kind, Head)
+    except UnsupportedModel:
+        runner = _padded_runner(model, kind, WholeModelHead)
     runner.description = description
+    return runner
+
+
+def _padded_runner(model: PreTrainedModel, kind: Kind, head_class: type[Head]) -> PaddedRunner:
+    with failures_as_unsupported("in a padded batch"):
+        runner = PaddedRunner(model, kind, frozen=True, head_class=head_class)
+        probe_padded(runner)
     return runner
 
 
