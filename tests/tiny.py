@@ -154,6 +154,7 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key
 HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 DEBERTA = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}
 DEBERTA |= {"position_buckets": 8, "position_biased_input": False}
+MOBILE = {"embedding_size": 16, "intra_bottleneck_size": 16, "num_feedforward_networks": 1}
 LOCAL = {"attention_types": [[["local", "global"], 1]], "window_size": 24}
 PADDED_DECODERS = {
     "bloom": ("bloom", "gpt", SIZE),
@@ -168,6 +169,7 @@ PADDED_MASKED = {
     "mpnet": ("mpnet", "wordpiece", BERT),
     "deberta": ("deberta-v2", "wordpiece", {**BERT, **DEBERTA}),
     "longformer": ("longformer", "roberta", {**BERT, "attention_window": 8}),
+    "mobilebert": ("mobilebert", "wordpiece", {**BERT, **MOBILE}),
     "fnet": ("fnet", "wordpiece", BERT),
 }
 PADDED = PADDED_DECODERS | PADDED_ENCODER_DECODERS | PADDED_MASKED

@@ -9,15 +9,16 @@ import tiny
 import torch
 import torch.nn.functional as F
 from generating import generate
-from mixed import assert_same_gradients, close
+from mixed import assert_same_gradients, close, mean_loss
 from transformers import AttentionInterface, GenerationConfig
 
 import softprompt as sp
 from softprompt import engine
 from softprompt.encoders import Prompt
 from softprompt.engine import padded_cache, padded_runner
-from softprompt.engine.padded_decoding import CacheAbilities
-from softprompt.engine.padded_probe import cache_abilities
+from softprompt.engine.padded_cache import CacheAbilities
+from softprompt.engine.padded_head import WholeModelHead
+from softprompt.engine.padded_rows import PaddedRow
 from softprompt.tasks import Example, GenerationOptions
 
 WORDS = (21, 22, 23)
@@ -79,19 +80,28 @@ def test_each_row_has_its_plain_logits_and_gradient(family, monkeypatch):
     assert_same_gradients(logits.logsumexp(1).sum(), expected.logsumexp(1).sum(), [learned])
 
 
-@pytest.mark.parametrize("family", ["lfm2", "mvp"])
-def test_labels_of_several_tokens_have_their_plain_probabilities(family):
+@pytest.mark.parametrize("family", ["bloom", "qwen3_5", "rwkv", "mvp"])
+def test_labels_of_several_tokens_have_their_plain_probabilities(family, monkeypatch):
+    monkeypatch.setattr(padded_runner, "CPU_CALL_TOKENS", 40)  # So that a cache is worth using.
     runner = loaded(family).runner
-    answers = ((5,), (5, 6, 7), (5, 6), (8, 9))
-    examples = [example_for(runner, ids, answers=answers, labels=(0, 1, 2, 3)) for ids in INPUTS]
-    found = engine.scores(runner, [engine.ModelInput(Prompt(), example) for example in examples])
-    for example, scores in zip(examples, found, strict=True):
-        expected = torch.zeros(len(answers))
+    answers = ((5,), (5, 6, 7), (5, 6), (8, 9), (5, 9, 9, 6))
+    options = {"answers": answers, "labels": (0, 1, 2, 3, 4)}
+    examples = [example_for(runner, (-1, -2, -3, *ids), **options) for ids in INPUTS[:3]]
+    expected = torch.zeros(len(examples), len(answers))
+    for row, example in enumerate(examples):
         for label, answer in enumerate(answers):
             for count, token in enumerate(answer):
                 logits = plain_logits(runner.model, example, answer[:count])
-                expected[label] += logits.log_softmax(0)[token]
-        close(scores.log_softmax(0), expected.log_softmax(0))
+                expected[row, label] += logits.log_softmax(0)[token]
+
+    prompt = Prompt(runner.embed(WORDS).requires_grad_())
+    rows = [engine.ModelInput(prompt, example) for example in examples]
+    with torch.no_grad():
+        close(engine.scores(runner, rows).log_softmax(1), expected.log_softmax(1))
+    # With checkpointing, each answer has a row of its own and no cache is used.
+    losses = [mean_loss(runner, rows, checkpoint=checkpoint) for checkpoint in (False, True)]
+    close(losses[0], -expected.log_softmax(1)[:, 0].mean())
+    assert_same_gradients(*losses, [prompt.embeddings])
 
 
 @pytest.mark.parametrize("family", ["lfm2", "mvp", "deberta"])
@@ -103,6 +113,14 @@ def test_the_inputs_states_are_read_beside_answers(family):
     stack = runner.model.get_encoder() if family == "mvp" else runner.model.base_model
     expected = stack(torch.tensor([tagged.tokens]))[0][0, [1, 6]]
     close(hidden.input_states[hidden.input_index], expected)
+
+
+def test_a_head_that_cannot_be_cut_out_gives_logits_and_label_vectors():
+    runner = loaded("mobilebert").runner
+    assert isinstance(runner.head, WholeModelHead)
+    states = runner.forward([engine.ModelInput(Prompt(), example_for(runner, INPUTS[2]))]).states
+    vectors = torch.randn(3, runner.head.features)
+    close(runner.head.against(states, vectors), runner.head.features_of(states) @ vectors.T)
 
 
 def _attention_with_prefix(module, query, key, value, mask, scaling, prefix, **unused):
@@ -208,7 +226,7 @@ def test_generation_token_for_token(family):
     assert generate(model, requests) == expected
     assert generate(model, requests, steps_between_arrivals=1) == expected
     # RWKV keeps its state in a list of its own, and so reads each sequence again at every step.
-    assert cache_abilities(runner) == (None if family == "rwkv" else CacheAbilities())
+    assert runner.cache_abilities() == (None if family == "rwkv" else CacheAbilities())
 
 
 @pytest.mark.parametrize("family", ["bloom", "gpt_neo"])
@@ -225,7 +243,7 @@ def test_the_prefix_of_some_words_generates_as_those_words_do(family):
 
 def test_rows_that_join_late_share_one_call(monkeypatch):
     model = loaded("lfm2")
-    cache_abilities(model.runner)
+    model.runner.cache_abilities()
     decode = type(model.runner.decoder).decode
     sizes = []
 
@@ -242,14 +260,14 @@ def test_rows_that_join_late_share_one_call(monkeypatch):
 def test_what_a_cache_gets_wrong_is_not_used(monkeypatch):
     join = padded_cache.join
     monkeypatch.setattr(padded_cache, "join", lambda cache, _, width: join(cache, cache, width))
-    assert cache_abilities(tiny.model("bloom").runner) == CacheAbilities(joins=False)
+    assert tiny.model("bloom").runner.cache_abilities() == CacheAbilities(joins=False)
     # With biases, padding on the left reaches Mamba's state.
-    assert not cache_abilities(tiny.model("mamba", use_bias=True).runner).pads
+    assert not tiny.model("mamba", use_bias=True).runner.cache_abilities().pads
 
 
 def test_rows_are_split_by_length_to_waste_little():
     runner = loaded("bloom").runner
-    rows = [padded_runner.PaddedRow(None, (), (5,) * n, ()) for n in (10, 400, 12, 11, 390)]
+    rows = [PaddedRow(None, (), (5,) * n, ()) for n in (10, 400, 12, 11, 390)]
     assert list(runner.split(rows)) == [[1, 4], [2, 3, 0]]
 
 

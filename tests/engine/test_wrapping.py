@@ -73,7 +73,9 @@ def test_slightly_wrong_logits_rule_packing_out(dtype, monkeypatch):
     change_attention(monkeypatch, lambda output: output * 1.2)
     backbone, tokenizer = tiny.backbone("gpt2")
     description = sp.PromptModel(backbone.to(dtype), tokenizer).runner.description
-    assert re.match(r"padded, since its logits for a batch differ .* by 1?\d\.\d%", description)
+    assert re.match(
+        r"padded, since its logits for a batch with a prompt differ .* by 1?\d\.\d%", description
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -81,7 +83,7 @@ def test_right_logits_with_a_wrong_gradient_rule_packing_out(dtype, monkeypatch)
     change_attention(monkeypatch, lambda output: (output + output.detach()) / 2)
     backbone, tokenizer = tiny.backbone("llama")
     description = sp.PromptModel(backbone.to(dtype), tokenizer).runner.description
-    assert description.startswith("padded, since its gradients for a batch differ")
+    assert description.startswith("padded, since its gradients for a batch with a prompt differ")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

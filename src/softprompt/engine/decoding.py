@@ -10,7 +10,6 @@ from torch import Tensor
 from softprompt.engine.kv_cache import CacheLayout, KVCache
 from softprompt.engine.packed_runner import PackedRunner, Prefill
 from softprompt.engine.padded_decoding import PaddedDecodeBatch, UncachedDecodeBatch
-from softprompt.engine.padded_probe import cache_abilities
 from softprompt.engine.padded_runner import PaddedRunner
 from softprompt.engine.runner import ModelRunner
 from softprompt.engine.sequence import SequenceGroup
@@ -49,7 +48,7 @@ class _ProbedDecodeBatch:
 
     @cached_property
     def _batch(self) -> DecodeBatch:
-        abilities = cache_abilities(self._runner) if self._runner.decoder else None
+        abilities = self._runner.cache_abilities()
         if abilities is None:
             return UncachedDecodeBatch(self._runner)
         return PaddedDecodeBatch(self._runner, abilities)

@@ -1,6 +1,7 @@
 """What the padded runner does to transformers' own caches: fill, copy, trim and join them."""
 
 import copy
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,21 @@ _RECURRENT_STATES = ("conv_states", "recurrent_states")
 
 LayerShapes = dict[int, list[tuple[int, int]]]
 """By an attention layer's index in the cache, `(heads, size)` of its keys and of its values."""
+
+
+@dataclass(frozen=True)
+class CacheAbilities:
+    """What a model's cache gets exactly right, as `padded_probe.py` finds.
+
+    Attributes:
+        pads: Rows of different lengths may be read in one call, padded on the left.
+        pads_after_prefix: So may rows with a prefix, whose padding lies between it and them.
+        joins: Caches that were filled apart may become one.
+    """
+
+    pads: bool = True
+    pads_after_prefix: bool = True
+    joins: bool = True
 
 
 def empty_cache(config: PreTrainedConfig) -> DynamicCache:

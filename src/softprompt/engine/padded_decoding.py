@@ -11,7 +11,9 @@ from transformers import Cache
 from softprompt.engine import padded_cache
 from softprompt.engine.batching import batches
 from softprompt.engine.embedding import SoftTokens
-from softprompt.engine.padded_runner import PaddedRow, PaddedRunner, stack_prefixes
+from softprompt.engine.padded_cache import CacheAbilities
+from softprompt.engine.padded_rows import stack_prefixes
+from softprompt.engine.padded_runner import PaddedRunner
 from softprompt.engine.padded_stack import Encoded, Mask
 from softprompt.engine.runner import ModelInput
 from softprompt.engine.sequence import SequenceGroup
@@ -20,22 +22,6 @@ from softprompt.tasks import TokenIds
 
 FREE_PADDING = 4096
 """Batches are joined if no more than half of the result is padding, or no more than this."""
-_WINDOW_NAMES = ("sliding_window", "window_size", "attention_chunk_size")
-
-
-@dataclass(frozen=True)
-class CacheAbilities:
-    """What a model's cache gets exactly right, as `padded_probe.py` finds.
-
-    Attributes:
-        pads: Rows of different lengths may be read in one call, padded on the left.
-        pads_after_prefix: So may rows with a prefix, whose padding lies between it and them.
-        joins: Caches that were filled apart may become one.
-    """
-
-    pads: bool = True
-    pads_after_prefix: bool = True
-    joins: bool = True
 
 
 @dataclass
@@ -108,7 +94,8 @@ class PaddedDecodeBatch:
         joining = []
         order: list[int] = []
         states = []
-        for indices in self._split(groups, rows):
+        num_new_tokens = max(group.options.max_new_tokens for group in groups)
+        for indices in runner.split_to_prefill(rows, num_new_tokens, self._abilities):
             batch = [rows[index] for index in indices]
             encoded = runner.encode(batch, soft_tokens)
             token_ids = [row.decoder_ids for row in batch]
@@ -145,18 +132,6 @@ class PaddedDecodeBatch:
             beams = [[index] * group.num_beams for index, group in enumerate(rows.groups)]
             if self._keep(rows, beams):
                 self._add(rows)
-
-    def _split(self, groups: Sequence[SequenceGroup], rows: list[PaddedRow]) -> list[list[int]]:
-        """The indices of the rows that are read in each call."""
-        longest = max(self._runner.num_keys(group.request.row) for group in groups)
-        longest += max(group.options.max_new_tokens for group in groups)
-        # A window counts columns, so padding would push a prefix out of it early.
-        windows = [getattr(self._decoder.config, name, None) for name in _WINDOW_NAMES]
-        fits_window = all(longest <= size for size in windows if isinstance(size, int))
-        pads = self._abilities.pads
-        if any(row.prefixed for row in rows):
-            pads = pads and self._abilities.pads_after_prefix and fits_window
-        return list(self._runner.split(rows, pads))
 
     def _keep(self, rows: _CachedRows, beams_of_groups: Sequence[Sequence[int]]) -> bool:
         """Keep the given beams of the groups that haven't finished. Say whether there are any."""

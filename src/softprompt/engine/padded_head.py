@@ -28,13 +28,30 @@ class WholeModelHead(FullVocabularyHead):
         super().__init__(patched_model, stacks)
         self._model = clone(patched_model)
         self._stack_names = [name for name, m in patched_model.named_modules() if m in stacks]
+        ids = torch.zeros(1, 2, dtype=torch.long, device=patched_model.device)
+        self._calls_projection = bool(self._projection_inputs(lambda model: _logits(model, ids)))
+        if not self._calls_projection:  # MobileBERT only reads its weight.
+            self.features = patched_model.config.get_text_config().hidden_size
+
+    def embed(self, tokens: list[int]) -> Tensor:
+        if self._calls_projection:
+            return super().embed(tokens)
+        return torch.zeros(len(tokens), self.features)  # No word has a vector among the states.
 
     def against(self, states: Tensor, vectors: Tensor) -> Tensor:
         return linear_in_fp32(self.features_of(states), vectors, None)
 
     def features_of(self, states: Tensor) -> Tensor:
         """What the output layer is given or, if the model never calls it, the states."""
-        inputs = [states]
+        if not self._calls_projection:
+            self.require_true_gradient(states)
+            return states.float()
+        inputs = self._projection_inputs(lambda model: self._run(model, states))
+        return inputs[-1].reshape(len(states), -1).float()
+
+    def _projection_inputs(self, run: Callable[[PreTrainedModel], Tensor]) -> list[Tensor]:
+        """What the output layer is given while a copy of the model is run."""
+        inputs = []
 
         def record(projection: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
             inputs.append(x)
@@ -43,8 +60,8 @@ class WholeModelHead(FullVocabularyHead):
         model = clone(self._model)
         projection = model.get_submodule(self._projection_name)
         override(projection, record, current_forward(projection))
-        self._run(model, states)
-        return inputs[-1].reshape(len(states), -1).float()
+        run(model)
+        return inputs
 
     def _run(self, model: PreTrainedModel, states: Tensor) -> Tensor:
         self.require_true_gradient(states)
@@ -52,10 +69,14 @@ class WholeModelHead(FullVocabularyHead):
         for name in self._stack_names:
             override(model.get_submodule(name), _return_states, states[None])
         dummy_ids = torch.zeros(1, len(states), dtype=torch.long, device=states.device)
-        inputs = {"input_ids": dummy_ids}
-        if model.config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = dummy_ids
-        return model(**inputs).logits.squeeze(0).float().to(states.device)
+        return _logits(model, dummy_ids).squeeze(0).float().to(states.device)
+
+
+def _logits(model: PreTrainedModel, token_ids: Tensor) -> Tensor:
+    inputs = {"input_ids": token_ids}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = token_ids
+    return model(**inputs).logits
 
 
 def _return_states(stack: nn.Module, states: Tensor, *args: object, **kwargs: object) -> object:

@@ -7,9 +7,8 @@ is done a slower way that is right, or is not offered.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,7 +16,8 @@ from torch import Tensor
 from softprompt.encoders import Prompt
 from softprompt.engine.attention import UnsupportedModel
 from softprompt.engine.embedding import SoftTokens
-from softprompt.engine.padded_decoding import CacheAbilities, PaddedDecodeBatch, UncachedDecodeBatch
+from softprompt.engine.padded_cache import CacheAbilities
+from softprompt.engine.padded_decoding import PaddedDecodeBatch, UncachedDecodeBatch
 from softprompt.engine.padded_runner import PaddedRunner
 from softprompt.engine.pretrained import quiet_transformers
 from softprompt.engine.probe import (
@@ -32,11 +32,10 @@ from softprompt.engine.sequence import GenerationRequest, SequenceGroup
 from softprompt.tasks import Example, GenerationOptions
 
 _Computation = Callable[[Sequence[ModelInput]], Tensor]
-_abilities: WeakKeyDictionary[PaddedRunner, CacheAbilities | None] = WeakKeyDictionary()
 
 
 def probe_padded(runner: PaddedRunner) -> None:
-    """Set a runner's `pads`, `batches` and `sites`, or raise `UnsupportedModel`."""
+    """Set `pads`, `batches`, `sites` and `cache_abilities`, or raise `UnsupportedModel`."""
     alone = partial(_states_alone, runner)
     together = partial(_states_together, runner)
     runner.pads = _agree(runner, together, alone, lengths=(4, 19, 9))
@@ -46,22 +45,24 @@ def probe_padded(runner: PaddedRunner) -> None:
         if not _agree(runner, partial(_states_before_more, runner), alone, lengths=(5,)):
             raise UnsupportedModel("it isn't causal: its tokens see the ones after them")
         _succeeds(partial(_inspect_cache, runner))
+        runner.cache_abilities = cache(partial(_probe_cache, runner))
     if not (_succeeds(runner.find_sites) and _takes_prefix(runner)):
         runner.sites = {}
 
 
-def cache_abilities(runner: PaddedRunner) -> CacheAbilities | None:
+def _probe_cache(runner: PaddedRunner) -> CacheAbilities | None:
     """The most that the model's cache gets right, or None if it can't be used at all.
 
-    This takes some twenty short passes, so it is only done once something is to be generated.
+    This takes some twenty short passes, so it is only done once the cache is needed.
     """
-    if runner not in _abilities:
-        # Each tuple is `pads`, `pads_after_prefix` and `joins`, from the fastest to the slowest.
-        choices = product([(True, True), (True, False), (False, False)], [True, False])
-        candidates = (CacheAbilities(*padding, joins) for padding, joins in choices)
-        with quiet_transformers():
-            _abilities[runner] = next(filter(partial(_decodes_exactly, runner), candidates), None)
-    return _abilities[runner]
+    # Each pair is `pads` and `pads_after_prefix`. The fastest come first.
+    choices = product([(True, True), (True, False), (False, False)], [True, False])
+    with quiet_transformers():
+        for padding, joins in choices:
+            abilities = CacheAbilities(*padding, joins)
+            if _decodes_exactly(runner, abilities):
+                return abilities
+    return None
 
 
 @torch.no_grad()

@@ -1,13 +1,11 @@
 """Run a batch through transformers' own padded forward pass."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from softprompt.encoders import Prompt
 from softprompt.engine import quirks
@@ -15,9 +13,19 @@ from softprompt.engine.attention import stack_layers
 from softprompt.engine.cpu import kernels
 from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.embedding import SoftTokens
-from softprompt.engine.forest import Array
 from softprompt.engine.head import Head, SentenceHead
-from softprompt.engine.padded_head import FullVocabularyHead
+from softprompt.engine.padded_cache import CacheAbilities
+from softprompt.engine.padded_head import FullVocabularyHead, WholeModelHead
+from softprompt.engine.padded_rows import (
+    Branch,
+    PaddedRow,
+    Read,
+    StateTable,
+    as_branches,
+    continue_with_answers,
+    split_by_length,
+    stack_prefixes,
+)
 from softprompt.engine.padded_stack import Encoded, PaddedDecoder, PaddedEncoder
 from softprompt.engine.patching import with_attention
 from softprompt.engine.placement import place
@@ -31,23 +39,6 @@ from softprompt.tasks.example import Kind
 CPU_CALL_TOKENS = 128
 GPU_CALL_TOKENS = 2048
 """What one more call of the model costs, in tokens. Rows are split to save more than this."""
-
-
-class PaddedRow(NamedTuple):
-    """One row of a padded batch. `prefixed` is its prompt, if that has prefixes."""
-
-    prefixed: Prompt | None
-    encoder_ids: TokenIds
-    decoder_ids: TokenIds
-    token_type_ids: TokenIds
-
-    @property
-    def length(self) -> int:
-        return len(self.encoder_ids) + len(self.decoder_ids)
-
-
-_Read = tuple[PaddedRow, int]
-"""A state that is needed: its row, and its token's index."""
 
 
 class PaddedRunner(ModelRunner):
@@ -66,6 +57,7 @@ class PaddedRunner(ModelRunner):
         pads: Whether rows of different lengths may share a call. The probe turns this off for a
             model whose tokens see the padding.
         batches: Whether rows may share a call at all. They can't where experts have a capacity.
+        cache_abilities: Gives what the model's cache gets right, or None if it can't be used.
     """
 
     def __init__(
@@ -78,13 +70,16 @@ class PaddedRunner(ModelRunner):
         super().__init__(model, kind)
         self.pads = True
         self.batches = True
+        self.cache_abilities: Callable[[], CacheAbilities | None] = _no_cache
         self.sites = {}
         self._frozen = frozen
         self._checkpointable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
         running_model = _patch(model, frozen)
         stacks = [input_stack(running_model, kind)]
         if kind == "encoder-decoder":
-            stacks.append(running_model.get_decoder())
+            # `EncoderDecoderModel`'s decoder is a whole language model, with its head.
+            decoder = running_model.get_decoder()
+            stacks.append(decoder.base_model if isinstance(decoder, GenerationMixin) else decoder)
         self.encoder = None if kind == "decoder" else PaddedEncoder(stacks[0])
         self.decoder = PaddedDecoder(stacks[-1]) if kind.endswith("decoder") else None
 
@@ -97,20 +92,34 @@ class PaddedRunner(ModelRunner):
         else:
             self.head = head_class(running_model, stacks)
 
+    @classmethod
+    def for_full_tuning(cls, runner: ModelRunner) -> "PaddedRunner":
+        """A runner through which gradients reach the weights of another runner's model."""
+        is_whole = isinstance(runner.head, WholeModelHead)
+        head_class = WholeModelHead if is_whole else FullVocabularyHead
+        return cls(runner.model, runner.kind, head_class=head_class)
+
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
         if self._frozen:  # The user may also turn checkpointing on in transformers' way.
             checkpoint |= any(module.gradient_checkpointing for module in self._checkpointable)
         soft_tokens = SoftTokens()
-        answer_reads: list[_Read] = []
-        input_reads: list[_Read] = []
-        for row in rows:
-            of_answers, of_input = self.reads(row, soft_tokens)
-            answer_reads += of_answers
-            input_reads += of_input
+        reads = [self.reads(row, soft_tokens) for row in rows]
+        input_reads = [read for _, of_input in reads for read in of_input]
+        answer_reads: list[tuple[PaddedRow | Branch, int]] = []
+        uses_cache = not checkpoint and self._cache_pays([of_answers for of_answers, _ in reads])
+        for of_answers, _ in reads:
+            if uses_cache and _num_rows(of_answers) > 1:
+                answer_reads += [(branch, 0) for branch in as_branches(of_answers)]
+            else:
+                answer_reads += of_answers
 
-        answer_states = _States()
-        input_states = _States()
-        padded_rows = list(dict.fromkeys(row for row, _ in answer_reads + input_reads))
+        answer_states = StateTable()
+        input_states = StateTable()
+        needed = dict.fromkeys(row for row, _ in [*answer_reads, *input_reads])
+        branches = [branch for branch in needed if isinstance(branch, Branch)]
+        if branches:
+            self._run_branches(branches, soft_tokens, answer_states)
+        padded_rows = [row for row in needed if isinstance(row, PaddedRow)]
         for indices in self.split(padded_rows):
             batch = [padded_rows[index] for index in indices]
             encoded = self.encode(batch, soft_tokens, checkpoint)
@@ -124,15 +133,15 @@ class PaddedRunner(ModelRunner):
             input_states.add(batch, states if encoded is None else encoded.states)
         return HiddenStates(*answer_states.read(answer_reads), *input_states.read(input_reads))
 
-    def reads(self, row: ModelInput, soft_tokens: SoftTokens) -> tuple[list[_Read], list[_Read]]:
+    def reads(self, row: ModelInput, soft_tokens: SoftTokens) -> tuple[list[Read], list[Read]]:
         """The states that predict a row's answer tokens, and those of its input that it needs."""
         prompt, example = row
         if prompt.prefixes:
             self._require_sites(prompt)
         prefixed = prompt if prompt.prefixes else None
         example = replace(example, tokens=soft_tokens.renumber(prompt, example.tokens))
-        by_answer: dict[int, list[_Read]] = {}
-        input_reads: list[_Read] = []
+        by_answer: dict[int, list[Read]] = {}
+        input_reads: list[Read] = []
         for placement in place(self.kind, example):
             padded_row = PaddedRow(
                 prefixed, placement.encoder_ids, placement.decoder_ids, placement.token_type_ids
@@ -140,7 +149,7 @@ class PaddedRunner(ModelRunner):
             input_reads += [(padded_row, index) for index in placement.input_indices]
             answers = {index: example.answers[index] for index in placement.answers}
             if placement.decoder_ids:
-                by_answer |= _continue_with_answers(padded_row, answers)
+                by_answer |= continue_with_answers(padded_row, answers)
                 continue
             for index, answer in answers.items():
                 masks = range(placement.mask_index, placement.mask_index + len(answer))
@@ -162,12 +171,24 @@ class PaddedRunner(ModelRunner):
             if not (self.pads and pads):
                 key.append(len(row.decoder_ids))
             alike.setdefault(tuple(key), []).append(index)
-        call_tokens = CPU_CALL_TOKENS if self.device.type == "cpu" else GPU_CALL_TOKENS
         for indices in alike.values():
             if self._frozen:
-                yield from _split_by_length(rows, indices, call_tokens)
+                yield from split_by_length(rows, indices, self._call_tokens)
             else:
                 yield indices  # Under FSDP, every process must call the model equally often.
+
+    def split_to_prefill(
+        self, rows: Sequence[PaddedRow], num_new_tokens: int, abilities: CacheAbilities
+    ) -> Iterator[list[int]]:
+        """The same for rows that are read into a cache, and then go on for some tokens."""
+        assert self.decoder is not None
+        pads = abilities.pads
+        prefix_length = max(self.offset(row.prefixed) if row.prefixed else 0 for row in rows)
+        if prefix_length:
+            # A window counts columns, so padding would push a prefix out of it early.
+            width = prefix_length + max(len(row.decoder_ids) for row in rows) + num_new_tokens
+            pads = pads and abilities.pads_after_prefix and self.decoder.sees_all_of(width)
+        return self.split(rows, pads)
 
     def encode(
         self, batch: Sequence[PaddedRow], soft_tokens: SoftTokens, checkpoint: bool = False
@@ -229,6 +250,48 @@ class PaddedRunner(ModelRunner):
             prefixes["decoder"] = prefixes["decoder"].lerp(prefixes["decoder"][:, :, :1], 0.9)
         return prefixes
 
+    @property
+    def _call_tokens(self) -> int:
+        return CPU_CALL_TOKENS if self.device.type == "cpu" else GPU_CALL_TOKENS
+
+    def _cache_pays(self, reads_of_rows: Sequence[Sequence[Read]]) -> bool:
+        """Whether to read each input once into the cache, and not again for each of its answers."""
+        if self.kind != "decoder" or self.decoder is None:
+            return False
+        if torch.is_grad_enabled() and self.decoder.state_bytes:
+            return False  # Recurrent states are updated in place, which a gradient can't follow.
+        branching = [reads for reads in reads_of_rows if _num_rows(reads) > 1]
+        saved_tokens = sum((_num_rows(reads) - 1) * reads[0][1] for reads in branching)
+        # The choice changes the rounding, so for a row that runs alone it can't follow the batch.
+        min_tokens = 0 if self.runs_rows_alone else self._call_tokens
+        return saved_tokens > min_tokens and self.cache_abilities() is not None
+
+    def _run_branches(
+        self, branches: Sequence[Branch], soft_tokens: SoftTokens, table: StateTable
+    ) -> None:
+        """Fill the cache with the rows, and then read all of their answers a token at a time."""
+        abilities = self.cache_abilities()
+        assert self.decoder is not None and abilities is not None
+        rows = [branch.row for branch in branches if not branch.token_ids]
+        depth = max(len(branch.token_ids) for branch in branches)
+        for indices in self.split_to_prefill(rows, depth, abilities):
+            batch = [rows[index] for index in indices]
+            token_ids = [row.decoder_ids for row in batch]
+            prefixes = stack_prefixes(batch, "decoder")
+            states, cache, mask = self.decoder.prefill(token_ids, soft_tokens, None, prefixes)
+            level = [Branch(row, ()) for row in batch]
+            while True:
+                table.add(level, states[:, -1:])
+                cache_row = {branch: index for index, branch in enumerate(level)}
+                level = [b for b in branches if b.token_ids and b.parent in cache_row]
+                if not level:
+                    break
+                parents = [cache_row[branch.parent] for branch in level]
+                assert cache is not None
+                cache.reorder_cache(to_device(parents, self.device))
+                newest_ids = [branch.token_ids[-1] for branch in level]
+                states, cache, mask = self.decoder.decode(newest_ids, cache, mask[parents], None)
+
     def _keys_and_values(
         self, embeddings: Tensor, before: TokenIds, after: TokenIds
     ) -> dict[str, list[tuple[Tensor, Tensor]]]:
@@ -285,37 +348,12 @@ class PaddedRunner(ModelRunner):
         )
 
 
-class _States:
-    """The states of a pass's calls, as one table."""
-
-    def __init__(self) -> None:
-        self._parts: list[Tensor] = []  # Each [rows x tokens, hidden].
-        self._row_start: dict[PaddedRow, int] = {}
-
-    def add(self, batch: Sequence[PaddedRow], states: Tensor) -> None:
-        start = sum(map(len, self._parts))
-        for index, row in enumerate(batch):
-            self._row_start[row] = start + index * states.shape[1]
-        self._parts.append(states.flatten(0, 1))
-
-    def read(self, reads: Sequence[_Read]) -> tuple[Tensor, Array]:
-        """The distinct `[outputs, hidden]` states, and which of them each read is."""
-        if not reads:
-            return self._parts[0][:0], np.empty(0, np.int64)
-        table_index = [self._row_start[row] + index for row, index in reads]
-        distinct, read_index = np.unique(table_index, return_inverse=True)
-        table = torch.cat(self._parts) if len(self._parts) > 1 else self._parts[0]
-        return table.index_select(0, to_device(distinct, table.device)), read_index
+def _no_cache() -> None:
+    """A cache is not used until it has been probed."""
 
 
-def stack_prefixes(batch: Sequence[PaddedRow], site: str) -> Tensor | None:
-    """`[rows, layers, 2, length, heads, size]`, or None if the rows have no prefix at this site."""
-    prompts = [row.prefixed for row in batch if row.prefixed and site in row.prefixed.prefixes]
-    if not prompts:
-        return None
-    if len(set(prompts)) == 1:
-        return prompts[0].prefixes[site].expand(len(batch), *prompts[0].prefixes[site].shape)
-    return torch.stack([prompt.prefixes[site] for prompt in prompts])
+def _num_rows(reads: Sequence[Read]) -> int:
+    return len({row for row, _ in reads})
 
 
 def _as_prefix(layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -335,31 +373,3 @@ def _patch(model: PreTrainedModel, frozen: bool) -> PreTrainedModel:
         quirks.keep_gradients_true(model)
         kernels.speed_up(model)
     return model
-
-
-def _continue_with_answers(row: PaddedRow, answers: dict[int, TokenIds]) -> dict[int, list[_Read]]:
-    """Where each answer's tokens are predicted. Answers that begin alike share those states."""
-    last_index = len(row.decoder_ids) - 1
-    after: dict[TokenIds, _Read] = {}  # By the answer's tokens that have been read.
-    reads = {}
-    for index, answer in sorted(answers.items(), key=lambda item: -len(item[1])):
-        continued = row._replace(decoder_ids=row.decoder_ids + answer[:-1])
-        reads[index] = [
-            after.setdefault(answer[:count], (continued, last_index + count))
-            for count in range(len(answer))
-        ]
-    return reads
-
-
-def _split_by_length(
-    rows: Sequence[PaddedRow], indices: list[int], call_tokens: int
-) -> Iterator[list[int]]:
-    """Take rows longest first, and start a new call wherever that saves enough padding."""
-    indices = sorted(indices, key=lambda index: -rows[index].length)
-    start = 0
-    for stop, index in enumerate(indices):
-        padding_per_row = rows[indices[start]].length - rows[index].length
-        if padding_per_row * (len(indices) - stop) > call_tokens:
-            yield indices[start:stop]
-            start = stop
-    yield indices[start:]

@@ -18,6 +18,8 @@ from softprompt.engine.patching import clone, current_forward, override
 from softprompt.engine.transfer import to_device
 from softprompt.tasks import TokenIds
 
+_WINDOW_NAMES = ("sliding_window", "window_size", "attention_chunk_size")
+
 Mask = np.ndarray
 """`[rows, columns]` booleans on the host: whether each column is a token, and not padding."""
 
@@ -194,6 +196,11 @@ class PaddedDecoder(PaddedStack):
         input_ids = to_device(token_ids, self.device)[:, None]
         mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=True)
         return self._run(self.model, input_ids, mask, encoded, cache, use_cache=True)
+
+    def sees_all_of(self, num_columns: int) -> bool:
+        """Whether a row of this width fits in every window of local attention."""
+        windows = [getattr(self.config, name, None) for name in _WINDOW_NAMES]
+        return all(num_columns <= window for window in windows if isinstance(window, int))
 
     def inspect_cache(self, encoded: Encoded | None) -> None:
         """Learn what the model's cache holds, from the one that it makes for a short row."""

@@ -168,8 +168,8 @@ def _compare(runner: ModelRunner, example: Example, reference: _Reference) -> st
         rounding = expected.distance(expected.rounded)
         if not error <= max(tolerance, ROUNDING_MARGIN * rounding):
             return (
-                f"its {name} for a batch differ from those for one row by {error:.1%}, "
-                f"where rounding explains {rounding:.1%}"
+                f"its {name} for a batch with a prompt differ from those for one plain row by "
+                f"{error:.1%}, where rounding explains {rounding:.1%}"
             )
     return None
 
