@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 
 from softprompt.encoders import Prompt
 from softprompt.engine import quirks
@@ -76,10 +76,12 @@ class PaddedRunner(ModelRunner):
         self._checkpointable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
         running_model = _patch(model, frozen)
         stacks = [input_stack(running_model, kind)]
+        head_owner = running_model
         if kind == "encoder-decoder":
-            # `EncoderDecoderModel`'s decoder is a whole language model, with its head.
             decoder = running_model.get_decoder()
-            stacks.append(decoder.base_model if isinstance(decoder, GenerationMixin) else decoder)
+            if decoder.get_output_embeddings() is not None:  # In BERT2BERT it is a whole LM.
+                head_owner, decoder = decoder, decoder.base_model
+            stacks.append(decoder)
         self.encoder = None if kind == "decoder" else PaddedEncoder(stacks[0])
         self.decoder = PaddedDecoder(stacks[-1]) if kind.endswith("decoder") else None
 
@@ -90,7 +92,7 @@ class PaddedRunner(ModelRunner):
             vocabulary_size = len(self.embedding.weight)
             self.head = SentenceHead(pooling_of(model), self.input_size, vocabulary_size)
         else:
-            self.head = head_class(running_model, stacks)
+            self.head = head_class(head_owner, stacks)
 
     @classmethod
     def for_full_tuning(cls, runner: ModelRunner) -> "PaddedRunner":

@@ -14,7 +14,7 @@ from softprompt.engine import padded_cache, quirks
 from softprompt.engine.embedding import SoftTokens, device_of
 from softprompt.engine.forest import Array
 from softprompt.engine.padded_prefix import Projections, record_linears
-from softprompt.engine.patching import clone, current_forward, override
+from softprompt.engine.patching import clone, current_forward, override, override_once
 from softprompt.engine.transfer import to_device
 from softprompt.tasks import TokenIds
 
@@ -81,7 +81,7 @@ class PaddedStack:
         if is_learned.any():
             model = clone(model)
             embedding = model.get_input_embeddings()
-            override(embedding, _given_embeddings, current_forward(embedding), embeddings)
+            override_once(embedding, _given_embeddings, current_forward(embedding), embeddings)
         if checkpoint and torch.is_grad_enabled():
             model = clone(model)
             for block in _blocks(model):

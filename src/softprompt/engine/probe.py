@@ -17,7 +17,7 @@ from softprompt.encoders import Prompt
 from softprompt.engine import quirks
 from softprompt.engine.attention import UnsupportedModel
 from softprompt.engine.head import has_readable_rows, project_in_fp32
-from softprompt.engine.patching import current_forward, override, with_attention
+from softprompt.engine.patching import current_forward, override, override_once, with_attention
 from softprompt.engine.runner import ModelInput, ModelRunner, input_stack
 from softprompt.errors import SoftpromptError, first_line
 from softprompt.tasks import Example, TokenIds
@@ -252,7 +252,7 @@ def _reference_model(runner: ModelRunner, offsets: Tensor, label_ids: Tensor) ->
     quirks.treat_as_learned(model, _LEARNED)
     first_stack = input_stack(model, runner.kind)
     embedding = first_stack.get_input_embeddings()
-    override(embedding, _add_offsets, current_forward(embedding), offsets)
+    override_once(embedding, _add_offsets, current_forward(embedding), offsets)
     projection = model.get_output_embeddings()
     if projection is not None and has_readable_rows(projection):
         override(projection, _project_labels_in_fp32, current_forward(projection), label_ids)
