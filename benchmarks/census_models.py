@@ -138,6 +138,7 @@ OVERRIDES = {
     "longcat_flash": {"head_dim": 4, "num_layers": 2},
     "mamba2": {"head_dim": 16},
     "ministral": {"head_dim": 8},
+    "mobilebert": {"embedding_size": 16},
     "nemotron": {"num_key_value_heads": 2},
     "nemotron3_diarization": {"head_config": {"hidden_size": 32, "audio_hidden_size": 32}},
     "neomme": {"head_dim": 16},

@@ -16,7 +16,13 @@ def census(monkeypatch):
 
 @pytest.mark.parametrize(
     ("model_type", "outcome", "takes_prefix"),
-    [("gemma4_unified", "packed", True), ("fnet", "padded", False)],
+    [
+        ("gemma4_unified", "packed", True),  # Its mask looks for images.
+        ("fnet", "padded", False),
+        ("esm", "padded", True),  # It adds a bias after its output layer.
+        ("falcon_h1", "padded", True),  # Its head reads a number from its stack.
+        ("trocr", "padded", True),  # Its decoder is in a wrapper.
+    ],
 )
 def test_a_type_is_sorted(census, model_type, outcome, takes_prefix):
     entry = census.examine(model_type)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,9 @@ from softprompt.engine.patching import clone, current_forward, override
 
 if TYPE_CHECKING:
     from transformers.models.albert.modeling_albert import AlbertTransformer
+    from transformers.models.gemma3n.modeling_gemma3n import Gemma3nTextModel
     from transformers.models.llama4.modeling_llama4 import Llama4TextAttention
-    from transformers.models.m2m_100.modeling_m2m_100 import M2M100SinusoidalPositionalEmbedding
+    from transformers.models.mobilebert.modeling_mobilebert import MobileBertLMPredictionHead
     from transformers.models.t5.modeling_t5 import T5Attention
 
 
@@ -37,9 +38,9 @@ def adapt(patched_model: nn.Module) -> None:
         if hasattr(module, "_maybe_slice_kv_shared_inputs"):
             vars(module)["_maybe_slice_kv_shared_inputs"] = _keep_every_token
         config = vars(module).get("config")
-        if getattr(config, "use_bidirectional_attention", None) == "vision":
+        if config is not None and getattr(config, "use_bidirectional_attention", None) == "vision":
             # Gemma 4's mask would look tokens up by index, to find the images that we never have.
-            module.config.use_bidirectional_attention = None
+            config.use_bidirectional_attention = None
         if hasattr(module, "albert_layer_groups"):
             _unshare_layers(module)
 
@@ -51,6 +52,14 @@ def base_model(model: PreTrainedModel) -> PreTrainedModel:
     if list(model.base_model._modules) == ["decoder"]:
         return model.base_model.decoder  # TrOCR's wrapper around it has no input embeddings.
     return model.base_model
+
+
+def call_output_layer(model: nn.Module) -> None:
+    """MobileBERT multiplies by two layers' weights itself. Make a clone call them as one layer."""
+    for head in list(model.modules()):
+        if head._modules.keys() == {"transform", "dense", "decoder"}:
+            head.decoder = _TwoPartOutputLayer(cast("MobileBertLMPredictionHead", head))
+            override(head, lambda module, states: module.decoder(module.transform(states)))
 
 
 def outer_biases(model: nn.Module, projection_name: str) -> list[tuple[str, str]]:
@@ -81,7 +90,7 @@ def per_layer_inputs(stack: nn.Module) -> Callable[[Tensor], Tensor] | None:
     """
     for module in stack.modules():
         if "embed_tokens_per_layer" in module._modules:
-            return partial(_look_up_per_layer, module)
+            return partial(_look_up_per_layer, cast("Gemma3nTextModel", module))
     return None
 
 
@@ -135,6 +144,21 @@ def position_limit(config: PreTrainedConfig) -> int | None:
         if limit is not None:
             return limit if limit > 0 else None  # XLNet's is -1.
     return None
+
+
+class _TwoPartOutputLayer(nn.Module):
+    """Logits from a state's first features by `decoder`, and from the rest by `dense`'s weight."""
+
+    def __init__(self, head: "MobileBertLMPredictionHead") -> None:
+        super().__init__()
+        self.decoder = head.decoder
+        self.dense = head.dense
+        self.in_features = head.decoder.in_features + head.dense.out_features
+        self.out_features = head.decoder.out_features
+
+    def forward(self, states: Tensor) -> Tensor:
+        first, rest = states.tensor_split([self.decoder.in_features], -1)
+        return self.decoder(first) + rest @ self.dense.weight
 
 
 @dataclass(frozen=True)
@@ -205,7 +229,7 @@ def _keep_every_token(*args: object, **kwargs: object) -> tuple[object, ...]:
     return args[:4]
 
 
-def _look_up_per_layer(text_model: nn.Module, token_ids: Tensor) -> Tensor:
+def _look_up_per_layer(text_model: "Gemma3nTextModel", token_ids: Tensor) -> Tensor:
     """From `[batch, seq]` ids to `[batch, seq, layers, size]`."""
     table = text_model.embed_tokens_per_layer
     # Gemma 3n's table stops before the ids of images and sounds.
@@ -223,15 +247,16 @@ def _look_up_padding_at(
 
 
 def _add_positions(
-    table: "nn.Embedding | M2M100SinusoidalPositionalEmbedding",
+    table: nn.Module,
     scale: float,
     embeddings: Tensor,
     positions: Tensor,
 ) -> Tensor:
     if hasattr(table, "create_position_ids_from_inputs_embeds"):
         # M2M-100's table can't be given positions, and counts from after its padding id.
-        rows = positions.to(table.weights.device) + table.padding_idx + 1
-        position_embeddings = table.weights[rows].to(embeddings.device)
+        weights = table.get_buffer("weights")  # [positions, width]
+        rows = positions.to(weights.device) + vars(table)["padding_idx"] + 1
+        position_embeddings = weights[rows].to(embeddings.device)
     else:
         position_embeddings = table(embeddings, position_ids=positions)
     return torch.add(position_embeddings, embeddings, alpha=scale)
