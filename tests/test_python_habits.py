@@ -96,6 +96,8 @@ def test_transformers_trainer_saves_only_the_prompts_and_resumes(tmp_path):
     assert saved and all(key.startswith("prompts.") for key in saved)
     untrained.load_state_dict(saved)
     same(whole, untrained)
+    with pytest.raises(sp.SoftpromptError, match="remove_unused_columns=False"):
+        whole.collate([{"label": "up"}], "mood")
 
 
 def test_printing_a_model_tells_what_it_holds(tmp_path):

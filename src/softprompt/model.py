@@ -1,6 +1,5 @@
 """`PromptModel`: one frozen backbone and any number of tasks."""
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from softprompt import engine, inference
@@ -48,21 +48,24 @@ class PromptModel(nn.Module):
     path of a data file. Any number of threads may predict, add tasks and remove them at once.
 
     Args:
-        backbone: A causal, masked or sequence-to-sequence language model. It is frozen and put
-            in eval mode. Use `from_pretrained` unless you have already loaded one.
+        backbone: A causal, masked or sequence-to-sequence language model, or a sentence encoder.
+            It is frozen and put in eval mode. Use `from_pretrained` unless you have loaded one.
         tokenizer: The backbone's tokenizer.
     """
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._set_up(engine.wrap(backbone), Vocabulary(with_tokenizers_backend(tokenizer)))
+
+    def _set_up(self, runner: engine.ModelRunner, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.runner = engine.wrap(backbone)
-        self.backbone = self.runner.model
-        self.tokenizer = with_tokenizers_backend(tokenizer)
-        self.vocabulary = Vocabulary(self.tokenizer)
+        self.runner = runner
+        self.backbone = runner.model
+        self.tokenizer = vocabulary.tokenizer
+        self.vocabulary = vocabulary
         self.prompts = nn.ModuleDict()
         self._bound_tasks: dict[str, BoundTask] = {}
         self.register_state_dict_post_hook(_leave_out_backbone)
-        self.register_load_state_dict_pre_hook(_fill_in_backbone)
+        self.register_load_state_dict_post_hook(_ignore_missing_backbone)
 
     def __repr__(self) -> str:
         bound_tasks = self._bound_tasks
@@ -97,7 +100,7 @@ class PromptModel(nn.Module):
 
     @property
     def kind(self) -> Kind:
-        """The backbone's architecture: `"decoder"`, `"encoder-decoder"` or `"masked"`."""
+        """The backbone's: `"decoder"`, `"encoder-decoder"`, `"masked"` or `"sentence-encoder"`."""
         return self.runner.kind
 
     @property
@@ -124,9 +127,8 @@ class PromptModel(nn.Module):
 
     def without_tasks(self) -> Self:
         """Return a new model that shares this one's backbone, and has no tasks."""
-        model = copy.copy(self)
-        model._modules = {**self._modules, "prompts": nn.ModuleDict()}
-        model._bound_tasks = {}
+        model = type(self).__new__(type(self))
+        model._set_up(self.runner, self.vocabulary)
         return model
 
     def add_task(
@@ -265,7 +267,7 @@ class PromptModel(nn.Module):
         return name
 
     def predict(self, rows: Data, task: TaskNames = None, **options: Option) -> list[Any]:
-        """Return each row's answer, in order: a label's name, a number or generated text.
+        """Return each row's answer, in order: a label, a list of labels or spans, a number or text.
 
         `options`, such as `max_new_tokens`, override those of the tasks that generate.
         """
@@ -392,6 +394,11 @@ class PromptModel(nn.Module):
             return bound_task.renderer.training_examples(rows, locations, stats)
 
         rows, names = self._read_with_names(rows, task)
+        if rows and isinstance(rows[0], Mapping) and rows[0].keys() <= {"label", "label_ids"}:
+            raise SoftpromptError(
+                f"Expected rows with their inputs, but found only {format_list(rows[0])}. With "
+                "transformers' Trainer, set TrainingArguments(remove_unused_columns=False)."
+            )
         examples = inference.map_by_task(rows, self._bind(names), encode)
         stats.warn()
         return Batch(names, examples)
@@ -546,12 +553,10 @@ def _leave_out_backbone(
         del state_dict[key]
 
 
-def _fill_in_backbone(
-    model: PromptModel, state_dict: dict[str, Tensor], prefix: str, *_: object
-) -> None:
-    """Loading asks for every weight, so the backbone is offered those that it has."""
-    for key, tensor in model.backbone.state_dict(prefix=f"{prefix}backbone.").items():
-        state_dict.setdefault(key, tensor)
+def _ignore_missing_backbone(model: PromptModel, result: _IncompatibleKeys) -> None:
+    """Inside another module, the model's keys have a prefix that this hook isn't told."""
+    endings = tuple(model.backbone.state_dict(prefix="backbone."))
+    result.missing_keys[:] = [key for key in result.missing_keys if not key.endswith(endings)]
 
 
 def _module_key(name: str) -> str:

@@ -47,7 +47,9 @@ def test_fewer_bits_make_a_smaller_file_and_leave_the_training_alone(tmp_path):
         sizes[bits] = (tmp_path / "out").stat().st_size
         losses.append([record["loss"] for record in history.steps])
     assert losses[0] == losses[1] == losses[2]
-    assert sizes[4] < 0.27 * sizes[32] and sizes[4] < sizes[8] < 0.37 * sizes[32]
+    num_values = model.prompt_file("mood").num_parameters
+    for bits, size in sizes.items():  # The rest is the header, and a scale for every 8 values.
+        assert 0 < size - num_values * bits / 8 < 3500
     with pytest.raises(sp.SoftpromptError, match="bits must be 4, 8 or 32"):
         fit(fresh(), bits=16)
 
@@ -76,7 +78,7 @@ def test_a_start_that_stays_best_is_kept_exactly(bits, is_loaded, tmp_path):
     history = fit(
         model, train=FLIPPED, validation=ROWS[:9], bits=4, metrics="loss", output=tmp_path / "out"
     )
-    assert history.best["mood"]["step"] == 0
+    assert history.best["mood"]["step"] == 0 and "starting prompt" in history.summary("mood")
     for kept in (model, loaded_from(tmp_path / "out")):
         same(kept, start)
         assert kept.predict_proba(ROWS, "mood") == start.predict_proba(ROWS)

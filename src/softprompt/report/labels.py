@@ -72,13 +72,17 @@ def score_commonest(
 ) -> dict[str, float]:
     """Score the commonest of the `known` answers as the prediction for every reference.
 
-    The result is empty unless all of the task's rows choose among the same labels. Only built-in
-    metrics are measured, since a user's own may be slow or keep state.
+    The result is empty unless all of the task's rows choose among the same labels.
     """
     if not task.labels or not task.scored:
         return {}
-    built_in = (*task.answers.default_metrics, *task.answers.other_metrics)
     by_text = {repr(answer): answer for answer in known}  # A list of labels can't be a key.
     [(commonest, _)] = Counter(map(repr, known)).most_common(1)
     predictions = [by_text[commonest]] * len(references)
-    return measure([metric for metric in metrics if metric in built_in], predictions, references)
+    return measure(metrics, predictions, references)
+
+
+def built_in_only(task: Task, metrics: Sequence[MetricFunction]) -> list[MetricFunction]:
+    """The metrics to measure a baseline with. A user's own may be slow or keep state."""
+    built_in = (*task.answers.default_metrics, *task.answers.other_metrics)
+    return [metric for metric in metrics if metric in built_in]

@@ -99,7 +99,7 @@ def _draw_thresholds(axes: "Axes", report: "Report") -> None:
     axes.set(title=f"Calibration error {report.calibration_error:.3f}", xlabel="threshold")
     axes.set(xlim=(0, 1), ylim=(0, 1.03))
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower left")
+    axes.legend()
 
 
 def _draw_errors(axes: "Axes", report: "Report") -> None:

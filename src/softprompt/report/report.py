@@ -17,12 +17,13 @@ from softprompt.report.confidence import CoveragePoint, GradedAnswers
 from softprompt.report.labels import (
     Confusion,
     LabelScore,
+    built_in_only,
     count_confusion,
     score_commonest,
     score_labels,
 )
 from softprompt.tasks import Label, Task
-from softprompt.tasks.rows import Row, get_cell
+from softprompt.tasks.rows import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -164,7 +165,7 @@ def make_report(
         worst_errors.append(
             WrongRow(
                 location=locations[index],
-                text=_input_text(task, row),
+                text=" | ".join(task.fields(row).values()),
                 expected=answers.show(references[index], row),
                 predicted=None if prediction is None else answers.show(prediction, row),
                 error=errors[index],
@@ -174,7 +175,7 @@ def make_report(
     return Report(
         task=name,
         metrics=measure(metrics, predictions, references),
-        commonest=score_commonest(task, metrics, references, references),
+        commonest=score_commonest(task, built_in_only(task, metrics), references, references),
         labels=score_labels(task.labels, confusion),
         confusion=confusion,
         errors=errors,
@@ -182,7 +183,3 @@ def make_report(
         calibration_error=None if graded is None else graded.calibration_error(),
         coverage=[] if graded is None else graded.coverage_curve(),
     )
-
-
-def _input_text(task: Task, row: Row) -> str:
-    return " | ".join(str(get_cell(row, column)) for column in task.columns)

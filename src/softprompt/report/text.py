@@ -100,13 +100,17 @@ def _worst_errors(report: "Report") -> list[str]:
         return ["No row is wrong."]
     lines = [f"Worst errors, of {num_wrong:,} in {len(report.errors):,} rows"]
     for row in report.worst_errors[:NUM_ERRORS]:
-        predicted = "(no answer)" if row.predicted is None else one_line(row.predicted)
+        predicted = "(no answer)" if row.predicted is None else _answer(row.predicted)
         if row.probability is not None:
             predicted += f" (confidence {row.probability:.2f})"
-        lines.append(f"  {one_line(row.location)}: {one_line(row.text)}")
-        lines.append(f"    expected:  {one_line(row.expected) or '(none)'}")
-        lines.append(f"    predicted: {predicted.strip() or '(none)'}")
+        lines.append(f"  {one_line(row.location, max_length=300)}: {one_line(row.text)}")
+        lines.append(f"    expected:  {_answer(row.expected)}")
+        lines.append(f"    predicted: {predicted}")
     return lines
+
+
+def _answer(text: str) -> str:
+    return one_line(text) or "(none)"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from softprompt.data.sources import Data
+from softprompt.engine.pooling import save_pooling
 from softprompt.errors import SoftpromptError, require_count
 from softprompt.files.atomic import atomic_folder, check_new_folder
 from softprompt.files.identity import STAMP
@@ -123,6 +124,7 @@ def save_backbone(model: PromptModel, folder: str | os.PathLike[str]) -> PromptM
         with atomic_folder(Path(folder)) as draft:
             model.backbone.save_pretrained(draft)
             model.tokenizer.save_pretrained(draft)
+            save_pooling(model.backbone, draft)
 
     run_on_main(join_processes(model.device), write)
     return _with_backbone(model, model.backbone, name=os.fspath(folder))

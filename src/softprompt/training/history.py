@@ -26,6 +26,7 @@ class History:
         commonest: For each validated task that has labels, its metrics if every row got the
             commonest answer of the training data. A prompt that scores no more has learned nothing.
         num_validation_rows: How many rows each task was validated on.
+        warm_started: The tasks whose prompts had been trained before this run.
     """
 
     steps: list[Record] = field(default_factory=list)
@@ -33,6 +34,7 @@ class History:
     best: dict[str, Record] = field(default_factory=dict)
     commonest: dict[str, dict[str, float]] = field(default_factory=dict)
     num_validation_rows: dict[str, int] = field(default_factory=dict)
+    warm_started: list[str] = field(default_factory=list)
 
     @property
     def untrained(self) -> dict[str, Record]:
@@ -45,7 +47,8 @@ class History:
             return ""
         metric, score = next(iter(scores(self.best[task]).items()))
         line = f"{metric} {score:.3f} on {self.num_validation_rows[task]:,} validation rows"
-        baselines = {"untrained prompt": self.untrained, "commonest answer": self.commonest}
+        start = "starting prompt" if task in self.warm_started else "untrained prompt"
+        baselines = {start: self.untrained, "commonest answer": self.commonest}
         shown = []
         for baseline, by_task in baselines.items():
             if metric in by_task.get(task, {}):

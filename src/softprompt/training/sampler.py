@@ -20,6 +20,8 @@ RowExamples = tuple[Example, ...]
 """All that one row teaches: usually one example, but one for each window of a long text."""
 
 EPOCHS = 3
+SENTENCE_ENCODER_EPOCHS = 6
+"""A sentence encoder's steps are cheap, and its labels go on gaining from them."""
 FEWEST_STEPS = 100
 MOST_STEPS = 1000
 SAMPLE_SIZE = 48
@@ -93,7 +95,10 @@ class Sampler:
         """How many steps to take if the user doesn't say."""
         if self.size is None:
             return MOST_STEPS
-        steps = math.ceil(EPOCHS * self.size / batch_size)
+        epochs = EPOCHS
+        if self._renderer.kind == "sentence-encoder" and self._task.scored:
+            epochs = SENTENCE_ENCODER_EPOCHS
+        steps = math.ceil(epochs * self.size / batch_size)
         return min(max(steps, FEWEST_STEPS), MOST_STEPS)
 
     def examples(self, skip: int = 0) -> Iterator[RowExamples]:

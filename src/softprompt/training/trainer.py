@@ -42,7 +42,8 @@ class Trainer:
     Attributes:
         model: The model that holds the tasks. Its backbone is never changed.
         tasks: A task's name, or several. Each step takes a batch from each.
-        steps: By default three passes over a task's data, kept between 100 and 1,000 steps.
+        steps: By default three passes over a task's data, or six for labels on a sentence
+            encoder, kept between 100 and 1,000 steps.
         batch_size: Rows per task and step, over all processes together.
         seed: Fixes the order of the rows.
         output: The prompt file to write or, for several tasks, a folder. Until the run ends, a
@@ -284,6 +285,7 @@ class Trainer:
     ) -> None:
         """Say what was held out, and note what the scores are to be read against."""
         self.validation_rows = {}
+        logger.history.warm_started = [state.name for state in states if state.keeps_start(0)]
         for state in states:
             name = state.name
             if splits[name].note:

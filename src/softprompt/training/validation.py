@@ -17,7 +17,7 @@ from softprompt.inference.offline import score
 from softprompt.metrics import Metric, MetricFunction, choose, measure
 from softprompt.model import PromptModel
 from softprompt.report.confidence import GradedAnswers
-from softprompt.report.labels import count_confusion, score_commonest, score_labels
+from softprompt.report.labels import built_in_only, count_confusion, score_commonest, score_labels
 from softprompt.tasks import Label, Task, TruncationStats
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.training import temperature
@@ -74,6 +74,8 @@ class Validation:
             self.metrics = []  # The loss is always measured.
         else:
             self.metrics = choose(task, metrics)
+        is_default = metrics is None
+        self._baseline_metrics = self.metrics if is_default else built_in_only(task, self.metrics)
 
         self.rows = read_labelled_rows(data, task)
         if not self.rows:
@@ -107,7 +109,7 @@ class Validation:
         """Score the training rows' commonest answer, if the task has a fixed set of answers."""
         task = self._bound_task.task
         known = [task.answers.reference(row) for row in train_rows] if task.labels else []
-        return score_commonest(task, self.metrics, known, self._references)
+        return score_commonest(task, self._baseline_metrics, known, self._references)
 
     def fit_temperature(self, processes: Processes) -> float:
         """Find the temperature that calibrates the prompt's probabilities on these rows."""
