@@ -1,5 +1,6 @@
 """`softprompt demo`: from one file of tickets to intents, tags and entities on one backbone."""
 
+import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,9 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from softprompt.cli import options
+from softprompt.cli.columns import as_words
 from softprompt.cli.common import build_encoder, open_model
 from softprompt.cli.console import say, show
-from softprompt.data.sources import read_rows
 from softprompt.errors import SoftpromptError
 from softprompt.files.atomic import atomic_write
 from softprompt.tasks import Task
@@ -57,7 +58,9 @@ def run(arguments: Namespace) -> None:
     model = open_model(arguments)
     for name, task in _tasks().items():
         model.add_task(name, task, build_encoder(arguments, model))
-    train_rows, test_rows = hold_out(read_rows(TICKETS), model.tasks["intent"], 0.2)
+    # Without their locations, or the report would print the package's path beside each error.
+    rows = [json.loads(line) for line in TICKETS.read_bytes().splitlines()]
+    train_rows, test_rows = hold_out(rows, model.tasks["intent"], 0.2)
     before = _scores(model, test_rows)
 
     say(f"Training on {len(train_rows)} tickets. The other {len(test_rows)} are only scored.")
@@ -93,7 +96,7 @@ def _tasks() -> dict[str, Task]:
 
 
 def _with_words(labels: Sequence[str]) -> dict[str, str]:
-    return {label: label.replace("_", " ") for label in labels}
+    return {label: as_words(label) for label in labels}
 
 
 def _scores(model: "PromptModel", rows: Sequence[Row]) -> dict[str, float]:

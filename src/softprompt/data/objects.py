@@ -69,7 +69,7 @@ def _class_names(data: object) -> dict[str, Sequence[str]]:
     class_names = {}
     for column, feature in features.items():
         item = getattr(feature, "feature", feature)
-        if hasattr(item, "int2str"):
+        if item is not None and hasattr(item, "int2str"):
             class_names[column] = item.names
     return class_names
 
