@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from softprompt.cli.columns import TEXT_ANSWER_NAMES, Column, as_words
+from softprompt.cli.columns import TEXT_ANSWER_NAMES, Column
 from softprompt.cli.doubts import Reading, doubt
+from softprompt.cli.templates import as_words
 from softprompt.data.conll import BIO_TAG
 from softprompt.data.records import ClassName
 from softprompt.errors import SoftpromptError, format_list, short_repr

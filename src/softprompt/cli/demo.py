@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from softprompt.cli import options
-from softprompt.cli.columns import as_words
 from softprompt.cli.common import build_encoder, open_model
 from softprompt.cli.console import say, show
+from softprompt.cli.templates import as_words
 from softprompt.errors import SoftpromptError
 from softprompt.files.atomic import atomic_write
 from softprompt.tasks import Task

@@ -1,7 +1,7 @@
 """Make a task from the command's options, with the rest worked out from the data.
 
 The rule is to go on only where one reading is plausible. Otherwise a doubt is raised, before
-any model is loaded. `columns` picks the answer and the inputs, and `answer_kinds` and
+any model is loaded. `column_roles` picks the answer and the inputs, and `answer_kinds` and
 `nested_kinds` the kind of answer.
 """
 
@@ -14,18 +14,8 @@ from typing import TYPE_CHECKING
 
 from softprompt.cli import options
 from softprompt.cli.answer_kinds import AnswerKind, collect_labels, infer_answer_kind
-from softprompt.cli.columns import (
-    Column,
-    as_words,
-    bare_template,
-    build_template,
-    choose_conversation,
-    choose_inputs,
-    choose_target,
-    collect_columns,
-    with_names,
-    without,
-)
+from softprompt.cli.column_roles import choose_conversation, choose_inputs, choose_target
+from softprompt.cli.columns import Column, collect_columns, with_names, without
 from softprompt.cli.console import say
 from softprompt.cli.nested_kinds import (
     collect_label_sets,
@@ -33,6 +23,7 @@ from softprompt.cli.nested_kinds import (
     find_source,
     infer_nested_kind,
 )
+from softprompt.cli.templates import as_words, bare_template, build_template
 from softprompt.data.records import row_locations
 from softprompt.data.sources import drop_unlabelled, read_labelled_rows, read_rows
 from softprompt.errors import SoftpromptError, format_list
