@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from generating import generate
 from mixed import assert_same_gradients, close, mean_loss
+from server import call, serving
 from transformers import AttentionInterface, GenerationConfig
 
 import softprompt as sp
@@ -296,3 +297,28 @@ def test_a_task_is_trained_saved_and_answered(family, method, tmp_path):
         together = model.generate(tiny.TEXTS, "echo", **options)
         assert together[:1] == model.generate(tiny.TEXTS[:1], "echo", **options)
         assert model.logits(tiny.TEXTS, "echo").shape[0] == len(tiny.TEXTS)
+
+
+def test_rows_of_every_kind_of_task_mix_in_one_pass():
+    model = tiny.model("lfm2")
+    model.add_task("tags", sp.Task("{text}", ["a", "b"], multi_label=True), sp.PrefixTuning(3))
+    model.add_task("spans", sp.Task("{text}", ["pet"], extract="text"), sp.PromptTuning(3))
+    model.add_task("chat", sp.Task("{messages}", chat=True), sp.PTuning(3, hidden=8))
+    messages = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "dog"}]
+    rows = {
+        "tags": {"text": "the cat sat", "label": ["a"]},
+        "spans": {"text": "the cat sat", "spans": [{"start": 4, "end": 7, "label": "pet"}]},
+        "chat": {"messages": messages * 2},
+    }
+    alone = [model(model.collate([row], name)).loss for name, row in rows.items()]
+    close(model(model.collate(list(rows.values()), list(rows))).losses, torch.stack(alone))
+
+
+def test_a_hybrid_is_served():
+    model = tiny.model("lfm2")
+    model.add_task("echo", tiny.ECHO, sp.PrefixTuning(3))
+    expected = model.generate(tiny.TEXTS[:2], max_new_tokens=4)
+    body = {"model": "echo", "prompt": tiny.TEXTS[:2], "max_tokens": 4, "temperature": 0}
+    with serving(model) as port:
+        _, reply = call(port, "/v1/completions", body)
+    assert [choice["text"].strip() for choice in reply["choices"]] == [e.strip() for e in expected]
