@@ -83,7 +83,11 @@ def list_demonstrations(demonstrations: Iterable[Row]) -> list[Row]:
 def parse_threshold(threshold: object) -> float | None:
     if threshold is None:
         return None
-    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+    if (
+        isinstance(threshold, bool)
+        or not isinstance(threshold, Real)
+        or not 0 <= float(threshold) <= 1
+    ):
         raise SoftpromptError(
             f"threshold must be a probability from 0 to 1, but is {short_repr(threshold)}."
         )
