@@ -72,12 +72,11 @@ def test_step_0_on_a_sentence_encoder_is_level_with_logistic_regression():
     assert model.evaluate(rows)["accuracy"] >= baseline > 0.5
 
 
-@pytest.mark.parametrize("multi_label", [False, True])
 @pytest.mark.parametrize("family", tiny.KINDS)
-def test_the_start_lowers_the_loss_and_repeats_exactly(family, multi_label):
+def test_the_start_lowers_the_loss_and_repeats_exactly(family):
     model = tiny.model(family)
     rows = rows_about("cat", "dog")
-    task = PETS.replace(multi_label=multi_label)
+    task = PETS.replace(multi_label=True)
     for name in "ab":
         model.add_task(name, task, sp.PrefixTuning(2, label_vectors=True))
         before = model(model.collate(rows, name)).loss
@@ -85,6 +84,14 @@ def test_the_start_lowers_the_loss_and_repeats_exactly(family, multi_label):
         assert model(model.collate(rows, name)).loss < before
         assert model.bound_task(name).is_untrained
     assert model.encoder("a")().digest() == model.encoder("b")().digest()
+
+
+def test_vectors_that_stand_in_for_a_language_models_words_are_not_fitted():
+    model = tiny.model("gpt2")
+    model.add_task("t", PETS, sp.PrefixTuning(2, label_vectors=True))
+    expected = model.encoder("t")().digest()
+    start(model, "t", rows_about("cat", "dog"))
+    assert model.encoder("t")().digest() == expected
 
 
 def test_vectors_that_were_learned_are_not_fitted_again(tmp_path):

@@ -55,7 +55,7 @@ class LabelHead(nn.Module):
 
     @torch.no_grad()
     def restart(
-        self, vectors: Tensor, bias: Tensor | None, mean_features: Tensor, method_rate: float
+        self, vectors: Tensor, bias: Tensor, mean_features: Tensor, method_rate: float
     ) -> None:
         """Start from `[labels, features]` vectors that were fitted to rows, and from their bias.
 
@@ -63,12 +63,12 @@ class LabelHead(nn.Module):
         `method_rate` is the default learning rate of the method. The steps are scaled against it,
         so that the vectors learn alike under every method.
         """
+        assert self.bias is not None
         self.origin.copy_(vectors)
         self.scale.copy_(_rms(vectors) * FITTED_LEARNING_RATE / method_rate)
         self.delta.zero_()
-        if self.bias is not None and bias is not None:
-            self.bias.copy_(bias)
-            self.mean_direction.copy_(F.normalize(mean_features, dim=0))
+        self.bias.copy_(bias)
+        self.mean_direction.copy_(F.normalize(mean_features, dim=0))
 
 
 def _rms(vectors: Tensor) -> Tensor:

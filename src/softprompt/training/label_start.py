@@ -2,6 +2,10 @@
 
 This is logistic regression on the frozen features, held near a prior: the labels' words and, on a
 sentence encoder, the mean of each label's rows. It draws nothing at random.
+
+Vectors that only stand in for a language model's label words, and so have no bias, are left as they
+are. Fitted to an untrained prompt's features, they memorise the rows and leave the prompt nothing
+to learn from: on DistilGPT-2, with 10 rows of each of 64 labels, that cost 12 points.
 """
 
 from collections.abc import Sequence
@@ -46,7 +50,7 @@ def start_label_vectors(
     if encoder is None or encoder.label_head is None:
         return
     head = encoder.label_head
-    if not head.is_untrained or not head.delta.requires_grad:
+    if head.bias is None or not head.is_untrained or not head.delta.requires_grad:
         return
     with torch.no_grad():
         prompt = bound_task.prompt()
@@ -58,7 +62,7 @@ def start_label_vectors(
 
     is_new = ~torch.tensor(head.is_learned, device=head.origin.device)  # [labels]
     vectors = head.origin.clone()
-    bias = None if head.bias is None else head.bias.detach().clone()
+    bias = head.bias.detach().clone()
     if is_new.any():
         with torch.enable_grad(), engine.deterministic(runner.device):
             vectors, bias = _fit(data, vectors, bias, is_new)
@@ -78,12 +82,11 @@ def _spread_sample(examples: Sequence[Example], max_rows: int, num_features: int
 def _fit(
     data: engine.LabelFeatures,
     vectors: Tensor,
-    bias: Tensor | None,
+    bias: Tensor,
     is_new: Tensor,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor]:
     """Return the fitted `[labels, features]` vectors and `[labels]` bias. Only `is_new` change."""
     mean = data.features.mean(0)  # [features]
-    mean_direction = F.normalize(mean, dim=0)
     if data.cosine:
         row_sums = data.targets.T @ F.normalize(data.features)  # [labels, features]
         # The label's words count as one more row.
@@ -97,15 +100,11 @@ def _fit(
     change = torch.zeros_like(prior, requires_grad=True)
     offset = torch.zeros_like(prior[:, 0], requires_grad=True)  # [labels]
 
-    def head() -> tuple[Tensor, Tensor | None]:
+    def head() -> tuple[Tensor, Tensor]:
         """The scores of the mean row are set by `offset` alone, which makes the fit quick."""
         fitted = prior + unit * change * is_new[:, None]
         mean_logits = (F.normalize(fitted) if data.cosine else fitted) @ mean  # [labels]
-        shift = (OFFSET_SCALE * offset - mean_logits) * is_new  # [labels]
-        if bias is not None:
-            return fitted, torch.where(is_new, shift, bias)
-        # With no bias, the features' mean serves as a constant feature.
-        return fitted + torch.outer(shift / mean.norm().clamp(min=1e-3), mean_direction), None
+        return fitted, torch.where(is_new, OFFSET_SCALE * offset - mean_logits, bias)
 
     num_targets = max(data.targets.sum().item(), 1)
     optimizer = torch.optim.LBFGS(
