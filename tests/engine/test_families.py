@@ -109,6 +109,11 @@ def loaded(family):
     return model
 
 
+def test_the_limit_on_a_row_is_the_configs(family):
+    expected = None if family == "umt5" else tiny.BERT["max_position_embeddings"]
+    assert loaded(family).runner.spec.positions == expected
+
+
 def test_a_mixed_batch_has_the_plain_losses_and_gradients(family):
     model = loaded(family)
     rows = rows_for(family)[1:4] * len(METHODS)

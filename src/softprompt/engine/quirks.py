@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from transformers.models.albert.modeling_albert import AlbertTransformer
     from transformers.models.gemma3n.modeling_gemma3n import Gemma3nTextModel
     from transformers.models.llama4.modeling_llama4 import Llama4TextAttention
-    from transformers.models.mobilebert.modeling_mobilebert import MobileBertLMPredictionHead
     from transformers.models.t5.modeling_t5 import T5Attention
 
 
@@ -52,14 +51,6 @@ def base_model(model: PreTrainedModel) -> PreTrainedModel:
     if list(model.base_model._modules) == ["decoder"]:
         return model.base_model.decoder  # TrOCR's wrapper around it has no input embeddings.
     return model.base_model
-
-
-def call_output_layer(model: nn.Module) -> None:
-    """MobileBERT multiplies by two layers' weights itself. Make a clone call them as one layer."""
-    for head in list(model.modules()):
-        if head._modules.keys() == {"transform", "dense", "decoder"}:
-            head.decoder = _TwoPartOutputLayer(cast("MobileBertLMPredictionHead", head))
-            override(head, lambda module, states: module.decoder(module.transform(states)))
 
 
 def outer_biases(model: nn.Module, projection_name: str) -> list[tuple[str, str]]:
@@ -134,7 +125,9 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     Past its original context, LongRoPE picks its frequencies by the batch's longest row.
     Dynamic RoPE does the same past `max_position_embeddings`.
     """
-    config = getattr(config, "text_config", config)
+    for name in ("encoder", "text_config"):  # T5Gemma and vision-language models nest theirs.
+        if isinstance(getattr(config, name, None), PreTrainedConfig):
+            config = getattr(config, name)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
@@ -144,21 +137,6 @@ def position_limit(config: PreTrainedConfig) -> int | None:
         if limit is not None:
             return limit if limit > 0 else None  # XLNet's is -1.
     return None
-
-
-class _TwoPartOutputLayer(nn.Module):
-    """Logits from a state's first features by `decoder`, and from the rest by `dense`'s weight."""
-
-    def __init__(self, head: "MobileBertLMPredictionHead") -> None:
-        super().__init__()
-        self.decoder = head.decoder
-        self.dense = head.dense
-        self.in_features = head.decoder.in_features + head.dense.out_features
-        self.out_features = head.decoder.out_features
-
-    def forward(self, states: Tensor) -> Tensor:
-        first, rest = states.tensor_split([self.decoder.in_features], -1)
-        return self.decoder(first) + rest @ self.dense.weight
 
 
 @dataclass(frozen=True)
