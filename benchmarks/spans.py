@@ -1,6 +1,6 @@
 """Labelled spans and answers in a text: our defaults against PEFT's LoRA with a new head.
 
-    python benchmarks/spans.py DATA lora --rate 3e-3 6e-3 --splits validation test
+    python benchmarks/spans.py DATA lora --rate 3e-3 6e-3 1e-2 --splits validation test
     python benchmarks/spans.py DATA softprompt --splits validation test
 
 LoRA's rate is the one that scores best on validation.
@@ -185,11 +185,11 @@ def task_for(rows):
     return sp.Task("{text}", entity_types(rows), "spans", extract="text")
 
 
-def run_softprompt(backbone, train, held_out):
+def run_softprompt(backbone, train, held_out, steps):
     model = sp.PromptModel.from_pretrained(backbone)
     began = time.process_time()
     model.add_task("task", task_for(train), sp.PrefixTuning())
-    sp.Trainer(model, "task").fit(train)
+    sp.Trainer(model, "task", steps).fit(train)
     spent = time.process_time() - began
     return [model.evaluate(rows)["f1"] for rows in held_out], spent
 
@@ -203,6 +203,7 @@ def main():
     parser.add_argument("--backbone", default=BACKBONE)
     parser.add_argument("--rate", nargs="+", type=float, default=[3e-3], help="LoRA's")
     parser.add_argument("--seconds", type=float, default=60, help="LoRA's time for each run")
+    parser.add_argument("--steps", type=int, help="softprompt's, in place of its default")
     options = parser.parse_args()
 
     def show(run, scores, spent):
@@ -213,7 +214,8 @@ def main():
         train = read(options.data, name, "train")
         held_out = [read(options.data, name, split) for split in options.splits]
         if options.library == "softprompt":
-            show(f"{name}, softprompt", *run_softprompt(options.backbone, train, held_out))
+            result = run_softprompt(options.backbone, train, held_out, options.steps)
+            show(f"{name}, softprompt", *result)
         else:
             for rate in options.rate:
                 result = run_lora(options.backbone, train, held_out, rate, options.seconds)
