@@ -102,7 +102,8 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):
         if encoder is None:
             encoder = PrefixTuning() if model.runner.sites else PromptTuning()
         model.add_task(TASK_NAME, task, encoder)
-        trainer = Trainer(model, TASK_NAME, **{"progress": False} | self._trainer_options)
+        options: dict[str, Any] = {"progress": False, **self._trainer_options}
+        trainer = Trainer(model, TASK_NAME, **options)
         self.history_ = trainer.fit(rows, self.validation)
         self.classes_ = classes
         self.model_ = model

@@ -12,6 +12,8 @@ import torch
 from safetensors.torch import load_file
 from tiny import write
 
+from softprompt.files.prompt_file import PromptFile
+
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 
 
@@ -44,6 +46,7 @@ def test_two_processes_train_the_prompt_that_one_does(run, tmp_path):
 def test_a_lost_process_ends_the_run_which_resumes_with_no_shared_folder(run, tmp_path):
     line = f"train --model {tmp_path / 'gpt2'} --data {tmp_path / 'data.csv'} --device cpu"
     line += " --steps 6 --batch-size 2 --bits 32 --output out"
+    line += f" --validation {tmp_path / 'data.csv'}"
     subprocess.run([sys.executable, lost_peer.__file__, *line.split()], check=True, timeout=300)
     error = Path("broken-0.log").read_text()
     assert Path("broken.status").read_text() != "0"
@@ -53,3 +56,5 @@ def test_a_lost_process_ends_the_run_which_resumes_with_no_shared_folder(run, tm
     assert not any(Path("1").iterdir())
     run(line)
     torch.testing.assert_close(load_file("0/out"), load_file("out"), atol=1e-3, rtol=0)
+    temperatures = [PromptFile.read(Path(name)).temperature for name in ("0/out", "out")]
+    assert 1 != temperatures[0] == pytest.approx(temperatures[1], abs=0.02)

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -101,7 +101,7 @@ def compare(
     return {title: list(islice(ordered_scores, size)) for title, size in group_sizes.items()}
 
 
-def metric_of(task: Task) -> Callable[..., float]:
+def metric_of(task: Task) -> metrics.MetricFunction:
     """Return the metric that `compare` uses for a task."""
     return metrics.choose(task, None)[0]
 

@@ -31,7 +31,8 @@ def draw_report(report: "Report") -> "Figure":
         upper_inches = matrix_inches + name_inches + 0.8
         width = name_inches + PANEL_INCHES + matrix_inches + 1.8
         figure = charts.figure(width, upper_inches + PANEL_INCHES)
-        upper, lower = figure.subfigures(2, 1, height_ratios=[upper_inches, PANEL_INCHES])
+        heights = [upper_inches, PANEL_INCHES]
+        [upper], [lower] = figure.subfigures(2, 1, squeeze=False, height_ratios=heights)
         left, right = upper.subplots(1, 2, sharey=True, width_ratios=[PANEL_INCHES, matrix_inches])
         _draw_label_scores(left, report, labels)
         _draw_confusion(right, report, labels)

@@ -65,7 +65,7 @@ def _labels(report: "Report") -> list[str]:
 
 
 def _confusion(report: "Report") -> list[str]:
-    rows = []
+    rows: list[list[str]] = []
     if len(report.labels) > MAX_MATRIX_LABELS:
         for (right, predicted), count in report.confusion.most_common():
             if right != predicted and len(rows) < NUM_CONFUSIONS:

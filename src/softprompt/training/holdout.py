@@ -180,7 +180,11 @@ def _choose(
     if held_indices:
         return held_indices
     # The share comes to less than half of any group.
-    return set(min((group.indices for group in groups if can_spare(group)), key=len, default=[]))
+    spare = [group for group in groups if can_spare(group)]
+    if not spare:
+        return set()
+    smallest = min(spare, key=lambda group: len(group.indices))
+    return set(smallest.indices)
 
 
 def _group(rows: Sequence[Row], references: Sequence[object], task: Task) -> list[_Group]:

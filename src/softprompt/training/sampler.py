@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice, pairwise
 
@@ -209,7 +209,8 @@ def _label_sets(rows: Sequence[Row], task: Task) -> list[set[Label]]:
 
 def _balanced_indices(label_sets: Sequence[set[Label]], rng: np.random.Generator) -> np.ndarray:
     """`[rows]` indices, in which a row repeats in inverse proportion to its rarest label's rows."""
-    classes = [labels or {None} for labels in label_sets]  # Having no label is a class too.
+    # Having no label is a class too.
+    classes: list[Collection[Label | None]] = [labels or [None] for labels in label_sets]
     counts = Counter(label for labels in classes for label in labels)
     weights = [1 / min(counts[label] for label in labels) for labels in classes]
     # Evenly spaced draws give each row its due to within one, which independent ones wouldn't.

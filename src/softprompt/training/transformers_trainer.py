@@ -97,7 +97,7 @@ class _Loss(nn.Module):
         super().__init__()
         self.backbone = model.backbone.requires_grad_(True)
         self.hard_prompt = Prompt()
-        self.runner = engine.PaddedRunner(model.backbone, model.kind)
+        self.runner = engine.PaddedRunner.for_full_tuning(model.runner)
         # The trainer turns checkpointing on by one of these names, depending on its version.
         for name in ("gradient_checkpointing_enable", "activation_checkpointing_enable"):
             if hasattr(model.backbone, name):
