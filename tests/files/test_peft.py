@@ -113,6 +113,8 @@ def test_peft_gives_our_logits_from_an_export(family, tmp_path):
     [
         ("gpt2", "{text}", lambda: None, "out", "hard prompt"),
         ("gpt2", "{text} {soft}", lambda: sp.PromptTuning(2), "out", "inside the input"),
+        ("lfm2", "{text}", lambda: sp.PrefixTuning(2), "out", "only this model's attention"),
+        ("gpt2", "{text}:", lambda: sp.PrefixTuning(2, read_once=True), "out", "read_once"),
         ("gpt2", "{text}", lambda: sp.PrefixTuning(2, label_vectors=True), "out", "label vectors"),
         ("gpt2", "{text}", lambda: sp.PrefixTuning(2), "out.npy", "only input embeddings"),
         ("gpt2", "{text}", lambda: sp.PrefixTuning(2), "out.onnx", "exported as .onnx"),

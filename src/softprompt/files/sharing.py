@@ -222,6 +222,13 @@ def _check_fits_peft(file: PromptFile, bound_task: BoundTask, runner: ModelRunne
         )
     elif file.placement.position_offset == 0:
         raise SoftpromptError("PEFT's prefixes move the decoder's positions, and this one doesn't.")
+    elif runner.kind == "decoder":
+        num_layers = runner.model.config.get_text_config().num_hidden_layers
+        if runner.sites["decoder"][0] != num_layers:
+            raise SoftpromptError(
+                "PEFT gives every layer a prefix, and only this model's attention layers have one. "
+                "Train it with PromptTuning."
+            )
 
 
 def _check_embeddings_come_first(file: PromptFile, bound_task: BoundTask) -> None:
