@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from softprompt.errors import SoftpromptError, SoftpromptWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DataFile",
     "PTuning",
