@@ -16,10 +16,11 @@ from transformers import AttentionInterface, GenerationConfig
 import softprompt as sp
 from softprompt import engine
 from softprompt.encoders import Prompt
-from softprompt.engine import padded_cache, padded_runner
-from softprompt.engine.padded_cache import CacheAbilities
-from softprompt.engine.padded_head import WholeModelHead
-from softprompt.engine.padded_rows import PaddedRow
+from softprompt.engine.padded import cache as padded_cache
+from softprompt.engine.padded import runner as padded_runner
+from softprompt.engine.padded.cache import CacheAbilities
+from softprompt.engine.padded.head import WholeModelHead
+from softprompt.engine.padded.rows import PaddedRow
 from softprompt.tasks import Example, GenerationOptions
 
 WORDS = (21, 22, 23)

@@ -7,7 +7,7 @@ from softprompt.engine.label_features import LabelFeatures, embed_texts, label_f
 from softprompt.engine.loading import load, wrap
 from softprompt.engine.objectives import losses
 from softprompt.engine.packed_runner import PackedRunner
-from softprompt.engine.padded_runner import PaddedRunner
+from softprompt.engine.padded.runner import PaddedRunner
 from softprompt.engine.runner import ModelInput, ModelRunner
 from softprompt.engine.sampling import choose_next_tokens
 from softprompt.engine.scoring import scores

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from softprompt.engine.kv_cache import CacheLayout, KVCache
 from softprompt.engine.packed_runner import PackedRunner, Prefill
-from softprompt.engine.padded_decoding import PaddedDecodeBatch, UncachedDecodeBatch
-from softprompt.engine.padded_runner import PaddedRunner
+from softprompt.engine.padded.decoding import PaddedDecodeBatch, UncachedDecodeBatch
+from softprompt.engine.padded.runner import PaddedRunner
 from softprompt.engine.runner import ModelRunner
 from softprompt.engine.sequence import SequenceGroup
 from softprompt.errors import overflow

@@ -17,9 +17,9 @@ from softprompt.engine.packed_runner import (
     PackedRunner,
     SentenceEncoderRunner,
 )
-from softprompt.engine.padded_head import WholeModelHead
-from softprompt.engine.padded_probe import probe_padded
-from softprompt.engine.padded_runner import PaddedRunner
+from softprompt.engine.padded.head import WholeModelHead
+from softprompt.engine.padded.probe import probe_padded
+from softprompt.engine.padded.runner import PaddedRunner
 from softprompt.engine.pretrained import AutoClass, quiet_transformers
 from softprompt.engine.probe import failures_as_unsupported, probe
 from softprompt.engine.runner import ModelRunner

@@ -14,9 +14,9 @@ from softprompt.engine.cpu import kernels
 from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.head import Head, SentenceHead
-from softprompt.engine.padded_cache import CacheAbilities
-from softprompt.engine.padded_head import FullVocabularyHead, WholeModelHead
-from softprompt.engine.padded_rows import (
+from softprompt.engine.padded.cache import CacheAbilities
+from softprompt.engine.padded.head import FullVocabularyHead, WholeModelHead
+from softprompt.engine.padded.rows import (
     Branch,
     PaddedRow,
     Read,
@@ -26,7 +26,7 @@ from softprompt.engine.padded_rows import (
     split_by_length,
     stack_prefixes,
 )
-from softprompt.engine.padded_stack import Encoded, PaddedDecoder, PaddedEncoder
+from softprompt.engine.padded.stack import Encoded, PaddedDecoder, PaddedEncoder
 from softprompt.engine.patching import with_attention
 from softprompt.engine.placement import place
 from softprompt.engine.pooling import pooling_of

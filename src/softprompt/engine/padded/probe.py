@@ -16,9 +16,9 @@ from torch import Tensor
 from softprompt.encoders import Prompt
 from softprompt.engine.attention import UnsupportedModel
 from softprompt.engine.embedding import SoftTokens
-from softprompt.engine.padded_cache import CacheAbilities
-from softprompt.engine.padded_decoding import PaddedDecodeBatch, UncachedDecodeBatch
-from softprompt.engine.padded_runner import PaddedRunner
+from softprompt.engine.padded.cache import CacheAbilities
+from softprompt.engine.padded.decoding import PaddedDecodeBatch, UncachedDecodeBatch
+from softprompt.engine.padded.runner import PaddedRunner
 from softprompt.engine.pretrained import quiet_transformers
 from softprompt.engine.probe import (
     ATTEMPTS,

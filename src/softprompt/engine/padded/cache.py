@@ -24,7 +24,7 @@ LayerShapes = dict[int, list[tuple[int, int]]]
 
 @dataclass(frozen=True)
 class CacheAbilities:
-    """What a model's cache gets exactly right, as `padded_probe.py` finds.
+    """What a model's cache gets exactly right, as `padded/probe.py` finds.
 
     Attributes:
         pads: Rows of different lengths may be read in one call, padded on the left.

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from softprompt.engine import padded_cache
 from softprompt.engine.batching import batches
 from softprompt.engine.embedding import SoftTokens
-from softprompt.engine.padded_cache import CacheAbilities
-from softprompt.engine.padded_rows import stack_prefixes
-from softprompt.engine.padded_runner import PaddedRunner
-from softprompt.engine.padded_stack import Encoded, Mask
+from softprompt.engine.padded import cache as padded_cache
+from softprompt.engine.padded.cache import CacheAbilities
+from softprompt.engine.padded.rows import stack_prefixes
+from softprompt.engine.padded.runner import PaddedRunner
+from softprompt.engine.padded.stack import Encoded, Mask
 from softprompt.engine.runner import ModelInput
 from softprompt.engine.sequence import SequenceGroup
 from softprompt.engine.transfer import to_device

@@ -3,7 +3,7 @@
 The prefix takes extra positions before each row. At those, the outputs of the key and value
 projections are replaced by the prefix, and no other linear layer is computed. The model's own
 code then attends to them, with its own position biases. A decoder's prefix goes into its cache
-instead: see `padded_cache.py`.
+instead: see `padded/cache.py`.
 """
 
 from collections.abc import Callable

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as with_checkpoint
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel
 
-from softprompt.engine import padded_cache, quirks
+from softprompt.engine import quirks
 from softprompt.engine.embedding import SoftTokens, device_of
 from softprompt.engine.forest import Array
-from softprompt.engine.padded_prefix import Projections, record_linears
+from softprompt.engine.padded import cache as padded_cache
+from softprompt.engine.padded.prefix import Projections, record_linears
 from softprompt.engine.patching import clone, current_forward, override, override_once
 from softprompt.engine.transfer import to_device
 from softprompt.tasks import TokenIds

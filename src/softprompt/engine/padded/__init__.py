@@ -1,0 +1,1 @@
+"""Run models that can't be packed, through transformers' own padded forward pass."""
