@@ -2,6 +2,7 @@
 
 from softprompt.engine.backends import deterministic
 from softprompt.engine.batching import TokenCounter, batches, sharing_order, split_rows
+from softprompt.engine.compaction import compact_prefix
 from softprompt.engine.decoding import DecodeBatch, PackedDecodeBatch, new_decode_batch
 from softprompt.engine.label_features import LabelFeatures, embed_texts, label_features
 from softprompt.engine.loading import load, wrap
@@ -12,6 +13,7 @@ from softprompt.engine.runner import ModelInput, ModelRunner
 from softprompt.engine.sampling import choose_next_tokens
 from softprompt.engine.scoring import scores
 from softprompt.engine.sequence import GenerationRequest, SequenceGroup
+from softprompt.engine.token_distributions import token_log_probs
 
 __all__ = [
     "DecodeBatch",
@@ -26,6 +28,7 @@ __all__ = [
     "TokenCounter",
     "batches",
     "choose_next_tokens",
+    "compact_prefix",
     "deterministic",
     "embed_texts",
     "label_features",
@@ -35,5 +38,6 @@ __all__ = [
     "scores",
     "sharing_order",
     "split_rows",
+    "token_log_probs",
     "wrap",
 ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from softprompt.engine.forest import concat_ranges
 from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner
+from softprompt.engine.token_distributions import divergence_scores
 from softprompt.engine.transfer import to_device
 from softprompt.engine.vector_scores import label_vector_scores, token_vector_scores
 from softprompt.engine.word_scores import next_token_scores, word_scores
@@ -54,6 +55,8 @@ def to_table(flat_scores: Tensor, rows: Sequence[ModelInput], order: Sequence[in
 
 
 def _scorer_for(example: Example) -> Scorer:
+    if example.token_probs is not None:
+        return divergence_scores
     if example.objective == "next_tokens":
         return next_token_scores
     if example.objective in ("tags", "span"):

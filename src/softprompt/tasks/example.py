@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 TokenIds = tuple[int, ...]
 Kind = Literal["decoder", "encoder-decoder", "masked", "sentence-encoder"]
 Objective = Literal["answers", "multi_label", "tags", "span", "next_tokens"]
@@ -35,6 +38,14 @@ class ModelSpec:
     """Whether the model has an embedding for token type 1, as BERT does."""
     max_length: int | None = None
     """How many tokens a sentence encoder's checkpoint says that it reads: its `max_seq_length`."""
+
+
+@dataclass(frozen=True, eq=False)
+class TokenProbs:
+    """A teacher's likeliest tokens at each token of a target text. The others share the rest."""
+
+    token_ids: NDArray[np.int32]  # [target tokens, top]
+    probs: NDArray[np.float32]  # [target tokens, top]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +87,20 @@ class Example:
     text_end: int = 0
     """The index in `tokens` after the template's last field, or 0 if it isn't known. A prompt
     that reads the text once acts only on the tokens from here on."""
+    token_probs: TokenProbs | None = None
+    """The distribution to learn at each token of a target text, in place of the token itself."""
 
     @property
     def has_label_vectors(self) -> bool:
         """Whether its answers are the prompt's label vectors, and not tokens."""
         return self.answers[0][0] < 0
+
+    @property
+    def num_target_tokens(self) -> int:
+        """How many tokens its first target text has, or 0 if it chooses among labels."""
+        if self.objective == "next_tokens":
+            return len(self.token_indices)
+        return 0 if self.labels or self.has_label_vectors else len(self.answers[0])
 
     @property
     def scores_shape(self) -> tuple[int, ...]:
