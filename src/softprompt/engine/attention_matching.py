@@ -39,11 +39,16 @@ class AttentionTargets(NamedTuple):
     mask: Tensor
 
 
-def most_attended(queries: Tensor, keys: Tensor, length: int) -> Tensor:
-    """`[heads, length]`, in rising order: the keys with the largest squared attention."""
+def most_attended(queries: Tensor, keys: Tensor, mask: Tensor, length: int) -> Tensor:
+    """`[heads, length]`, in rising order: the keys with the largest squared attention.
+
+    `mask`, `[queries, keys]`, is added to the scores. It may hide all keys from a query.
+    """
     attention = keys.new_zeros(keys.shape[:2])  # [heads, keys]
-    for chunk in queries.split(QUERIES_PER_CHUNK, 1):
-        attention += (chunk @ keys.mT).softmax(2).square().sum(1)
+    for start in range(0, len(mask), QUERIES_PER_CHUNK):
+        chunk = slice(start, start + QUERIES_PER_CHUNK)
+        scores = queries[:, chunk] @ keys.mT + mask[chunk]  # [heads, chunk, keys]
+        attention += scores.softmax(2).square().nansum(1)
     return attention.topk(length).indices.sort().values
 
 

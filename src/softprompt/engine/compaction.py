@@ -140,7 +140,15 @@ class _Pass:
         self.row_index: Array = packed.node_start[np.unique(row_nodes)]
         self.tiling = tile(packed.key_ranges, self.positions, stack.device)
 
-    def run(self, attention: "AttentionMetadata", shift: int = 0) -> Tensor:
+    def window_mask(self, num_keys: int, window: SlidingWindow | None) -> Tensor:
+        """`[tokens, num_keys]`: -inf where one of the first positions has left a token's window."""
+        positions = torch.as_tensor(self.positions)[:, None]
+        mask = torch.zeros(len(positions), num_keys)
+        if window is None:
+            return mask
+        return mask.where(window(0, 0, positions, torch.arange(num_keys)[None]), -torch.inf)
+
+    def run(self, attention: AttentionMetadata, shift: int = 0) -> Tensor:
         """Return `[tokens, hidden]` states, with every position moved by `shift`."""
         stack = self._stack
         context = ForwardContext({"decoder": attention})
@@ -153,31 +161,34 @@ class _Recorder(AttentionMetadata):
 
     def __init__(self, teacher_pass: _Pass, opening_length: int, length: int) -> None:
         super().__init__(teacher_pass.tiling)
-        self._row_index = teacher_pass.row_index
+        self._pass = teacher_pass
         self._opening_length = opening_length
         self._length = length
         self.layers: dict[int, _TeacherLayer] = {}
 
-    def attend(
+    def attend(  # type: ignore[override]
         self,
         module: nn.Module,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        *args: Any,
+        window: SlidingWindow | None,
         **options: Any,
     ) -> Tensor:
-        output = super().attend(module, query, key, value, *args, **options)
+        output = super().attend(module, query, key, value, window, **options)
         _, layer = site_and_layer(module)
         if layer not in self.layers:  # Of layers that share their keys, the first is matched.
-            queries = _by_key_head(select(_scaled(query, options), self._row_index), key.shape[1])
+            row_index = self._pass.row_index
+            queries = _by_key_head(select(_scaled(query, options), row_index), key.shape[1])
             keys = key[: self._opening_length].transpose(0, 1).float()
             values = value[: self._opening_length].transpose(0, 1).float()
-            kept = most_attended(queries, keys, self._length)[..., None]  # [key heads, length, 1]
+            mask = select(self._pass.window_mask(self._opening_length, window), row_index)
+            mask = mask.to(keys).repeat_interleave(query.shape[1] // key.shape[1], 0)
+            kept = most_attended(queries, keys, mask, self._length)[..., None]
             self.layers[layer] = _TeacherLayer(
                 keys.take_along_dim(kept, 1),
                 values.take_along_dim(kept, 1),
-                select(output, self._row_index),
+                select(output, row_index),
             )
         return output
 
@@ -207,7 +218,7 @@ class _Fitter(AttentionMetadata):
         queries = _scaled(query, options)  # [tokens, heads, size]
         row_outputs = super().attend(module, query, key, value, window, **options).float()
         row_scores = self._log_sum_exp(layer, queries, key.float(), window)  # [tokens, heads, 1]
-        mask = self._prefix_mask(length, window).to(queries)  # [tokens, length]
+        mask = self._pass.window_mask(length, window).to(queries)  # [tokens, length]
         group_size = num_heads // key_heads
 
         if layer not in self.prefix:
@@ -240,14 +251,6 @@ class _Fitter(AttentionMetadata):
             scores = q @ k.mT + self.mask(index, q, window, None)  # [tiles, heads, queries, keys]
             totals.append(scores.logsumexp(3, keepdim=True))
         return self.layout.join(totals)
-
-    def _prefix_mask(self, length: int, window: SlidingWindow | None) -> Tensor:
-        """`[tokens, length]`: -inf where a prefix's key has left a token's sliding window."""
-        positions = torch.as_tensor(self._pass.positions)[:, None]
-        mask = torch.zeros(len(positions), length)
-        if window is None:
-            return mask
-        return mask.where(window(0, 0, positions, torch.arange(length)[None]), -torch.inf)
 
 
 def _scaled(query: Tensor, options: dict[str, Any]) -> Tensor:
