@@ -122,3 +122,19 @@ def test_every_kind_of_task_trains_on_one_list_of_rows():
             metric, score = next(iter(model.evaluate(rows, kind).items()))
             assert best[metric] == pytest.approx(score, abs=1e-4)
     assert history.best.keys() == kinds.TASKS.keys()
+
+
+def test_rows_that_were_trained_on_are_not_held_out_once_the_file_has_grown():
+    def rows_of(label, numbers):
+        return [{"text": f"{label} {number}", "label": label} for number in numbers]
+
+    def held_out_texts(rows):
+        task = sp.Task("{text}", sorted({row["label"] for row in rows}))
+        return {row["text"] for row in hold_out(rows, task, 0.2)[1]}
+
+    earlier = rows_of("a", range(200)) + rows_of("b", range(100))
+    trained_on = {row["text"] for row in earlier} - held_out_texts(earlier)
+    assert held_out_texts(earlier[::-1]) == held_out_texts(earlier)
+    assert not held_out_texts(rows_of("new", range(10)) + earlier) & trained_on
+    grown = held_out_texts(earlier + rows_of("a", range(200, 250)) + rows_of("b", range(100, 125)))
+    assert len(grown) == 75 and len(grown & trained_on) <= 5  # A fresh draw would give 48.

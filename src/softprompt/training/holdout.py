@@ -1,10 +1,10 @@
 """Set some of the training rows aside for validation."""
 
-import random
+import hashlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from numbers import Real
 
 from softprompt.data.records import row_locations, with_location
@@ -38,6 +38,8 @@ class Split:
 class _Group:
     """Rows that must stay on one side."""
 
+    key: Hashable
+    """What its rows have in common."""
     indices: list[int]
     label_counts: Counter[Label]
     """In how many of the rows each label occurs."""
@@ -81,7 +83,8 @@ def hold_out(
     """Split rows as `Trainer.fit(rows, validation=share)` does.
 
     Each label is held out in proportion, but always keeps a row to be trained on. Rows with the
-    same input, and questions about the same context, stay together.
+    same input, and questions about the same context, stay together. The choice follows the rows'
+    texts and not their order, so as a file grows, nearly all of its rows stay on their side.
 
     Args:
         rows: Rows that hold their answers.
@@ -146,9 +149,12 @@ def _split(rows: Sequence[Row], task: Task, share: float, seed: int) -> tuple[li
         number = float(reference) if isinstance(reference, Real) else 0.0
         return min(by_rarity, default=(0, "")), number
 
-    random.Random(seed).shuffle(groups)
+    # Unlike a shuffle, a hash puts the same rows first after more have been added. So a prompt
+    # that is trained further isn't scored on the rows that it learned in an earlier run.
+    groups.sort(key=lambda group: hashlib.sha256(ascii((seed, group.key)).encode()).digest())
     groups.sort(key=stratum)
-    held_indices = _choose(groups, label_counts, share, len(rows))
+    strata = [list(members) for _, members in groupby(groups, key=stratum)]
+    held_indices = _choose(strata, label_counts, share, len(rows))
 
     train_rows: list[Row] = []
     held_out: list[Row] = []
@@ -159,9 +165,9 @@ def _split(rows: Sequence[Row], task: Task, share: float, seed: int) -> tuple[li
 
 
 def _choose(
-    groups: list[_Group], label_counts: Counter[Label], share: float, num_rows: int
+    strata: list[list[_Group]], label_counts: Counter[Label], share: float, num_rows: int
 ) -> set[int]:
-    """Go through the strata, and take a group whenever that comes nearer to the share so far."""
+    """Take each stratum's first groups, for as long as that comes nearer to the share so far."""
     held_indices: set[int] = set()
     left_to_train = label_counts.copy()
 
@@ -171,16 +177,17 @@ def _choose(
         return all(left_to_train[label] > count for label, count in group.label_counts.items())
 
     rows_seen = 0
-    for group in groups:
-        rows_seen += len(group.indices)
-        rows_owed = share * rows_seen - len(held_indices)
-        if rows_owed >= len(group.indices) / 2 and can_spare(group):
-            held_indices.update(group.indices)
-            left_to_train.subtract(group.label_counts)
+    for groups in strata:
+        rows_seen += sum(len(group.indices) for group in groups)
+        for group in groups:
+            rows_owed = share * rows_seen - len(held_indices)
+            if rows_owed >= len(group.indices) / 2 and can_spare(group):
+                held_indices.update(group.indices)
+                left_to_train.subtract(group.label_counts)
     if held_indices:
         return held_indices
     # The share comes to less than half of any group.
-    spare = [group for group in groups if can_spare(group)]
+    spare = [group for groups in strata for group in groups if can_spare(group)]
     if not spare:
         return set()
     smallest = min(spare, key=lambda group: len(group.indices))
@@ -194,7 +201,7 @@ def _group(rows: Sequence[Row], references: Sequence[object], task: Task) -> lis
     keys = _group_keys([*rows, *demonstrations], task)
     demonstration_keys = set(keys[len(rows) :])
     for index, key in enumerate(keys[: len(rows)]):
-        group = groups.setdefault(key, _Group([], Counter(), key in demonstration_keys))
+        group = groups.setdefault(key, _Group(key, [], Counter(), key in demonstration_keys))
         group.indices.append(index)
         group.label_counts.update(set(task.answers.labelled_parts(references[index]).values()))
     return list(groups.values())
