@@ -21,7 +21,7 @@ from softprompt.data.sources import Data, read_labelled_rows, read_rows
 from softprompt.encoders import PromptEncoder
 from softprompt.engine.embedder import embed
 from softprompt.engine.loading import with_tokenizers_backend
-from softprompt.errors import SoftpromptError, error_context, format_list, short_repr
+from softprompt.errors import SoftpromptError, error_context, format_list, require_count, short_repr
 from softprompt.files import hub, sharing
 from softprompt.files.fingerprint import identify
 from softprompt.files.identity import Identity
@@ -413,6 +413,45 @@ class PromptModel(nn.Module):
             gradient_checkpointing: Save memory by running each layer again in the backward pass.
             return_loss: It has no effect, but tells transformers' `Trainer` that there is a loss.
         """
+        inputs = self._batch_inputs(batch)
+        scores = engine.scores(self.runner, inputs, checkpoint=gradient_checkpointing)
+        losses = batch.row_means(engine.losses(inputs, scores))
+        return Output(losses.mean(), losses)
+
+    @torch.no_grad()
+    def token_log_probs(self, batch: Batch) -> list[Tensor]:
+        """Return the model's distribution at each token of each row's target text.
+
+        Args:
+            batch: What `collate` returned, for tasks that generate.
+
+        Returns:
+            For each row, `[tokens, vocabulary]` log-probabilities on the CPU. The tokens are those
+            that training learns, with the end token.
+        """
+        by_example = iter(engine.token_log_probs(self.runner, self._batch_inputs(batch)))
+        return [torch.cat(list(islice(by_example, len(examples)))) for examples in batch.rows]
+
+    @torch.no_grad()
+    def compact_prefix(self, teacher: Batch, student: Batch, length: int) -> Tensor | None:
+        """Compact the keys and values of a long hard prompt into a short prefix, with no training.
+
+        Args:
+            teacher: Some rows, collated for the task that has the long prompt.
+            student: The same rows, collated for a task that lacks it.
+            length: The number of keys and values at each layer.
+
+        Returns:
+            A `[layers, 2, length, heads, head_size]` prefix, with which the student's rows attend
+            nearly as the teacher's do. It is None unless the backbone is a decoder that runs
+            packed, and the teacher's rows all open with at least `length` further tokens.
+        """
+        length = require_count("length", length)
+        inputs = self._batch_inputs(teacher)
+        examples = [example for _, example in self._batch_inputs(student)]
+        return engine.compact_prefix(self.runner, inputs, examples, length)
+
+    def _batch_inputs(self, batch: Batch) -> list[engine.ModelInput]:
         if not isinstance(batch, Batch) or not batch:
             raise SoftpromptError(
                 f"Expected rows from model.collate(...), but found {short_repr(batch)}."
@@ -421,9 +460,7 @@ class PromptModel(nn.Module):
         inputs = []
         for name, examples in zip(batch.tasks, batch.rows, strict=True):
             inputs += [engine.ModelInput(prompts[name], example) for example in examples]
-        scores = engine.scores(self.runner, inputs, checkpoint=gradient_checkpointing)
-        losses = batch.row_means(engine.losses(inputs, scores))
-        return Output(losses.mean(), losses)
+        return inputs
 
     def _check_unused(self, name: str, encoder: PromptEncoder | None, replace: bool) -> None:
         if name in self._bound_tasks and not replace:
