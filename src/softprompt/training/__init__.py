@@ -6,3 +6,4 @@ from softprompt.training.trainer import Trainer
 from softprompt.training.validation import EvalResult, validate
 
 __all__ = ["EvalResult", "History", "Trainer", "hold_out", "validate"]
+from softprompt.files import rounding as rounding

@@ -13,6 +13,7 @@ from accelerate import Accelerator
 
 from softprompt.data.sources import Data
 from softprompt.errors import SoftpromptError, format_list, require_count, short_repr
+from softprompt.files.rounding import BITS
 from softprompt.metrics import Metric
 from softprompt.model import PromptModel
 from softprompt.tasks import TruncationStats
@@ -27,7 +28,6 @@ from softprompt.training.label_start import start_label_vectors
 from softprompt.training.logger import Logger, Trackers, tracking
 from softprompt.training.loop import Diverged, TrainingLoop
 from softprompt.training.outputs import Outputs
-from softprompt.training.rounding import BITS
 from softprompt.training.sampler import Sampler
 from softprompt.training.task_state import TaskState
 from softprompt.training.validation import Validation, count_tokens
