@@ -3,6 +3,7 @@
 import pickle
 from functools import partial
 
+import datasets
 import kinds
 import numpy as np
 import pandas
@@ -10,8 +11,8 @@ import pytest
 import tiny
 import torch
 import transformers
-from runs import ROWS, fit, fresh, same
-from safetensors.torch import load_file
+from runs import MOOD, ROWS, fit, fresh, same
+from safetensors.torch import load_file, save_file
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -63,6 +64,12 @@ def test_a_classifier_leaves_a_given_model_alone_and_names_a_mistake():
         sp.PromptClassifier(model, epochs=2).fit(TEXTS, CLASSES)
     with pytest.raises(sp.SoftpromptError, match="one class for each text"):
         sp.PromptClassifier(model).fit(TEXTS, CLASSES[1:])
+    for missing in (None, np.nan, pandas.NA):
+        with pytest.raises(sp.SoftpromptError, match="Row 3: expected a class"):
+            sp.PromptClassifier(model).fit(TEXTS[:3], ["up", "down", missing])
+    for several in ([["up"], [], ["up", "down"]], np.eye(3, dtype=int)):
+        with pytest.raises(sp.SoftpromptError, match="multi_label=True"):
+            sp.PromptClassifier(model).fit(TEXTS[:3], several)
 
 
 def test_transformers_trainer_saves_only_the_prompts_and_resumes(tmp_path):
@@ -96,8 +103,36 @@ def test_transformers_trainer_saves_only_the_prompts_and_resumes(tmp_path):
     assert saved and all(key.startswith("prompts.") for key in saved)
     untrained.load_state_dict(saved)
     same(whole, untrained)
-    with pytest.raises(sp.SoftpromptError, match="remove_unused_columns=False"):
-        whole.collate([{"label": "up"}], "mood")
+
+
+@pytest.mark.parametrize("as_data", [list, datasets.Dataset.from_list])
+@pytest.mark.parametrize("target", ["label", "mood"])
+def test_transformers_trainer_is_told_to_keep_the_columns(as_data, target, tmp_path):
+    model = tiny.model("gpt2")
+    model.add_task("mood", MOOD.replace(target=target), sp.PrefixTuning(3))
+    rows = as_data([{"text": row["text"], target: row["label"]} for row in ROWS])
+    with _separate_accelerate_state():
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+        trainer = transformers.Trainer(model, arguments, model.collate, rows)
+        with pytest.raises((sp.SoftpromptError, ValueError), match="remove_unused_columns=False"):
+            trainer.train()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_state_dict_brings_back_the_rounded_and_calibrated_prompt(frozen, tmp_path):
+    trained, loaded = fresh(), fresh().requires_grad_(not frozen)
+    fit(trained, validation=ROWS, bits=4)
+    assert trained.bound_task("mood").temperature != 1
+    save_file(torch.nn.ModuleList([trained]).state_dict(), tmp_path / "state")
+    torch.nn.ModuleList([loaded]).load_state_dict(load_file(tmp_path / "state"))
+    same(trained, loaded)
+    assert loaded.predict_proba(ROWS, "mood") == trained.predict_proba(ROWS, "mood")
+
+    tiny.jiggle(trained)  # The rounding and the temperature were for the earlier weights.
+    assert all(key.startswith("prompts.") for key in trained.state_dict())
+    loaded.load_state_dict(trained.state_dict())
+    same(trained, loaded)
+    assert loaded.bound_task("mood").temperature == 1
 
 
 def test_printing_a_model_tells_what_it_holds(tmp_path):

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,8 +85,7 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):
                 f"PromptClassifier has no option {min(unknown)!r}. Its trainer's options are "
                 f"{', '.join(sorted(Trainer.option_names()))}."
             )
-        targets = column_or_1d(y, warn=True)
-        check_classification_targets(targets)
+        targets = _read_classes(y)
         classes = np.unique(targets)
         task = Task(self.template, self._labels(classes), target="class to learn")
         inputs = _read_inputs(X, task)
@@ -174,6 +174,26 @@ def _folder_version(name: str) -> object:
         return None
     files = frozenset((file.name, file.stat().st_mtime_ns) for file in folder.iterdir())
     return folder.resolve(), files
+
+
+def _read_classes(classes: Iterable[Label]) -> np.ndarray:
+    """Return `[texts]`, with each text's class."""
+    cells = np.asarray(classes, dtype=object)
+    has_lists = any(isinstance(cell, list | tuple | set | np.ndarray) for cell in cells.flat)
+    if has_lists or cells.shape[1:] not in ((), (1,)):
+        raise SoftpromptError(
+            "Expected one class for each text, but found lists. For several labels a row, train "
+            "sp.Task(..., multi_label=True) with sp.Trainer."
+        )
+    for number, cell in enumerate(cells.flat, 1):
+        if not isinstance(cell, str | Real | np.bool_) or cell != cell:  # Only NaN differs so.
+            raise SoftpromptError(
+                f"Row {number}: expected a class, but found {short_repr(cell)}. Give each text a "
+                "name or a number, and leave out those that have none."
+            )
+    targets: np.ndarray = column_or_1d(classes, warn=True)
+    check_classification_targets(targets)
+    return targets
 
 
 def _read_inputs(inputs: Iterable[Row], task: Task) -> list[Row]:

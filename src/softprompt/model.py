@@ -3,39 +3,38 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _IncompatibleKeys
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from softprompt import engine, inference
-from softprompt.batch import Batch, Output
+from softprompt.batch import Batch, Output, batch_inputs, collate
 from softprompt.bound_task import ENCODER_LOCK, BoundTask
 from softprompt.data.records import row_locations
-from softprompt.data.sources import Data, read_labelled_rows, read_rows
+from softprompt.data.sources import Data, read_labelled_rows
 from softprompt.encoders import PromptEncoder
 from softprompt.engine.embedder import embed
 from softprompt.engine.loading import with_tokenizers_backend
-from softprompt.errors import SoftpromptError, error_context, format_list, require_count, short_repr
+from softprompt.errors import SoftpromptError, error_context, require_count, short_repr
 from softprompt.files import hub, sharing
 from softprompt.files.fingerprint import identify
 from softprompt.files.identity import Identity
 from softprompt.files.prompt_file import PromptFile
+from softprompt.inference.task_set import TaskNames, TaskSet, read_for_tasks
 from softprompt.metrics import Metric, choose, measure
 from softprompt.report import Report, make_report, summary
-from softprompt.tasks import Example, Label, Task, TokenIds, TruncationStats, Vocabulary
+from softprompt.state_dict import FinishedPrompts, leave_out_backbone
+from softprompt.tasks import Label, Task, TokenIds, TruncationStats, Vocabulary
 from softprompt.tasks.example import Kind
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.task import EMBEDDER
 
 T = TypeVar("T")
-TaskNames = str | Iterable[str] | None
-"""One task's name, or a name for each row. It may be None while the model has a single task."""
 Option = float | bool | str | Sequence[str] | None
 """The value of an option for generating, such as `max_new_tokens` or `stop_strings`."""
 
@@ -62,13 +61,13 @@ class PromptModel(nn.Module):
         self.backbone = runner.model
         self.tokenizer = vocabulary.tokenizer
         self.vocabulary = vocabulary
-        self.prompts = nn.ModuleDict()
-        self._bound_tasks: dict[str, BoundTask] = {}
-        self.register_state_dict_post_hook(_leave_out_backbone)
-        self.register_load_state_dict_post_hook(_ignore_missing_backbone)
+        self._tasks = TaskSet()
+        self.prompts = self._tasks.encoders
+        self.finished_prompts = FinishedPrompts(self._tasks)
+        leave_out_backbone(self)
 
     def __repr__(self) -> str:
-        bound_tasks = self._bound_tasks
+        bound_tasks = self._tasks.by_name
         files = [
             sharing.to_prompt_file(name, bound_task, self.runner, self.identity)
             for name, bound_task in islice(bound_tasks.items(), summary.MAX_TASKS)
@@ -116,7 +115,7 @@ class PromptModel(nn.Module):
     @property
     def tasks(self) -> dict[str, Task]:
         """Each task by its name, in the order of adding."""
-        return {name: bound_task.task for name, bound_task in self._bound_tasks.items()}
+        return {name: bound_task.task for name, bound_task in self._tasks.by_name.items()}
 
     def train(self, mode: bool = True) -> Self:
         """Put the prompts in train or eval mode. The backbone's dropout always stays off."""
@@ -143,26 +142,17 @@ class PromptModel(nn.Module):
                 task is a hard prompt.
             replace: Whether it may take the place of a task that has this name.
         """
-        if not isinstance(name, str) or not name:
-            raise SoftpromptError(f"A task's name must be text, but is {short_repr(name)}.")
         if not isinstance(task, Task) or not isinstance(encoder, PromptEncoder | None):
             raise SoftpromptError(
                 "Expected add_task(name, sp.Task(...), sp.PrefixTuning()) or the like, but found "
                 f"{short_repr(encoder if isinstance(task, Task) else task)}. Mind the parentheses."
             )
-        self._check_unused(name, encoder, replace)
-        bound_task = BoundTask(task, encoder, self.runner, self.vocabulary)
-        with ENCODER_LOCK:
-            self._check_unused(name, encoder, replace)  # Another thread may have come first.
-            if encoder is not None:
-                encoder.train(self.training)
-            self._set_tasks({**self._bound_tasks, name: bound_task})
+        self._tasks.check_unused(name, encoder, replace)  # Before the encoder is built.
+        self._tasks.add(name, BoundTask(task, encoder, self.runner, self.vocabulary), replace)
 
     def remove_task(self, name: str) -> None:
         """Drop the task called `name`, and its prompt. A call that is using it still finishes."""
-        with ENCODER_LOCK:
-            removed = self.bound_task(name)
-            self._set_tasks({n: t for n, t in self._bound_tasks.items() if t is not removed})
+        self._tasks.remove(name)
 
     def get_task(self, name: str) -> Task:
         """Return the task called `name`, or raise an error that lists the model's tasks."""
@@ -180,12 +170,7 @@ class PromptModel(nn.Module):
 
     def bound_task(self, name: str) -> BoundTask:
         """Return the task called `name` with its renderer and its prompt, for softprompt's use."""
-        bound_task = self._bound_tasks.get(name) if isinstance(name, str) else None
-        if bound_task is None:
-            raise SoftpromptError(
-                f"No task is named {short_repr(name)}. The model has: {format_list(self.tasks)}."
-            )
-        return bound_task
+        return self._tasks.get(name)
 
     def prompt_file(self, name: str) -> PromptFile:
         """Return what `save_task` would write, in memory. `load_task` takes it."""
@@ -304,7 +289,7 @@ class PromptModel(nn.Module):
     def predict_proba(self, rows: Data, task: TaskNames = None) -> list[dict[Label, float]]:
         """Return, for each row, a dict from each of its task's labels to its probability."""
         stats = TruncationStats()
-        requests = inference.label_requests(*self._read(rows, task), stats)
+        requests = inference.label_requests(*self._tasks.read(rows, task), stats)
         stats.warn()
         return inference.run(self.runner, requests, lambda output: output.probabilities or {})
 
@@ -337,7 +322,7 @@ class PromptModel(nn.Module):
                 for the task's kind of answer.
             **options: Override the task's options for generating.
         """
-        name = self._task_name(task)
+        name = self._tasks.name_or_only(task)
         definition = self.get_task(name)
         chosen = choose(definition, metrics)
         rows, references = _read_with_references(data, definition)
@@ -354,7 +339,7 @@ class PromptModel(nn.Module):
             The metrics, each label's precision and recall, the confusion matrix, the worst errors
             and accuracy against coverage. Print it, or call its `plot` or `to_dict`.
         """
-        name = self._task_name(task)
+        name = self._tasks.name_or_only(task)
         definition = self.get_task(name)
         chosen = choose(definition, metrics)
         rows, references = _read_with_references(data, definition)
@@ -380,28 +365,13 @@ class PromptModel(nn.Module):
 
         `options` override the task's, as they do there. `"eos_token_id"` lists the end tokens.
         """
-        renderer = self.bound_task(self._task_name(task)).renderer
+        renderer = self.bound_task(self._tasks.name_or_only(task)).renderer
         chosen = asdict(renderer.generation(options))
         return {**chosen, "eos_token_id": list(renderer.layout.eos_ids)}
 
     def collate(self, rows: Data, task: TaskNames = None) -> Batch:
         """Tokenise rows that hold their answers, and return a batch for `forward`."""
-        stats = TruncationStats()
-
-        def encode(
-            bound_task: BoundTask, rows: list[Row], locations: list[str]
-        ) -> list[tuple[Example, ...]]:
-            return bound_task.renderer.training_examples(rows, locations, stats)
-
-        rows, names = self._read_with_names(rows, task)
-        if rows and isinstance(rows[0], Mapping) and rows[0].keys() <= {"label", "label_ids"}:
-            raise SoftpromptError(
-                f"Expected rows with their inputs, but found only {format_list(rows[0])}. With "
-                "transformers' Trainer, set TrainingArguments(remove_unused_columns=False)."
-            )
-        examples = inference.map_by_task(rows, self._bind(names), encode)
-        stats.warn()
-        return Batch(names, examples)
+        return collate(self._tasks, rows, task)
 
     def forward(
         self, batch: Batch, *, gradient_checkpointing: bool = False, return_loss: bool = True
@@ -413,7 +383,7 @@ class PromptModel(nn.Module):
             gradient_checkpointing: Save memory by running each layer again in the backward pass.
             return_loss: It has no effect, but tells transformers' `Trainer` that there is a loss.
         """
-        inputs = self._batch_inputs(batch)
+        inputs = batch_inputs(self._tasks, batch)
         scores = engine.scores(self.runner, inputs, checkpoint=gradient_checkpointing)
         losses = batch.row_means(engine.losses(inputs, scores))
         return Output(losses.mean(), losses)
@@ -429,7 +399,7 @@ class PromptModel(nn.Module):
             For each row, `[tokens, vocabulary]` log-probabilities on the CPU. The tokens are those
             that training learns, with the end token.
         """
-        by_example = iter(engine.token_log_probs(self.runner, self._batch_inputs(batch)))
+        by_example = iter(engine.token_log_probs(self.runner, batch_inputs(self._tasks, batch)))
         return [torch.cat(list(islice(by_example, len(examples)))) for examples in batch.rows]
 
     @torch.no_grad()
@@ -447,40 +417,9 @@ class PromptModel(nn.Module):
             packed, and the teacher's rows all open with at least `length` further tokens.
         """
         length = require_count("length", length)
-        inputs = self._batch_inputs(teacher)
-        examples = [example for _, example in self._batch_inputs(student)]
+        inputs = batch_inputs(self._tasks, teacher)
+        examples = [example for _, example in batch_inputs(self._tasks, student)]
         return engine.compact_prefix(self.runner, inputs, examples, length)
-
-    def _batch_inputs(self, batch: Batch) -> list[engine.ModelInput]:
-        if not isinstance(batch, Batch) or not batch:
-            raise SoftpromptError(
-                f"Expected rows from model.collate(...), but found {short_repr(batch)}."
-            )
-        prompts = {name: self.bound_task(name).prompt() for name in dict.fromkeys(batch.tasks)}
-        inputs = []
-        for name, examples in zip(batch.tasks, batch.rows, strict=True):
-            inputs += [engine.ModelInput(prompts[name], example) for example in examples]
-        return inputs
-
-    def _check_unused(self, name: str, encoder: PromptEncoder | None, replace: bool) -> None:
-        if name in self._bound_tasks and not replace:
-            raise SoftpromptError(
-                f"There is already a task named {name!r}. Choose another, or pass replace=True."
-            )
-        for other_name, other in self._bound_tasks.items():
-            if encoder is not None and other.encoder is encoder and other_name != name:
-                raise SoftpromptError(
-                    f"That encoder belongs to {other_name!r}. Make a new one for {name!r}."
-                )
-
-    def _set_tasks(self, bound_tasks: dict[str, BoundTask]) -> None:
-        """Other threads may be looping over the tasks, so their dicts are replaced, not changed."""
-        self.prompts._modules = {
-            _module_key(name): bound_task.encoder
-            for name, bound_task in bound_tasks.items()
-            if bound_task.encoder is not None
-        }
-        self._bound_tasks = bound_tasks
 
     def _ask_all(
         self,
@@ -489,29 +428,11 @@ class PromptModel(nn.Module):
         options: Mapping[str, Option],
         keep: Callable[[inference.RequestOutput], T],
     ) -> list[dict[str, T]]:
-        if tasks is None:
-            bound_tasks = self._bound_tasks
-        else:
-            names = tasks if isinstance(tasks, Iterable) and not isinstance(tasks, str) else [tasks]
-            bound_tasks = {name: self.bound_task(name) for name in names}
-        if not bound_tasks:
-            raise SoftpromptError(
-                f"There is no task to ask. The model has: {format_list(self.tasks)}."
-            )
-        columns = {column for bound in bound_tasks.values() for column in bound.task.columns}
-        rows = read_rows(data, list(columns))
-
+        bound_tasks = self._tasks.select(tasks)
+        rows = read_for_tasks(data, bound_tasks.values())
         stats = TruncationStats()
-        requests_by_task = []
-        for name, bound_task in bound_tasks.items():
-            with error_context(f"Can't ask {name!r}"):
-                row_tasks = [bound_task] * len(rows)
-                requests_by_task.append(
-                    inference.prediction_requests(rows, row_tasks, stats, options)
-                )
+        requests = inference.all_task_requests(rows, bound_tasks, stats, options)
         stats.warn()
-        # A row's requests are neighbours, so tasks that read its text alike can share that work.
-        requests = list(chain.from_iterable(zip(*requests_by_task, strict=True)))
         answers = iter(inference.run(self.runner, requests, keep))
         return [{name: next(answers) for name in bound_tasks} for _ in rows]
 
@@ -519,7 +440,7 @@ class PromptModel(nn.Module):
         self, data: Data, task: TaskNames, options: Mapping[str, Option]
     ) -> list[inference.Request]:
         stats = TruncationStats()
-        requests = inference.prediction_requests(*self._read(data, task), stats, options)
+        requests = inference.prediction_requests(*self._tasks.read(data, task), stats, options)
         stats.warn()
         return requests
 
@@ -527,47 +448,9 @@ class PromptModel(nn.Module):
         self, data: Data, task: TaskNames, options: Mapping[str, Option]
     ) -> list[inference.TextRequest]:
         stats = TruncationStats()
-        requests = inference.text_requests(*self._read(data, task), stats, options)
+        requests = inference.text_requests(*self._tasks.read(data, task), stats, options)
         stats.warn()
         return requests
-
-    def _read(self, data: Data, task: TaskNames) -> tuple[list[Row], list[BoundTask]]:
-        """The rows, and each one's task."""
-        rows, names = self._read_with_names(data, task)
-        return rows, self._bind(names)
-
-    def _bind(self, names: Sequence[str]) -> list[BoundTask]:
-        """Each name is looked up once, in case another thread replaces its task meanwhile."""
-        bound_tasks = {name: self.bound_task(name) for name in dict.fromkeys(names)}
-        return [bound_tasks[name] for name in names]
-
-    def _read_with_names(self, data: Data, task: TaskNames) -> tuple[list[Row], list[str]]:
-        if task is None or isinstance(task, str):
-            name = self._task_name(task)
-            rows = read_rows(data, self.get_task(name).columns)
-            return rows, [name] * len(rows)
-        if not isinstance(task, Iterable) or isinstance(task, Mapping | set):
-            raise SoftpromptError(
-                f"task must be a name or a list of names, but is {short_repr(task)}."
-            )
-        names = list(task)
-        columns = {column for name in names for column in self.get_task(name).columns}
-        rows = read_rows(data, list(columns))
-        if len(names) != len(rows):
-            raise SoftpromptError(
-                f"Expected one task per row, but found {len(names)} for {len(rows)} rows."
-            )
-        return rows, names
-
-    def _task_name(self, task: str | None) -> str:
-        if task is not None:
-            return task
-        names = list(self._bound_tasks)
-        if len(names) != 1:
-            raise SoftpromptError(
-                f"Say which task with task=. The model has: {format_list(names)}."
-            )
-        return names[0]
 
 
 def embed_sentences(texts: Sequence[str], embedder: str = EMBEDDER) -> np.ndarray:
@@ -580,22 +463,3 @@ def _read_with_references(data: Data, task: Task) -> tuple[list[Row], list[objec
     if not rows:
         raise SoftpromptError("There are no rows to evaluate on.")
     return rows, map_rows(task.answers.reference, rows, row_locations(rows))
-
-
-def _leave_out_backbone(
-    model: nn.Module, state_dict: dict[str, Tensor], prefix: str, _metadata: object
-) -> None:
-    """The backbone never changes, so a checkpoint of the model needs only its prompts."""
-    for key in [key for key in state_dict if key.startswith(f"{prefix}backbone.")]:
-        del state_dict[key]
-
-
-def _ignore_missing_backbone(model: PromptModel, result: _IncompatibleKeys) -> None:
-    """Inside another module, the model's keys have a prefix that this hook isn't told."""
-    endings = tuple(model.backbone.state_dict(prefix="backbone."))
-    result.missing_keys[:] = [key for key in result.missing_keys if not key.endswith(endings)]
-
-
-def _module_key(name: str) -> str:
-    """A task's name as one that `nn.ModuleDict` accepts."""
-    return "task:" + name.replace("%", "%25").replace(".", "%2E")

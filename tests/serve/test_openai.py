@@ -160,3 +160,14 @@ def test_an_overlong_input_is_refused_as_openai_refuses_it(client):
 def test_a_bad_chat_request_is_told_why(client, change, message):
     with pytest.raises(openai.BadRequestError, match=message):
         client.chat.completions.create(**{"model": "chat", "messages": MESSAGES, **change})
+
+
+def test_each_task_of_a_mixed_request_keeps_its_rule_for_long_texts(model, client):
+    rows = ["good " * 500, "red"]
+    reply = call(client.base_url.port, "/predict", {"task": ["ending", "tags"], "rows": rows})
+    with pytest.warns(sp.SoftpromptWarning):
+        expected = model.predict(rows, ["ending", "tags"])
+    assert [result["prediction"] for result in reply[1]["results"]] == expected
+    assert (
+        call(client.base_url.port, "/predict", {"task": ["tags", "ending"], "rows": rows})[0] == 413
+    )

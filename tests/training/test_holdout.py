@@ -1,5 +1,6 @@
 """Holding out some of the training rows."""
 
+import itertools
 from collections import Counter
 
 import datasets
@@ -138,3 +139,18 @@ def test_rows_that_were_trained_on_are_not_held_out_once_the_file_has_grown():
     assert not held_out_texts(rows_of("new", range(10)) + earlier) & trained_on
     grown = held_out_texts(earlier + rows_of("a", range(200, 250)) + rows_of("b", range(100, 125)))
     assert len(grown) == 75 and len(grown & trained_on) <= 5  # A fresh draw would give 48.
+
+
+def test_a_start_that_wins_on_rows_without_the_new_label_is_warned_of():
+    model = fresh()
+    fit(model)
+    grown = [*ROWS, {"text": "so so", "label": "level"}]
+    sp.recipes.add_labels(model, "mood", grown)
+
+    scores = itertools.count(step=-1)
+
+    def always_worse(predictions, references):
+        return next(scores)
+
+    with pytest.warns(sp.SoftpromptWarning, match="no rows of 'level'"):
+        fit(model, train=grown, validation=ROWS, steps=1, metrics=always_worse)

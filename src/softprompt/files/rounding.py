@@ -47,6 +47,37 @@ def round_prompt(bound_task: BoundTask, bits: int) -> None:
         set_rounding(encoder, Rounding(exact, rounded))
 
 
+@torch.no_grad()
+def rounded_tensors(bound_task: BoundTask) -> dict[str, Tensor]:
+    """Return those of the prompt's tensors that are rounded now, by name."""
+    rounding = None if bound_task.encoder is None else get_rounding(bound_task.encoder)
+    if rounding is None:
+        return {}
+    in_use = {}
+    for name, tensor in bound_task.prompt().tensors().items():
+        rounded = rounding.rounded.get(name)
+        if rounded is not None and torch.equal(tensor, rounded.to(tensor.device)):
+            in_use[name] = rounded
+    return in_use
+
+
+@torch.no_grad()
+def restore_rounded(bound_task: BoundTask, rounded: dict[str, Tensor]) -> None:
+    """Put back what `rounded_tensors` gave, once the encoder has the weights that it had then."""
+    encoder = bound_task.encoder
+    assert encoder is not None
+    with ENCODER_LOCK:
+        set_rounding(encoder, None)
+        exact, copies = {}, {}
+        for name, tensor in bound_task.prompt().tensors().items():
+            if name in rounded and rounded[name].shape == tensor.shape:
+                exact[name] = tensor.clone()
+                copies[name] = rounded[name].to(tensor, copy=True)
+        set_rounding(encoder, Rounding(exact, copies))
+        # A frozen prompt has just been cached unrounded, until its weights are written to.
+        torch.autograd.graph.increment_version([*encoder.parameters(), *encoder.buffers()])
+
+
 def get_rounding(encoder: PromptEncoder) -> Rounding | None:
     """Return what `round_prompt` last left on the encoder."""
     return getattr(encoder, _ATTRIBUTE, None)

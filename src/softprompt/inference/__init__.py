@@ -6,9 +6,11 @@ request turns what the model computed into its output.
 
 from softprompt.inference.offline import first_token_logits, run, validate
 from softprompt.inference.rendering import (
+    all_task_requests,
     label_requests,
     map_by_task,
     prediction_requests,
+    task_requests,
     text_requests,
 )
 from softprompt.inference.requests import (
@@ -31,11 +33,13 @@ __all__ = [
     "StepOutput",
     "Submission",
     "TextRequest",
+    "all_task_requests",
     "first_token_logits",
     "label_requests",
     "map_by_task",
     "prediction_requests",
     "run",
+    "task_requests",
     "text_requests",
     "validate",
 ]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from softprompt import engine
 from softprompt.bound_task import BoundTask
 from softprompt.data.records import row_locations
-from softprompt.errors import SoftpromptError
+from softprompt.errors import SoftpromptError, error_context
 from softprompt.inference.requests import LabelRequest, Request, TextRequest
 from softprompt.tasks import GenerationOptions, TruncationStats
 from softprompt.tasks.rows import Row
@@ -23,26 +24,45 @@ def prediction_requests(
     bound_tasks: Sequence[BoundTask],
     stats: TruncationStats,
     options: Mapping[str, Any],
-    max_default_tokens: int | None = None,
 ) -> list[Request]:
     """A request for each row's answer, by the route that its task takes.
 
     `bound_tasks` has each row's task, `stats` counts the rows that were cut, and `options`
-    override the tasks' options for generating. Where they give no `max_new_tokens`, a task's
-    own is cut to `max_default_tokens`.
+    override the tasks' options for generating.
     """
-
-    def render(bound_task: BoundTask, rows: list[Row], locations: list[str]) -> Sequence[Request]:
-        if not bound_task.task.answers.generates:
-            return _label_requests(bound_task, rows, locations, stats)
-        overrides = dict(options)
-        if max_default_tokens and options.get("max_new_tokens") is None:
-            default = bound_task.renderer.generation(options).max_new_tokens
-            overrides["max_new_tokens"] = min(default, max_default_tokens)
-        return _text_requests(bound_task, rows, locations, stats, overrides)
-
     GenerationOptions.parse(options)  # A wrong option is refused even if no row generates.
-    return map_by_task(rows, bound_tasks, render)
+    return map_by_task(rows, bound_tasks, partial(task_requests, stats=stats, options=options))
+
+
+def task_requests(
+    bound_task: BoundTask,
+    rows: list[Row],
+    locations: list[str],
+    stats: TruncationStats,
+    options: Mapping[str, Any],
+) -> Sequence[Request]:
+    """Do as `prediction_requests` does for one task's rows, which errors name by `locations`."""
+    if bound_task.task.answers.generates:
+        return _text_requests(bound_task, rows, locations, stats, options)
+    return _label_requests(bound_task, rows, locations, stats)
+
+
+def all_task_requests(
+    rows: Sequence[Row],
+    bound_tasks: Mapping[str, BoundTask],
+    stats: TruncationStats,
+    options: Mapping[str, Any],
+) -> list[Request]:
+    """A request for each row and task, with all of a row's before those of the next.
+
+    As neighbours, the tasks that read a row's text alike can share that work.
+    """
+    requests_by_task = []
+    for name, bound_task in bound_tasks.items():
+        with error_context(f"Can't ask {name!r}"):
+            row_tasks = [bound_task] * len(rows)
+            requests_by_task.append(prediction_requests(rows, row_tasks, stats, options))
+    return list(chain.from_iterable(zip(*requests_by_task, strict=True)))
 
 
 def label_requests(

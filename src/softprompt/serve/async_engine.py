@@ -5,11 +5,13 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fastapi import Request
 
 from softprompt import inference
+from softprompt.bound_task import BoundTask
 from softprompt.errors import format_list, short_repr
 from softprompt.inference import RequestOutput, StepOutput, Submission
 from softprompt.inference.logprobs import TokenLogprobs
@@ -144,22 +146,11 @@ class AsyncEngine:
     def _prepare(self, job: Job) -> list[inference.Request]:
         options = job.options
         self._check_options(GenerationOptions.parse(options), options.get("max_new_tokens") or 0)
+        render = partial(self._task_requests, options=options)
         requests = []
         for tasks in job.tasks:
             bound_tasks = [task.bound_task for task in tasks]
-            stats = TruncationStats()
-            requests += inference.prediction_requests(
-                job.rows, bound_tasks, stats, options, max_default_tokens=self.limits.new_tokens
-            )
-            cut_on_purpose = all(bound.task.long_texts == "keep_end" for bound in bound_tasks)
-            if (stats.cut or stats.lost_turns) and not cut_on_purpose:
-                limit = min(bound_task.renderer.limit for bound_task in bound_tasks)
-                message = (
-                    f"{max(stats.cut, stats.lost_turns)} of {len(job.rows)} rows don't fit in the "
-                    f"maximum context length of {limit:,} tokens, with the template and the "
-                    "answer. Shorten the input, or ask for fewer new tokens."
-                )
-                raise RequestError(413, message, TOO_LONG)
+            requests += inference.map_by_task(job.rows, bound_tasks, render)
         # A prompt file has options of its own.
         in_use = {r.generation.options for r in requests if isinstance(r, inference.TextRequest)}
         for task_options in in_use:
@@ -168,6 +159,29 @@ class AsyncEngine:
                 raise RequestError(
                     400, "This task's beam search gives no logprobs. Leave them out."
                 )
+        return requests
+
+    def _task_requests(
+        self,
+        bound_task: BoundTask,
+        rows: list[Row],
+        locations: list[str],
+        options: Mapping[str, Any],
+    ) -> Sequence[inference.Request]:
+        """Render one task's rows. They may be cut only if that task asks for it."""
+        if bound_task.task.answers.generates and options.get("max_new_tokens") is None:
+            default = bound_task.renderer.generation(options).max_new_tokens
+            options = {**options, "max_new_tokens": min(default, self.limits.new_tokens)}
+        stats = TruncationStats()
+        requests = inference.task_requests(bound_task, rows, locations, stats, options)
+        num_cut = max(stats.cut, stats.lost_turns)
+        if num_cut and bound_task.task.long_texts != "keep_end":
+            message = (
+                f"{num_cut} of {len(rows)} rows don't fit in the maximum context length of "
+                f"{bound_task.renderer.limit:,} tokens, with the template and the answer. "
+                "Shorten the input, or ask for fewer new tokens."
+            )
+            raise RequestError(413, message, TOO_LONG)
         return requests
 
     def _check_options(self, options: GenerationOptions, new_tokens: int) -> None:

@@ -1,9 +1,12 @@
 """End a run: put each task's best prompt in the model, write the files, and warn."""
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 
-from softprompt.errors import SoftpromptWarning
+from softprompt.errors import SoftpromptWarning, format_list
+from softprompt.tasks import Label, Task
+from softprompt.tasks.rows import Row
 from softprompt.training.distributed import run_on_main
 from softprompt.training.history import scores
 from softprompt.training.loop import TrainingLoop
@@ -83,9 +86,36 @@ def _warn(loop: TrainingLoop, state: TaskState) -> None:
     if not loop.processes.is_main_process:
         return
     state.sampler.stream_stats.warn()
+    _warn_if_labels_went_unlearned(loop, state)
     if only_label is not None:
         message = (
             f"{state.name!r} predicts {only_label!r} for every row of the {checked}. "
             "Try more steps, other label words or a lower learning rate."
         )
         warnings.warn(message, SoftpromptWarning, stacklevel=4)
+
+
+def _warn_if_labels_went_unlearned(loop: TrainingLoop, state: TaskState) -> None:
+    """An earlier prompt may beat every step on validation rows that lack a new label."""
+    best = loop.logger.history.best.get(state.name)
+    if best is None or state.validation is None or not state.keeps_start(best["step"]):
+        return
+    task = state.bound_task.task
+    if not task.labels or task.regression:
+        return
+    unchecked = _labels_in(state.sampler.rows, task) - _labels_in(state.validation.rows, task)
+    if unchecked:
+        names = format_list([label for label in task.labels if label in unchecked])
+        message = (
+            f"{state.name!r} keeps the prompt that it started from, but the validation data has "
+            f"no rows of {names}, and so can't show what training gained on those. Add some to "
+            "it, or train with no validation."
+        )
+        warnings.warn(message, SoftpromptWarning, stacklevel=5)
+
+
+def _labels_in(rows: Sequence[Row], task: Task) -> set[Label]:
+    labels: set[Label] = set()
+    for row in rows:
+        labels.update(task.answers.labelled_parts(task.answers.reference(row)).values())
+    return labels
