@@ -254,8 +254,11 @@ def test_byt5s_tokenizer_keeps_its_ids(tmp_path):
         ids = original(text).input_ids
         assert model.tokenizer(text).input_ids == ids
         assert model.tokenizer.decode(ids) == original.decode(ids)
-    model.add_task("t", sp.Task("{text}", ["yes", "no"]))
-    assert model.predict(["naïve"])[0] in ("yes", "no")
+    cut_in_a_character = original("naïve 猫").input_ids[:-2]
+    assert model.tokenizer.decode(cut_in_a_character) == "naïve \ufffd"
+    for name, encoder in {"prefix": sp.PrefixTuning(), "prompt": sp.PromptTuning()}.items():
+        model.add_task(name, sp.Task("{text}", ["yes", "no"]), encoder)
+        assert model.predict(["naïve"], name)[0] in ("yes", "no")
 
 
 def test_mistral_commons_tokenizer_keeps_its_ids(tmp_path):

@@ -1,6 +1,6 @@
 """Give a tokenizer that is written in Python a `tokenizers` backend with the same ids."""
 
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from softprompt.errors import SoftpromptError
@@ -46,13 +46,17 @@ def _convert_mistral(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerF
 
 def _convert_byt5(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerFast:
     """ByT5's ids are its special tokens, then the 256 bytes, then its sentinels."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
     added_tokens = tokenizer.added_tokens_decoder
-    vocabulary = {f"<0x{byte:02X}>": tokenizer.offset + byte for byte in range(256)}
+    vocabulary = {name: tokenizer.offset + byte for byte, name in bytes_to_unicode().items()}
     vocabulary |= {token.content: token_id for token_id, token in added_tokens.items()}
-    # No character is in the vocabulary, so each falls back to its UTF-8 bytes.
-    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    # GPT-2's byte-level scheme with no merges. A byte fallback would give the same ids, but it
+    # can't decode any of a text that ends in half a character.
+    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.add_special_tokens(list(added_tokens.values()))
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    backend.decoder = decoders.ByteLevel()
     eos = tokenizer.eos_token
     backend.post_processor = processors.TemplateProcessing(
         single=f"$A {eos}", pair=f"$A {eos} $B {eos}", special_tokens=[(eos, vocabulary[eos])]
