@@ -7,8 +7,10 @@ from types import MethodType
 import pytest
 import tiny
 import torch
+import transformers
 
 import softprompt as sp
+from softprompt import engine
 from softprompt.engine import attention
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -177,3 +179,19 @@ def test_rope_follows_the_model_but_not_its_long_inputs(rope):
     expected = copy.deepcopy(backbone)(ids).logits[:, -1]
     backbone(torch.zeros(1, 400, dtype=torch.long))
     torch.testing.assert_close(model.logits(tiny.TEXTS[3:4]), expected)
+
+
+def test_a_reason_quotes_an_exception_only_if_the_model_fails_without_softprompt():
+    ids = {"vocab_size": 500, "pad_token_id": 1}
+    config = transformers.FalconConfig(**ids, **tiny.SIZE, alibi=True)
+    runner = engine.wrap(transformers.FalconForCausalLM(config))
+    assert runner.description.startswith("padded, since") and "Error" not in runner.description
+
+    config = transformers.XLNetConfig(**ids, d_model=32, n_layer=2, n_head=4, d_inner=32)
+    with pytest.raises(sp.SoftpromptError, match=r"a prompt can't be put into it\. Choose"):
+        engine.wrap(transformers.XLNetLMHeadModel(config))
+
+    broken, _ = tiny.backbone("llama")
+    broken.model.norm.weight = torch.nn.Parameter(torch.ones(5))
+    with pytest.raises(sp.SoftpromptError, match="even without softprompt: The size of tensor"):
+        engine.wrap(broken)

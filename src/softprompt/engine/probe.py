@@ -100,8 +100,8 @@ def probe(runner: ModelRunner) -> None:
 
 
 @contextmanager
-def failures_as_unsupported(circumstance: str = "in such a batch") -> Iterator[None]:
-    """Blame an error on the architecture, unless it is the device's or a kernel's."""
+def failures_as_unsupported(reason: str = "its code fails") -> Iterator[None]:
+    """Blame an error on the architecture, for `reason`, unless it is the device's or a kernel's."""
     try:
         yield
     except (
@@ -117,8 +117,7 @@ def failures_as_unsupported(circumstance: str = "in such a batch") -> Iterator[N
     except Exception as error:
         if isinstance(error, RuntimeError) and _DEVICE_ERROR.search(first_line(error)):
             raise
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise UnsupportedModel(f"its code fails {circumstance} ({cause})") from error
+        raise UnsupportedModel(reason) from error
 
 
 def _make_example(runner: ModelRunner, attempt: int) -> Example:
@@ -184,8 +183,7 @@ def _run_reference(runner: ModelRunner, example: Example, seed: int) -> _Referen
     model = _reference_model(runner, offsets, label_ids)
     batch = {key: torch.tensor([ids] * 4, device=runner.device) for key, ids in inputs.items()}
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    with failures_as_unsupported("in transformers' own forward pass"):
-        output = model(**batch, use_cache=False)
+    output = model(**batch, use_cache=False)
     if runner.kind == "sentence-encoder":
         logits = runner.head(output[0][:, answer_positions])
     else:

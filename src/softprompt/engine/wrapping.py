@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -20,10 +21,11 @@ from softprompt.engine.packed_runner import (
 from softprompt.engine.padded.head import WholeModelHead
 from softprompt.engine.padded.probe import probe_padded
 from softprompt.engine.padded.runner import PaddedRunner
+from softprompt.engine.patching import clone
 from softprompt.engine.pretrained import AutoClass, quiet_transformers
 from softprompt.engine.probe import failures_as_unsupported, probe
 from softprompt.engine.runner import ModelRunner
-from softprompt.errors import SoftpromptError, format_list
+from softprompt.errors import SoftpromptError, first_line, format_list
 from softprompt.tasks.example import Kind
 
 if TYPE_CHECKING:
@@ -59,6 +61,7 @@ def wrap(model: nn.Module) -> ModelRunner:
         with _frozen(model), quiet_transformers():
             runner = _choose_runner(model)
     except UnsupportedModel as reason:
+        _require_plain_forward(model, name)
         raise SoftpromptError(
             f"{name} can't be run exactly: {reason}. Choose a backbone of another family, such as "
             "Llama, GPT-2, T5 or BERT."
@@ -116,7 +119,8 @@ def _choose_runner(model: PreTrainedModel) -> ModelRunner:
 
 
 def _padded_runner(model: PreTrainedModel, kind: Kind, head_class: type[Head]) -> PaddedRunner:
-    with failures_as_unsupported("in a padded batch"):
+    reason = "it isn't built as transformers' other models are, so a prompt can't be put into it"
+    with failures_as_unsupported(reason):
         runner = PaddedRunner(model, kind, frozen=True, head_class=head_class)
         probe_padded(runner)
     return runner
@@ -127,7 +131,7 @@ def _packed_runner(model: PreTrainedModel, kind: Kind) -> PackedRunner:
         raise UnsupportedModel(
             "it doesn't compute attention through transformers' AttentionInterface"
         )
-    with failures_as_unsupported("on a packed batch"):
+    with failures_as_unsupported("its code can't read a packed batch"):
         runner = _PACKED_RUNNERS[kind](model)
         probe(runner)
     runner.description = "packed"
@@ -168,6 +172,23 @@ def _require_no_activated_lora(model: PreTrainedModel, name: str) -> None:
                 f"{name} has an activated LoRA, which applies to only part of a row. "
                 "Use an ordinary LoRA, or the base model."
             )
+
+
+@torch.no_grad()
+def _require_plain_forward(model: PreTrainedModel, name: str) -> None:
+    """Where a model fails even without a prompt, its own error is the true reason."""
+    input_ids = torch.arange(3, 11, device=model.device)[None]  # [1, tokens]
+    inputs = {"input_ids": input_ids}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = input_ids
+    try:
+        with quiet_transformers():
+            clone(model)(**inputs)
+    except Exception as error:
+        raise SoftpromptError(
+            f"{name} fails on plain token ids, even without softprompt: {first_line(error)} "
+            "Check that it is a model for text, and that its config is right."
+        ) from error
 
 
 def _require_trained_head(model: PreTrainedModel, name: str) -> None:
