@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+import transformers
 from generating import generate
 from mixed import assert_same_gradients, close, mean_loss
 from server import call, serving
@@ -323,3 +324,20 @@ def test_a_hybrid_is_served():
     with serving(model) as port:
         _, reply = call(port, "/v1/completions", body)
     assert [choice["text"].strip() for choice in reply["choices"]] == [e.strip() for e in expected]
+
+
+def test_an_answer_that_is_too_long_for_leds_decoder_is_refused():
+    sizes = {name: size for name, size in tiny.BART.items() if "coder" in name}
+    config = transformers.LEDConfig(
+        **sizes, d_model=32, vocab_size=500, attention_window=8, max_decoder_position_embeddings=24
+    )
+    model = sp.PromptModel(
+        transformers.LEDForConditionalGeneration(config), tiny.tokenizer("roberta")
+    )
+    model.add_task("echo", tiny.ECHO)
+    long_text = "the film was good " * 20
+    assert len(model.generate([long_text], min_new_tokens=24, max_new_tokens=24)) == 1
+    with pytest.raises(sp.SoftpromptError, match="has 24 positions"):
+        model.generate([long_text], max_new_tokens=25)
+    with pytest.raises(sp.SoftpromptError, match="has 24 positions"):
+        model(model.collate([{"text": "fine", "target": long_text}]))

@@ -186,9 +186,10 @@ class PaddedRunner(ModelRunner):
         assert self.decoder is not None
         pads = abilities.pads
         prefix_length = max(self.offset(row.prefixed) if row.prefixed else 0 for row in rows)
+        width = prefix_length + max(len(row.decoder_ids) for row in rows) + num_new_tokens
+        self.decoder.require_positions(width - 1)  # The last token is written, but never read.
         if prefix_length:
             # A window counts columns, so padding would push a prefix out of it early.
-            width = prefix_length + max(len(row.decoder_ids) for row in rows) + num_new_tokens
             pads = pads and abilities.pads_after_prefix and self.decoder.sees_all_of(width)
         return self.split(rows, pads)
 

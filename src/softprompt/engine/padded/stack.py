@@ -17,6 +17,7 @@ from softprompt.engine.padded import cache as padded_cache
 from softprompt.engine.padded.prefix import Projections, record_linears
 from softprompt.engine.patching import clone, current_forward, override, override_once
 from softprompt.engine.transfer import to_device
+from softprompt.errors import SoftpromptError
 from softprompt.tasks import TokenIds
 
 _WINDOW_NAMES = ("sliding_window", "window_size", "attention_chunk_size")
@@ -203,6 +204,16 @@ class PaddedDecoder(PaddedStack):
         windows = [getattr(self.config, name, None) for name in _WINDOW_NAMES]
         return all(num_columns <= window for window in windows if isinstance(window, int))
 
+    def require_positions(self, num_positions: int) -> None:
+        """Refuse to read past LED's decoder, which has far fewer positions than its encoder."""
+        limit = getattr(self.config, "max_decoder_position_embeddings", None)
+        if limit is not None and num_positions > limit:
+            raise SoftpromptError(
+                f"This model's decoder has {limit:,} positions, but an answer with its prefix "
+                f"would take {num_positions:,}. Shorten the answer (max_new_tokens, when "
+                "generating) or the prefix."
+            )
+
     def inspect_cache(self, encoded: Encoded | None) -> None:
         """Learn what the model's cache holds, from the one that it makes for a short row."""
         cache = self.prefill([(self.filler_id,) * 3], SoftTokens(), encoded).cache
@@ -245,6 +256,7 @@ class PaddedDecoder(PaddedStack):
         use_cache: bool,
     ) -> Decoded:
         """`mask` covers the cache's columns and then those of `[rows, tokens]` ids."""
+        self.require_positions(mask.shape[1])
         num_tokens = input_ids.shape[1]
         keywords: dict[str, object] = {"use_cache": use_cache}
         # A model without attention has no use for a mask of earlier tokens, and trips on one.
