@@ -8,6 +8,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
+from huggingface_hub import constants
 from mixed import close
 from safetensors.torch import save_file
 
@@ -142,3 +143,22 @@ def test_a_pooling_that_cannot_be_run_is_refused(tmp_path, filename, content, me
         write_json(tmp_path / filename, content)
     with pytest.raises(sp.SoftpromptError, match=message):
         sp.PromptModel.from_pretrained(str(tmp_path))
+
+
+def test_offline_the_mean_is_taken_only_if_the_hub_had_no_modules_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    cached, commit = tmp_path / "models--owner--encoder", "0" * 40
+    _, tokenizer = save_checkpoint(cached / "snapshots" / commit, pooling=None)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+
+    def load_by_hand():
+        return sp.PromptModel(transformers.AutoModel.from_pretrained("owner/encoder"), tokenizer)
+
+    for load in (load_by_hand, lambda: sp.PromptModel.from_pretrained("owner/encoder")):
+        with pytest.raises(sp.SoftpromptError, match="has not been downloaded"):
+            load()
+    (cached / ".no_exist" / commit).mkdir(parents=True)
+    (cached / ".no_exist" / commit / "modules.json").touch()
+    assert load_by_hand().runner.head.pooling.modes == ("mean",)

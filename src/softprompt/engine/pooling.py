@@ -124,6 +124,11 @@ def as_sentence_encoder(model: PreTrainedModel, repository: Repository) -> PreTr
 def read_pooling(repository: Repository) -> Pooling:
     """The pooling that a checkpoint declares, which is the mean if it declares none."""
     path = repository.find("modules.json")
+    if path is None and repository.may_hide("modules.json"):
+        raise SoftpromptError(
+            "its modules.json, which says how it pools, has not been downloaded, and the Hub is "
+            "out of reach. Load it once while online, or pass a folder that holds all its files."
+        )
     if path is None:
         return Pooling()
     modules = _read_modules(path)

@@ -10,6 +10,8 @@ from typing import Any
 
 import transformers
 from accelerate.utils import patch_environment
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file, is_peft_available, logging
 
@@ -34,6 +36,23 @@ class Repository:
             self.name, filename, _raise_exceptions_for_missing_entries=False, **self.hub_options
         )
         return None if path is None else Path(path)
+
+    def may_hide(self, filename: str) -> bool:
+        """Whether a file that `find` didn't find may be on the Hub, but out of reach."""
+        if Path(self.name).is_dir():
+            return False
+        options = {key: value for key, value in self.hub_options.items() if key != "proxies"}
+        path = Path(options.pop("subfolder", ""), filename).as_posix()
+        # The cache remembers the files that the Hub has said it doesn't have.
+        if try_to_load_from_cache(
+            self.name, path, options.get("cache_dir"), options.get("revision")
+        ):
+            return False
+        try:
+            hf_hub_download(self.name, path, **options)
+        except EntryNotFoundError as error:
+            return isinstance(error, LocalEntryNotFoundError)
+        return True
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in one of its JSON files, or None if it has no such file."""
