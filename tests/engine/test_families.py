@@ -1,8 +1,10 @@
 """Families that are packed only by way of a quirk, against the plain transformers computation."""
 
+import copy
 from functools import cache
 
 import mixed
+import peft
 import plain
 import pytest
 import tiny
@@ -83,6 +85,17 @@ FAMILIES = {
     "m2m_100": ("Seq2SeqLM", TRANSLATION),
 }
 METHODS = ("hard", "prompt", "prefix")
+NOT_FOR_PEFT = {
+    ("gemma3n_text", "prompt"): "an embedding of each token for every layer",
+    ("gemma4_text", "prompt"): "an embedding of each token for every layer",
+    ("gemma3n_text", "prefix"): "reuse the keys of others",
+    ("gemma4_text", "prefix"): "reuse the keys of others",
+    ("deepseek_v3", "prefix"): "don't all have the one shape",
+    ("marian", "prompt"): "other logits than for the same tokens' ids",
+    ("pegasus", "prompt"): "other logits than for the same tokens' ids",
+    # With untied embeddings, PEFT looks tokens up in a table that the encoder doesn't use.
+    ("m2m_100", "prompt"): "other logits than for the same tokens' ids",
+}
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
 
@@ -140,3 +153,23 @@ def test_greedy_generation_is_the_plain_one(family):
     for _ in range(2):  # The second call finds each task's first tokens in the cache.
         texts = model.generate([row] * len(METHODS), list(METHODS), max_new_tokens=8)
         assert [text.strip() for text in texts] == expected
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("method", ["prompt", "prefix"])
+def test_an_export_gives_the_same_logits_in_peft_or_is_refused(family, method, tmp_path):
+    model = loaded(family).without_tasks()
+    if method == "prompt":
+        model.add_task("t", tiny.ECHO, sp.PromptTuning(3, before_bos=True))
+    else:
+        model.add_task("t", tiny.ECHO, sp.PrefixTuning(3, decoder_only=True))
+    if (family, method) in NOT_FOR_PEFT:
+        with pytest.raises(sp.SoftpromptError, match=NOT_FOR_PEFT[family, method]):
+            model.export_task("t", tmp_path)
+        return
+    model.export_task("t", tmp_path)
+    peer = peft.PeftModel.from_pretrained(copy.deepcopy(model.backbone), tmp_path).eval()
+    inputs = model.tokenizer("text: fine film answer:", return_tensors="pt")
+    if model.kind == "encoder-decoder":
+        inputs["decoder_input_ids"] = torch.tensor([model.runner.spec.decoder_start_ids])
+    close(peer(**inputs).logits[:, -1], model.logits(["fine film"]))

@@ -9,6 +9,7 @@ import peft
 import pytest
 import tiny
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import softprompt as sp
@@ -263,3 +264,26 @@ def test_plain_transformers_gives_our_answer_from_vllm_requests(family):
     model.add_task("prefix", tiny.ECHO, sp.PrefixTuning(2))
     with pytest.raises(sp.SoftpromptError, match="no place for a prefix"):
         sp.recipes.vllm_requests(model, texts, "prefix")
+
+
+def test_embeddings_export_from_a_model_without_attention(tmp_path):
+    model = tiny.model("mamba")
+    model.add_task("t", tiny.ECHO, sp.PromptTuning(3))
+    model.export_task("t", tmp_path)
+    [logits] = our_logits(model, ["fine film"], "t")
+    assert torch.allclose(peft_logits(model, tmp_path, "fine film"), logits, atol=1e-4)
+
+
+def test_a_hybrids_prefix_is_not_exported(tmp_path):
+    model = tiny.model("lfm2")
+    model.add_task("t", tiny.ECHO, sp.PrefixTuning(3))
+    with pytest.raises(sp.SoftpromptError, match="only this model's attention layers"):
+        model.export_task("t", tmp_path)
+
+
+def test_embeddings_that_peft_trained_beside_unscaled_text_are_refused(tmp_path):
+    config = transformers.PegasusConfig(vocab_size=500, **tiny.BART)
+    backbone = transformers.PegasusForConditionalGeneration(config)
+    model = sp.PromptModel(backbone, tiny.tokenizer("roberta"))
+    with pytest.raises(sp.SoftpromptError, match="leave out a scale"):
+        model.load_task(adapter(model, "prompt", tmp_path), task=tiny.ECHO)

@@ -113,7 +113,8 @@ def _check_config(config: dict[str, Any], kind: Kind) -> None:
     if config["peft_type"] not in _METHODS:
         raise SoftpromptError(
             f"it is a {short_repr(config['peft_type'])} adapter, and only "
-            f"{format_list(_METHODS)} are prompts that can be applied here. Load it with PEFT."
+            f"{format_list(_METHODS)} are prompts. A LoRA is part of a backbone, so pass its "
+            "folder to PromptModel.from_pretrained or --model."
         )
     if kind not in _TASK_TYPES or config["task_type"] != _TASK_TYPES[kind]:
         raise SoftpromptError(
@@ -227,6 +228,9 @@ def _to_table(file: PromptFile, kind: Kind) -> tuple[np.ndarray, dict[str, objec
             "peft_type": "PROMPT_TUNING",
             "token_dim": embeddings.shape[1],
             "num_transformer_submodules": 1,
+            # PEFT doesn't use these two, but fails where it can't find them in a model's config.
+            "num_attention_heads": 1,
+            "num_layers": 1,
         }
     # An encoder-decoder reads every second layer of the table, so there each layer comes twice.
     prefix = np.repeat(file.tensors["prefix.decoder"], _num_stacks(kind), axis=0)

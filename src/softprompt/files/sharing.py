@@ -10,7 +10,7 @@ import torch
 from softprompt.bound_task import BoundTask, check_shapes, needs_label_vectors
 from softprompt.encoders import Ensemble, Prompt, PromptEncoder, SavedPrompt
 from softprompt.encoders.base import Temperature
-from softprompt.engine import ModelRunner
+from softprompt.engine import ModelRunner, peft_support
 from softprompt.errors import SoftpromptError, error_context, format_list, short_repr
 from softprompt.files import arrays, hub, peft
 from softprompt.files.identity import Identity
@@ -92,7 +92,10 @@ def _read_adapter(path: Path, runner: ModelRunner) -> peft.Adapter:
     if not path.is_dir():
         return peft.Adapter("PromptTuning", "", {"embeddings": arrays.read(path)})
     decoder_layers = runner.sites["decoder"][0] if "decoder" in runner.sites else 0
-    return peft.read(path, runner.kind, decoder_layers)
+    adapter = peft.read(path, runner.kind, decoder_layers)
+    if "embeddings" in adapter.tensors:
+        peft_support.require_plain_embeddings(runner)
+    return adapter
 
 
 def _check_adapter_backbone(adapter: peft.Adapter, identity: Identity) -> None:
@@ -214,6 +217,7 @@ def _check_fits_peft(file: PromptFile, bound_task: BoundTask, runner: ModelRunne
         )
     names = sorted(file.tensors)
     if names == ["embeddings"]:
+        peft_support.require_plain_embeddings(runner)
         _check_embeddings_come_first(file, bound_task)
     elif names != ["prefix.decoder"]:
         raise SoftpromptError(
@@ -222,13 +226,8 @@ def _check_fits_peft(file: PromptFile, bound_task: BoundTask, runner: ModelRunne
         )
     elif file.placement.position_offset == 0:
         raise SoftpromptError("PEFT's prefixes move the decoder's positions, and this one doesn't.")
-    elif runner.kind == "decoder":
-        num_layers = runner.model.config.get_text_config().num_hidden_layers
-        if runner.sites["decoder"][0] != num_layers:
-            raise SoftpromptError(
-                "PEFT gives every layer a prefix, and only this model's attention layers have one. "
-                "Train it with PromptTuning."
-            )
+    else:
+        peft_support.require_plain_prefix(runner)
 
 
 def _check_embeddings_come_first(file: PromptFile, bound_task: BoundTask) -> None:
