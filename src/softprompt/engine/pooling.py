@@ -181,9 +181,9 @@ def _pool(mode: str, states: Tensor, lengths: Array) -> Tensor:
         weights = 1 / text_lengths
     elif mode == "mean_sqrt_len_tokens":
         weights = 1 / np.sqrt(text_lengths)
-    else:  # "weightedmean" weighs each token by its place, counted from 1.
-        places = np.arange(len(text_index)) - starts[text_index] + 1
-        weights = places / (text_lengths * (text_lengths + 1) / 2)
+    else:  # "weightedmean" weighs each token by its position, counted from 1.
+        positions = np.arange(len(text_index)) - starts[text_index] + 1
+        weights = positions / (text_lengths * (text_lengths + 1) / 2)
     weighted = states * to_device(weights, device, torch.float32)[:, None]
     return zeros.index_add(0, to_device(text_index, device), weighted)
 

@@ -38,12 +38,7 @@ def identify(runner: ModelRunner, tokenizer: PreTrainedTokenizerBase) -> Identit
     """
     config = runner.model.config
     stamp = getattr(config, STAMP, "")
-    version = (
-        runner.weights_version(),
-        config.name_or_path,
-        stamp,
-        id(tokenizer),
-    )
+    version = (runner.weights_version(), config.name_or_path, stamp, id(tokenizer))
     cached = _identities.get(runner)
     if cached is not None and cached[0] == version:
         return cached[1]

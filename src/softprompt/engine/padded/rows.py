@@ -1,16 +1,18 @@
 """The rows of a padded batch: which there are, which share a call, and where states are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from softprompt.encoders import Prompt
-from softprompt.engine.forest import Array
-from softprompt.engine.transfer import to_device
+from softprompt.engine.embedding import SoftTokens
+from softprompt.engine.placement import place
+from softprompt.engine.runner import ModelInput
 from softprompt.tasks import TokenIds
+from softprompt.tasks.example import Kind
 
 
 class PaddedRow(NamedTuple):
@@ -30,39 +32,29 @@ Read = tuple[PaddedRow, int]
 """A state that is needed: its row, and its token's index."""
 
 
-class Branch(NamedTuple):
-    """A decoder's row that is in the cache, and the tokens of an answer that are read after it."""
-
-    row: PaddedRow
-    token_ids: TokenIds
-
-    @property
-    def parent(self) -> "Branch":
-        return Branch(self.row, self.token_ids[:-1])
-
-
-class StateTable:
-    """The states of a pass's calls, as one table."""
-
-    def __init__(self) -> None:
-        self._parts: list[Tensor] = []  # Each [rows x tokens, hidden].
-        self._row_start: dict[PaddedRow | Branch, int] = {}
-
-    def add(self, batch: Sequence[PaddedRow | Branch], states: Tensor) -> None:
-        """Take a call's `[rows, tokens, hidden]` states. A branch has one token, its last."""
-        start = sum(map(len, self._parts))
-        for index, row in enumerate(batch):
-            self._row_start[row] = start + index * states.shape[1]
-        self._parts.append(states.flatten(0, 1))
-
-    def read(self, reads: Sequence[tuple[PaddedRow | Branch, int]]) -> tuple[Tensor, Array]:
-        """The distinct `[outputs, hidden]` states, and which of them each read is."""
-        if not reads:
-            return torch.empty(0, 0), np.empty(0, np.int64)
-        table_index = [self._row_start[row] + index for row, index in reads]
-        distinct, read_index = np.unique(table_index, return_inverse=True)
-        table = torch.cat(self._parts) if len(self._parts) > 1 else self._parts[0]
-        return table.index_select(0, to_device(distinct, table.device)), read_index
+def find_reads(
+    kind: Kind, row: ModelInput, soft_tokens: SoftTokens
+) -> tuple[list[Read], list[Read]]:
+    """The states that predict a row's answer tokens, and those of its input that it needs."""
+    prompt, example = row
+    prefixed = prompt if prompt.prefixes else None
+    example = replace(example, tokens=soft_tokens.renumber(prompt, example.tokens))
+    by_answer: dict[int, list[Read]] = {}
+    input_reads: list[Read] = []
+    for placement in place(kind, example):
+        padded_row = PaddedRow(
+            prefixed, placement.encoder_ids, placement.decoder_ids, placement.token_type_ids
+        )
+        input_reads += [(padded_row, index) for index in placement.input_indices]
+        answers = {index: example.answers[index] for index in placement.answers}
+        if placement.decoder_ids:
+            by_answer |= _continue_with_answers(padded_row, answers)
+            continue
+        for index, answer in answers.items():
+            masks = range(placement.mask_index, placement.mask_index + len(answer))
+            by_answer[index] = [(padded_row, mask) for mask in masks]
+    answer_reads = [read for index in sorted(by_answer) for read in by_answer[index]]
+    return answer_reads, input_reads
 
 
 def stack_prefixes(batch: Sequence[PaddedRow], site: str) -> Tensor | None:
@@ -75,7 +67,7 @@ def stack_prefixes(batch: Sequence[PaddedRow], site: str) -> Tensor | None:
     return torch.stack([prompt.prefixes[site] for prompt in prompts])
 
 
-def continue_with_answers(row: PaddedRow, answers: dict[int, TokenIds]) -> dict[int, list[Read]]:
+def _continue_with_answers(row: PaddedRow, answers: dict[int, TokenIds]) -> dict[int, list[Read]]:
     """Where each answer's tokens are predicted. Answers that begin alike share those states."""
     last_index = len(row.decoder_ids) - 1
     after: dict[TokenIds, Read] = {}  # By the answer's tokens that have been read.
@@ -89,11 +81,19 @@ def continue_with_answers(row: PaddedRow, answers: dict[int, TokenIds]) -> dict[
     return reads
 
 
-def as_branches(reads: Sequence[Read]) -> list[Branch]:
-    """The reads of one row's answers, as continuations of its input."""
-    first_row, last_index = reads[0]  # An answer's first token is predicted where the input ends.
-    input_row = first_row._replace(decoder_ids=first_row.decoder_ids[: last_index + 1])
-    return [Branch(input_row, row.decoder_ids[last_index + 1 : index + 1]) for row, index in reads]
+def group_alike(
+    rows: Sequence[PaddedRow], pads_encoder: bool, pads_decoder: bool
+) -> list[list[int]]:
+    """The indices of rows that may share a call. A stack that can't be padded needs one length."""
+    groups: dict[Hashable, list[int]] = {}
+    for index, row in enumerate(rows):
+        prefixes = row.prefixed.prefixes if row.prefixed else {}
+        prefix_lengths = tuple((site, prefix.shape[2]) for site, prefix in prefixes.items())
+        encoder_length = None if pads_encoder else len(row.encoder_ids)
+        decoder_length = None if pads_decoder else len(row.decoder_ids)
+        key = (prefix_lengths, bool(row.decoder_ids), encoder_length, decoder_length)
+        groups.setdefault(key, []).append(index)
+    return list(groups.values())
 
 
 def split_by_length(

@@ -1,7 +1,6 @@
 """Run a batch through transformers' own padded forward pass."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,21 +13,19 @@ from softprompt.engine.cpu import kernels
 from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.head import Head, SentenceHead
+from softprompt.engine.padded.branches import Branch, StateTable, as_branches, run_branches
 from softprompt.engine.padded.cache import CacheAbilities
 from softprompt.engine.padded.head import FullVocabularyHead, WholeModelHead
 from softprompt.engine.padded.rows import (
-    Branch,
     PaddedRow,
     Read,
-    StateTable,
-    as_branches,
-    continue_with_answers,
+    find_reads,
+    group_alike,
     split_by_length,
     stack_prefixes,
 )
 from softprompt.engine.padded.stack import Encoded, PaddedDecoder, PaddedEncoder
 from softprompt.engine.patching import with_attention
-from softprompt.engine.placement import place
 from softprompt.engine.pooling import pooling_of
 from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner, input_stack
 from softprompt.engine.transfer import to_device
@@ -87,7 +84,7 @@ class PaddedRunner(ModelRunner):
 
         self.input_size = getattr(stacks[0].config.get_text_config(), "hidden_size", self.width)
         if frozen:
-            self._trace()
+            self.input_size = self._measure_input_size()
         if kind == "sentence-encoder":
             vocabulary_size = len(self.embedding.weight)
             self.head = SentenceHead(pooling_of(model), self.input_size, vocabulary_size)
@@ -137,43 +134,16 @@ class PaddedRunner(ModelRunner):
 
     def reads(self, row: ModelInput, soft_tokens: SoftTokens) -> tuple[list[Read], list[Read]]:
         """The states that predict a row's answer tokens, and those of its input that it needs."""
-        prompt, example = row
-        if prompt.prefixes:
-            self._require_sites(prompt)
-        prefixed = prompt if prompt.prefixes else None
-        example = replace(example, tokens=soft_tokens.renumber(prompt, example.tokens))
-        by_answer: dict[int, list[Read]] = {}
-        input_reads: list[Read] = []
-        for placement in place(self.kind, example):
-            padded_row = PaddedRow(
-                prefixed, placement.encoder_ids, placement.decoder_ids, placement.token_type_ids
-            )
-            input_reads += [(padded_row, index) for index in placement.input_indices]
-            answers = {index: example.answers[index] for index in placement.answers}
-            if placement.decoder_ids:
-                by_answer |= continue_with_answers(padded_row, answers)
-                continue
-            for index, answer in answers.items():
-                masks = range(placement.mask_index, placement.mask_index + len(answer))
-                by_answer[index] = [(padded_row, mask) for mask in masks]
-        return [read for index in sorted(by_answer) for read in by_answer[index]], input_reads
+        if row.prompt.prefixes:
+            self._require_sites(row.prompt)
+        return find_reads(self.kind, row, soft_tokens)
 
     def split(self, rows: Sequence[PaddedRow], pads: bool = True) -> Iterator[list[int]]:
         """The indices of the rows of each call of the model."""
         if self.runs_rows_alone:
             yield from ([index] for index in range(len(rows)))
             return
-        alike: dict[Hashable, list[int]] = {}
-        for index, row in enumerate(rows):
-            prefixes = row.prefixed.prefixes if row.prefixed else {}
-            key: list[Hashable] = [(site, prefix.shape[2]) for site, prefix in prefixes.items()]
-            key.append(bool(row.decoder_ids))
-            if not self.pads:
-                key.append(len(row.encoder_ids))
-            if not (self.pads and pads):
-                key.append(len(row.decoder_ids))
-            alike.setdefault(tuple(key), []).append(index)
-        for indices in alike.values():
+        for indices in group_alike(rows, pads_encoder=self.pads, pads_decoder=self.pads and pads):
             if self._frozen:
                 yield from split_by_length(rows, indices, self._call_tokens)
             else:
@@ -279,21 +249,7 @@ class PaddedRunner(ModelRunner):
         depth = max(len(branch.token_ids) for branch in branches)
         for indices in self.split_to_prefill(rows, depth, abilities):
             batch = [rows[index] for index in indices]
-            token_ids = [row.decoder_ids for row in batch]
-            prefixes = stack_prefixes(batch, "decoder")
-            states, cache, mask = self.decoder.prefill(token_ids, soft_tokens, None, prefixes)
-            level = [Branch(row, ()) for row in batch]
-            while True:
-                table.add(level, states[:, -1:])
-                cache_row = {branch: index for index, branch in enumerate(level)}
-                level = [b for b in branches if b.token_ids and b.parent in cache_row]
-                if not level:
-                    break
-                parents = [cache_row[branch.parent] for branch in level]
-                assert cache is not None
-                cache.reorder_cache(to_device(parents, self.device))
-                newest_ids = [branch.token_ids[-1] for branch in level]
-                states, cache, mask = self.decoder.decode(newest_ids, cache, mask[parents], None)
+            run_branches(self.decoder, batch, branches, soft_tokens, table)
 
     def _keys_and_values(
         self, embeddings: Tensor, before: TokenIds, after: TokenIds
@@ -316,15 +272,13 @@ class PaddedRunner(ModelRunner):
         return found
 
     @torch.no_grad()
-    def _trace(self) -> None:
-        """Run a few tokens to learn the sizes and the cache; configs don't always tell."""
+    def _measure_input_size(self) -> int:
+        """Run a few tokens to learn the size of a hidden state; configs don't always tell."""
         token_ids = [(0, 0, 0)]
-        encoded = None
         if self.encoder is not None:
-            encoded = self.encoder(token_ids, SoftTokens())
-            self.input_size = encoded.states.shape[-1]
-        elif self.decoder is not None:
-            self.input_size = self.decoder(token_ids, SoftTokens()).shape[-1]
+            return self.encoder(token_ids, SoftTokens()).states.shape[-1]
+        assert self.decoder is not None
+        return self.decoder(token_ids, SoftTokens()).shape[-1]
 
     @torch.no_grad()
     def find_sites(self) -> None:
