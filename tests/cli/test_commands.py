@@ -179,3 +179,22 @@ def test_the_defaults_suit_the_backbone(run):
     assert PromptFile.read(Path("p")).method == "PromptTuning"
     run(f"{TRAIN} --model sentence --output p")
     assert PromptFile.read(Path("p")).task.template == "{text}"
+
+
+def test_a_further_run_is_not_scored_on_rows_that_the_first_may_have_learned(run):
+    write(Path("data.csv"), numbered_rows(["up", "down"], 80))
+    run(f"{TRAIN} --output old --hold-out 0")
+    shown = run(f"{TRAIN} --start old --output new")
+    assert "best" not in json.loads(shown.out) and "--validation" in shown.err
+    assert PromptFile.read(Path("new")).run["training_rows"] == 80
+    assert "best" in json.loads(run(f"{TRAIN} --start old --output new --hold-out 0.2").out)
+
+
+def test_validation_rows_that_are_trained_on_are_counted(run):
+    write(Path("data.csv"), numbered_rows(["up", "down"], 8))
+    write(Path("dev.csv"), numbered_rows(["up", "down"], 12))
+    assert "8 of the 12 validation rows" in run(f"{TRAIN} --validation dev.csv --output p").err
+
+
+def test_a_prompt_written_with_no_data_names_no_column(run):
+    assert "Answer:   free text" in run("write --model gpt2 --template {text} --output p").err

@@ -78,6 +78,13 @@ def infer(tmp_path, monkeypatch):
         ({"text": TEXT, "label": cycle("a, b", "c")}, "text", "label", ["a, b", "c"]),
         ({"text": TEXT, "label": MOODS, "tags": cycle(["a"])}, "text", "label", ["down", "up"]),
         ({"text": TEXT, "output": [json.dumps([t]) for t in TEXT]}, "text", "output", []),
+        ({"text": TEXT, "label": MOODS, "Comments": cycle([])}, "text", "label", ["down", "up"]),
+        (
+            {"fields": [{"body": t, "id": 1} for t in TEXT], "team": [{"name": m} for m in MOODS]},
+            "fields.body",
+            "team.name",
+            ["down", "up"],
+        ),
         ({"source": TEXT, "target": prose("b")}, "source", "target", []),
         ({"article": TEXT, "summary": prose("b")}, "article", "summary", []),
         ({"question": TEXT, "rationale": TEXT, "answer": range(COUNT)}, "question", "answer", []),
@@ -151,6 +158,7 @@ def summary(task, rows):
         ({"text": TEXT, "score": [*SCORES[1:], -1]}, "holds '-1'", ("text", "score", 2, 23)),
         ({"text": TEXT, "score": [*SCORES[1:], "NaN"]}, "holds 'nan'", ("text", "score", 2, 23)),
         ({"text": TEXT, "score": [*SCORES[1:], 55.2]}, "the sum", ("text", "score", 2, 23)),
+        ({"text": TEXT, "score": cycle("4,5", "3", "0,25")}, "'4,5'", ("text", "score", 2, COUNT)),
         ({"text": TEXT, "age": range(-2, 22)}, "whole numbers", ("text", "age", 2, COUNT)),
         (
             {"text": TEXT, "kind": cycle(*"abcdefghijkl")},
@@ -206,6 +214,42 @@ def test_a_doubt_prints_options_that_settle_it(columns, message, first_reading, 
 def test_a_refusal_names_its_cause(columns, message, infer):
     with pytest.raises(sp.SoftpromptError, match=message):
         infer(as_jsonl(**columns))
+
+
+def test_a_key_inside_the_answer_is_offered_and_can_be_unlabelled(infer):
+    content = as_jsonl(text=TEXT, label=[{"name": mood} for mood in cycle("up", "down", None)])
+    with pytest.raises(sp.SoftpromptError, match=r"--target label\.name"):
+        infer(content)
+    task, rows, _ = infer(content, "--target label.name --unlabelled ''")
+    assert summary(task, rows) == ("text", "label.name", 2, 16)
+    assert [task.answers.reference(row) for row in rows[:2]] == ["up", "down"]
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        {"start": 0, "end": 4, "labels": ["pet"]},
+        {"start_offset": 0, "end_offset": 4, "label": "pet"},
+    ],
+)
+def test_the_spans_of_label_studio_and_doccano(span, infer):
+    task, rows, _ = infer(as_jsonl(text=TEXT, entities=cycle([span]), relations=cycle([])))
+    assert task.answers.reference(rows[0]) == [
+        {"start": 0, "end": 4, "label": "pet", "text": "this"}
+    ]
+
+
+@pytest.mark.parametrize("reply", ["Hi", [{"role": "assistant", "content": "Hi"}]])
+def test_a_conversation_whose_answer_has_its_own_column(reply, infer):
+    prompts = [[{"role": "user", "content": text}] for text in TEXT]
+    task, rows, _ = infer(as_jsonl(prompt=prompts, completion=cycle(reply)))
+    assert (task.template, task.chat, task.target) == ("{prompt}", True, "completion")
+    assert task.answers.reference(rows[0]) == ["Hi"]
+
+
+def test_a_template_that_shows_the_answer_is_told_so(infer):
+    with pytest.raises(sp.SoftpromptError, match=r"shows \{label\}.*Remove"):
+        infer(as_jsonl(text=TEXT, label=MOODS), "--template '{text} {label}'")
 
 
 def test_a_label_spelt_text_is_not_the_header(infer):

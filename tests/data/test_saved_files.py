@@ -150,10 +150,60 @@ def test_no_row_is_taken_for_a_blank_or_a_title(name, text, expected, tmp_path):
         ("a.csv", "review,label\na,b\ntext,label\nc,d\n", "line 3.*look like rows"),
         ("a.csv", "text,label\na,b\ntext,label\nc,d\n", "line 3: the header comes again"),
         ("a.tsv", 'text\tlabel\n"so\tup\nbad"\tdown\n', "line 2.*one cell or several rows"),
-        ("a.json", '{"text": {"0": "a"}, "label": {"0": "b"}}', "orient='records'"),
+        ("a.json", '{"text": {"x": "a"}, "label": {"x": "b"}}', "orient='records'"),
+        ("a.csv", "text,label\na,b\n(1 row)\n", r"line 3: .* Remove '\(1 row\)' if it is a note"),
     ],
 )
 def test_an_ambiguous_file_is_refused(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(sp.SoftpromptError, match=message):
         read_rows(tmp_path / name, ["text", "label"])
+
+
+@pytest.mark.parametrize("orient", [None, "split", "index", "table"])
+def test_every_form_of_pandas_json_that_names_its_columns(orient, tmp_path):
+    frame = pandas.DataFrame(CLEAN[1:], columns=CLEAN[0])[::-1]
+    frame.to_json(tmp_path / "a.json", orient=orient)
+    rows = read_rows(tmp_path / "a.json")
+    assert [[row[name] for name in CLEAN[0]] for row in rows] == frame.to_numpy().tolist()
+
+
+def test_a_column_with_no_name_is_kept(tmp_path):
+    pandas.DataFrame({"text": ["a", "b"]}, index=[7, 3]).to_csv(tmp_path / "a.csv")
+    expected = [{"Unnamed: 0": "7", "text": "a"}, {"Unnamed: 0": "3", "text": "b"}]
+    assert read_rows(tmp_path / "a.csv") == expected
+
+
+def test_lines_of_text_are_told_to_name_their_column(tmp_path):
+    (tmp_path / "a.txt").write_text("Refund\nMy app broke\n")
+    with pytest.raises(sp.SoftpromptError, match="--columns text"):
+        read_rows(tmp_path / "a.txt", ["text"])
+
+
+def test_spacys_pairs_are_rows():
+    pairs = [("Ann left", {"entities": [(0, 3, "person")]})]
+    assert read_rows(pairs) == [{"text": "Ann left", "entities": [(0, 3, "person")]}]
+
+
+@pytest.mark.parametrize("one", ["1.00", "1E+00", "1.000000000000000000e+00"])
+def test_a_whole_number_in_any_format_is_that_flag_or_label(one):
+    row = {"text": "a", "card": one, "fee": one.replace("1", "0"), "label": one}
+    several = sp.Task("{text}", ["card", "fee"], "tags", multi_label=True)
+    assert several.answers.reference(row) == ["card"]
+    assert sp.Task("{text}", {0: "no", 1: "yes"}).answers.reference(row) == 1
+
+
+def test_a_comma_in_a_number_is_read_where_the_scale_leaves_no_doubt():
+    def read(cell, high):
+        task = sp.Task("{text}", {0: "low", high: "high"}, regression=True)
+        return task.answers.reference({"label": cell})
+
+    assert [read("4,5", 5), read("1,500", 5), read("1,500.5", 9000)] == [4.5, 1.5, 1500.5]
+    with pytest.raises(sp.SoftpromptError, match=r"1\.5 or 1500"):
+        read("1,500", 9000)
+
+
+@pytest.mark.parametrize("cell", ["", None])
+def test_a_blank_label_is_told_how_to_be_left_out(cell):
+    with pytest.raises(sp.SoftpromptError, match="--unlabelled ''"):
+        sp.Task("{text}", ["up", "down"]).check_row({"text": "a", "label": cell})

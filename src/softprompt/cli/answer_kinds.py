@@ -17,6 +17,7 @@ from softprompt.data.conll import BIO_TAG
 from softprompt.data.records import ClassName
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks import Label
+from softprompt.tasks.cells import DECIMAL_COMMA, GROUPED_DIGITS, parse_numbers
 from softprompt.tasks.rows import normalize_label, normalize_name
 
 MAX_LABELS = 1000
@@ -24,7 +25,6 @@ _MAX_RATING_STEPS = 20
 """A column with more different numbers than this isn't taken for a rating's few steps."""
 MISSING_VALUES = frozenset(["nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-1"])
 _NUMBER = re.compile(r"[-+]?(\d{1,15}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
-_GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}(,\d{3})+")
 _LABEL_SEPARATORS = ";|,"
 
 _CLASSIFY = Reading(["--classify"], "every value is a label")
@@ -68,6 +68,7 @@ def infer_answer_kind(column: Column, locations: Sequence[str]) -> AnswerKind:
         locations: How a message names each row.
     """
     if not all(isinstance(value, ClassName) for value in column.filled):
+        _check_no_decimal_commas(column)
         _check_not_separated(column)
     require_answers(column, locations)
     _check_not_one_word_a_row(column)
@@ -129,6 +130,35 @@ def require_answers(column: Column, locations: Sequence[str], *other_readings: R
     )
 
 
+def _check_no_decimal_commas(column: Column) -> None:
+    """Raise a doubt if the cells are such as `4,5`, which may be one number or two labels."""
+    present = [value for value in column.counts if value not in MISSING_VALUES]
+    fractions = [
+        value
+        for value in present
+        if DECIMAL_COMMA.fullmatch(value) and not GROUPED_DIGITS.fullmatch(value)
+    ]
+    if not fractions:
+        return
+    if all(DECIMAL_COMMA.fullmatch(value) or _NUMBER.fullmatch(value) for value in present):
+        numbers = [parse_numbers(value)[0] for value in present]
+        raise doubt(
+            f"{column.name!r} holds values such as {short_repr(fractions[0])}.",
+            [_scale(numbers), _separated_by(","), _CLASSIFY, GENERATE],
+        )
+
+
+def _scale(numbers: Sequence[float]) -> Reading:
+    low, high = math.floor(min(numbers)), math.ceil(max(numbers))
+    # argparse takes `-1=low` for an option, but not with a space before it.
+    lowest = f"{low}=low" if low >= 0 else f" {low}=low"
+    return Reading(["--scale", lowest, f"{high}=high"], "they are quantities")
+
+
+def _separated_by(separator: str) -> Reading:
+    return Reading(["--label-separator", separator], "a row may have several labels")
+
+
 def _check_not_separated(column: Column) -> None:
     """Raise a doubt if cells such as `card;fee` look like several labels each."""
     for separator in _LABEL_SEPARATORS:
@@ -142,15 +172,14 @@ def _check_not_separated(column: Column) -> None:
             part.strip() in column.counts for value in joined for part in value.split(separator)
         )
         if is_shared and labels.is_categorical and not _are_numbers_with(separator, joined):
-            several = Reading(["--label-separator", separator], "a row may have several labels")
             raise doubt(
                 f"{column.name!r} holds values such as {short_repr(joined[0])}.",
-                [several, _CLASSIFY, GENERATE],
+                [_separated_by(separator), _CLASSIFY, GENERATE],
             )
 
 
 def _are_numbers_with(separator: str, values: Sequence[str]) -> bool:
-    return separator == "," and all(map(_GROUPED_DIGITS.fullmatch, values))
+    return separator == "," and all(map(GROUPED_DIGITS.fullmatch, values))
 
 
 def _check_not_one_word_a_row(column: Column) -> None:
@@ -173,9 +202,7 @@ def _kind_of_numbers(column: Column, locations: Sequence[str]) -> AnswerKind | N
     are_whole = all(number.is_integer() for number in numbers)
     if are_whole and column.key == "label":
         return None
-    # argparse takes `-1=low` for an option, but not with a space before it.
-    lowest = f"{low}=low" if low >= 0 else f" {low}=low"
-    scale = Reading(["--scale", lowest, f"{high}=high"], "they are quantities")
+    scale = _scale(numbers)
     _check_none_missing(column, locations, otherwise=scale)
     if are_whole:
         raise doubt(f"{_summary(column)}, all whole numbers.", [scale, _CLASSIFY, GENERATE])

@@ -6,12 +6,11 @@ of the user, since a wrong guess trains a wrong task and nothing would look amis
 
 from collections.abc import Sequence
 
-from softprompt.cli.columns import TEXT_ANSWER_NAMES, Column, with_names, without
+from softprompt.cli.columns import ANSWER_NAMES, TEXT_ANSWER_NAMES, Column, with_names, without
 from softprompt.cli.doubts import Reading, doubt
 from softprompt.cli.templates import bare_template, build_template
 from softprompt.errors import SoftpromptError, format_list
 
-_ANSWER_NAMES = ("label", "target", "labels", *TEXT_ANSWER_NAMES)
 # An earlier run's `prediction` may be all the labels that there are.
 _FALLBACK_ANSWER_NAMES = ("references", "prediction")
 
@@ -19,7 +18,7 @@ _FALLBACK_ANSWER_NAMES = ("references", "prediction")
 def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
     """Return the name of the answer's column. `shown` are those that options give to the model."""
     unseen = without(columns, shown)
-    named = with_names(unseen, _ANSWER_NAMES) or with_names(unseen, _FALLBACK_ANSWER_NAMES)[:1]
+    named = with_names(unseen, ANSWER_NAMES) or with_names(unseen, _FALLBACK_ANSWER_NAMES)[:1]
     if named and len(columns) > 1:
         first, *others = named
         rivals = [column for column in others if column.filled and not column.restates(first)]
@@ -28,6 +27,12 @@ def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
         return first.name
 
     candidates = [column for column in unseen if column.filled and not column.is_metadata]
+    shown_answers = with_names(with_names(columns, shown), ANSWER_NAMES)
+    if shown_answers and not candidates:
+        raise SoftpromptError(
+            f"The template shows {{{shown_answers[0].name}}}, which leaves no column for the "
+            "answer. Remove that field: the answer follows the template, or stands at {mask}."
+        )
     if len(candidates) < (1 if shown else 2):
         raise SoftpromptError(
             "Training needs a column of inputs and one of answers, but found "
@@ -72,7 +77,8 @@ def choose_conversation(columns: Sequence[Column], shown: Sequence[str]) -> str 
     candidates = [column for column in columns if column.filled and not column.is_metadata]
     conversations = [column for column in candidates if column.holds_conversations]
     others = without(candidates, [column.name for column in conversations])
-    if not conversations or with_names(others, _ANSWER_NAMES):
+    has_answers_apart = len(candidates) > 1 and with_names(candidates, ANSWER_NAMES)
+    if not conversations or has_answers_apart:
         return None
     if shown:
         is_lone_field = len(set(shown)) == 1 and with_names(conversations, shown)
@@ -90,6 +96,15 @@ def choose_conversation(columns: Sequence[Column], shown: Sequence[str]) -> str 
         ],
         "A system message goes first among the turns. For any other task, give a --target.",
     )
+
+
+def choose_unanswered(columns: Sequence[Column], target: Column) -> str | None:
+    """Return the name of the lone input, if it holds conversations that `target` answers."""
+    inputs = [column for column in columns if column.filled and not column.is_metadata]
+    is_reply = target.holds_conversations or target.key in ("target", *TEXT_ANSWER_NAMES)
+    if is_reply and len(inputs) == 1 and inputs[0].holds_conversations:
+        return inputs[0].name
+    return None
 
 
 def choose_inputs(

@@ -2,20 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from softprompt.data.records import is_conversation
 from softprompt.tasks import Label
-from softprompt.tasks.cells import parse_nested
-from softprompt.tasks.rows import Row, normalize_label, normalize_name
+from softprompt.tasks.cells import parse_nested, parse_span
+from softprompt.tasks.rows import Row, find_cell, normalize_label, normalize_name
 
 MIN_ROWS_PER_LABEL = 3
 MAX_LABEL_WORDS = 5
 
 TEXT_ANSWER_NAMES = ("answer", "answers", "output", "completion", "response")
+ANSWER_NAMES = ("label", "target", "labels", *TEXT_ANSWER_NAMES)
+_MAX_KEY_DEPTH = 4
 _INPUT_NAME = re.compile(
     r"text|sentence|premise|hypothesis|question|query|prompt|instruction|input|context"
     r"|choice|option|ending|tokens|words"
@@ -26,7 +28,7 @@ _PROSE_INPUT_NAME = re.compile(
     r"|title|headline|subject|description|abstract|source"
 )
 _METADATA_NAME = re.compile(
-    r"(.*[ _-])?(id|idx|index|uid|uuid|guid|date|timestamp|url)|(created|updated)[ _]at"
+    r"(.*[ ._-])?(id|idx|index|uid|uuid|guid|date|timestamp|url|(created|updated)[ _]at)"
     r"|task|split|domain|references|unnamed.*|__.*|#|"
     r"|(earlier )*(prediction|probabilities|(prediction|probability) of .*)"
     # These explain the answer, so a row to predict won't have them.
@@ -158,9 +160,9 @@ def as_list(value: object) -> list[Any]:
 
 
 def is_span(value: object) -> bool:
-    """Whether this is `{"start", "end", "label"}`, or `[start, end, label]` as doccano writes."""
+    """Whether this is a span, in any of the forms that `parse_span` reads."""
     if isinstance(value, Mapping):
-        return {"start", "end", "label"} <= value.keys()
+        return parse_span(value) is not None
     return isinstance(value, list | tuple) and list(map(type, value)) == [int, int, str]
 
 
@@ -171,13 +173,45 @@ def collect_columns(rows: Sequence[Row]) -> list[Column]:
     for index, row in enumerate(rows):
         if isinstance(row, str):
             continue
-        for name, value in row.items():
+        for name, value in _cells(row):
             if name not in by_name:
                 column = Column(name, [None] * len(rows))
                 by_name[name] = by_key.setdefault(column.key, column)
             if not _is_empty(value):
                 by_name[name].values[index] = value
-    return list(by_key.values())
+    columns = list(by_key.values())
+    for column in columns:
+        # Labelling tools export an empty list of comments or relations with every row.
+        if all(value is None or value == [] for value in column.values):
+            column.values[:] = [None] * len(rows)
+    return columns
+
+
+def column_of(rows: Sequence[Row], name: str) -> Column:
+    """Return one column, which may be a dict that `collect_columns` opens, or a key inside one."""
+    cells = [find_cell(row, name) for row in rows]
+    return Column(name, [None if _is_empty(cell) else cell for cell in cells])
+
+
+def _cells(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """A row's cells, with a dict's keys as columns of their own, such as `fields.body`."""
+    for key, value in row.items():
+        name = f"{prefix}{key}"
+        if _holds_columns(name, value):
+            yield from _cells(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def _holds_columns(name: str, value: object) -> bool:
+    """Whether a cell is a dict of further cells, and not one answer, such as probabilities."""
+    if not isinstance(value, Mapping) or name.count(".") >= _MAX_KEY_DEPTH:
+        return False
+    key = normalize_name(name)
+    if key in ANSWER_NAMES or _METADATA_NAME.fullmatch(key) or "answer_start" in value:
+        return False
+    are_numbers = all(isinstance(item, int | float) for item in value.values())
+    return not are_numbers and not is_span(value)
 
 
 def _is_empty(value: object) -> bool:

@@ -14,8 +14,13 @@ from typing import TYPE_CHECKING
 
 from softprompt.cli import options
 from softprompt.cli.answer_kinds import AnswerKind, collect_labels, infer_answer_kind
-from softprompt.cli.column_roles import choose_conversation, choose_inputs, choose_target
-from softprompt.cli.columns import Column, collect_columns, with_names, without
+from softprompt.cli.column_roles import (
+    choose_conversation,
+    choose_inputs,
+    choose_target,
+    choose_unanswered,
+)
+from softprompt.cli.columns import Column, collect_columns, column_of, with_names, without
 from softprompt.cli.console import say
 from softprompt.cli.nested_kinds import (
     collect_label_sets,
@@ -80,6 +85,12 @@ def infer_task(
     answer_names = [column.name for column in answer_columns]
     others = without(columns, [*answer_names, *(arguments.choices or [])])
     visible = with_names(others, _template_columns(template)) if template else others
+    unanswered = choose_unanswered(visible, answers) if answers else None
+    if unanswered and options.given(arguments, options.KIND_OPTIONS) in ([], ["--generate"]):
+        say(f"Answer:   the column {target!r}, as the assistant's next turn in {unanswered!r}")
+        template = template or bare_template([unanswered])
+        return _make_task(arguments, template, target, AnswerKind(), chat=True)
+
     kind = _answer_kind(arguments, answers, visible, row_locations(rows))
     left_out = []
     if not template:
@@ -87,8 +98,12 @@ def infer_task(
         left_out = without(others, _template_columns(template))
 
     task = _make_task(arguments, template, target, kind)
-    source = "a column for each label" if label_columns else f"the column {task.target!r}"
-    say(f"Answer:   {source}, as {kind.describe()}")
+    if label_columns:
+        say(f"Answer:   a column for each label, as {kind.describe()}")
+    elif rows or target:
+        say(f"Answer:   the column {task.target!r}, as {kind.describe()}")
+    else:
+        say(f"Answer:   {kind.describe()}")
     if left_out:
         say(f"Left out: {format_list(column.name for column in left_out)}")
     if answers is not None and kind == AnswerKind() and not arguments.generate:
@@ -234,6 +249,9 @@ def _answer_column(rows: Sequence[Row], columns: Sequence[Column], target: str) 
     # A task that generates reads `references` where its target is absent.
     found = with_names(columns, [target, "references"])
     if not found:
+        nested = column_of(rows, target)
+        if nested.filled:
+            return nested
         raise SoftpromptError(
             f"{row_locations(rows[:1])[0]}: expected the column {target!r}, but found "
             f"{format_list(column.name for column in columns)}. Name one of them with --target."

@@ -11,12 +11,12 @@ from softprompt.cli.answer_kinds import (
     collect_labels,
     require_answers,
 )
-from softprompt.cli.columns import TEXT_ANSWER_NAMES, Column, as_list, is_span, with_names
+from softprompt.cli.columns import TEXT_ANSWER_NAMES, Column, as_list, with_names
 from softprompt.cli.doubts import Reading, doubt
 from softprompt.data.conll import BIO_TAG
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks import Label
-from softprompt.tasks.cells import parse_nested
+from softprompt.tasks.cells import parse_nested, parse_span
 
 _SEVERAL_LABELS = Reading(["--multi-label"], "every item of a list is one of the row's labels")
 
@@ -50,6 +50,13 @@ def infer_nested_kind(
     if entries and all(isinstance(value, int | float) for value in entries.values()):
         reading = Reading(["--labels", *entries], "they are the labels' probabilities")
         raise doubt(f"{_found(column)}.", [reading])
+    if entries:
+        readings = [
+            Reading(["--target", f"{column.name}.{name}"], f"such as {short_repr(value)}")
+            for name, value in entries.items()
+        ]
+        note = "For the model to write the whole object, save it as a text."
+        raise doubt(f"{_found(column)}.", readings, note)
     raise SoftpromptError(
         f"{_found(column)}. Expected a label, a number, a text, a list of labels or tags, spans "
         "with a 'start', an 'end' and a 'label', or answers as SQuAD has them. Convert the column, "
@@ -72,8 +79,9 @@ def extraction_kind(
     for value, location in zip(column.values, locations, strict=True):
         for item in as_list(value):
             label = item
-            if is_span(item):
-                label = item["label"] if isinstance(item, Mapping) else item[2]
+            span = parse_span(item)
+            if span is not None:
+                label = span["label"]
             elif is_bio:
                 label = item[2:] if BIO_TAG.fullmatch(str(item)) else None
             if isinstance(label, Label) and label != "":
@@ -108,7 +116,7 @@ def find_source(column: Column, inputs: Sequence[Column]) -> str | None:
         fits = {other.name: _count_spans_inside(column, other) for other in texts}
     elif _holds_squad_answers(column):
         fits = {other.name: _count_answers_inside(column, other) for other in texts}
-    elif column.holds_lists:
+    elif column.holds_lists and not column.holds_conversations:
         return _find_words(column, inputs)
     else:
         return None
@@ -194,8 +202,8 @@ def _holds_squad_answers(column: Column) -> bool:
 def _count_spans_inside(column: Column, texts: Column) -> int:
     count = 0
     for spans, text in zip(column.values, texts.values, strict=True):
-        for span in filter(is_span, as_list(spans)):
-            end = span["end"] if isinstance(span, Mapping) else span[1]
+        for span in filter(None, map(parse_span, as_list(spans))):
+            end = span["end"]
             count += isinstance(text, str) and isinstance(end, int) and end <= len(text)
     return count
 

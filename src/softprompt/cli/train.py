@@ -1,5 +1,6 @@
 """`softprompt train`: learn a prompt from a data file."""
 
+import warnings
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,16 +17,18 @@ from softprompt.cli.common import (
 from softprompt.cli.console import report, say
 from softprompt.cli.new_labels import find_new_labels
 from softprompt.data.sources import read_labelled_rows
-from softprompt.errors import SoftpromptError, format_list
+from softprompt.errors import SoftpromptError, SoftpromptWarning, format_list
 from softprompt.files import hub
 from softprompt.files.prompt_file import PromptFile, check_prompt_output
-from softprompt.tasks import GenerationOptions
+from softprompt.tasks import GenerationOptions, Task
 from softprompt.tasks.answers import Text
-from softprompt.tasks.rows import Row
+from softprompt.tasks.rows import Row, normalize_name
 
 if TYPE_CHECKING:
     from softprompt.model import PromptModel
 
+_MAX_SHARED = 0.05
+"""The share of validation rows that may repeat a training row, as some do in any data."""
 _METHOD_OPTIONS = ("method", "length", "before_bos", "read_once", "label_vectors")
 # With `--start`, `--labels` is allowed, and names the labels to add.
 _TASK_OPTIONS = (
@@ -53,7 +56,8 @@ def add_arguments(command: ArgumentParser) -> None:
         "--hold-out",
         type=options.share,
         metavar="SHARE",
-        help="validate on this share of --data; 0 for none (default: 0.2, unless rows are few)",
+        help="validate on this share of --data; 0 for none "
+        "(default: 0.2, but 0 with few rows or --start)",
     )
     options.add_data_options(command)
     options.add_template_option(command)
@@ -97,6 +101,8 @@ def run(arguments: Namespace) -> None:
     prepare = _prepare_saved_task if arguments.start else _prepare_new_task
     model, rows, validation = prepare(arguments, name)
     say(f"Method:   {model.encoder(name).method}, {model.encoder(name).length} tokens")
+    if validation:
+        _warn_of_shared_rows(model.tasks[name], rows, validation)
     rows_to_train_on = arguments.steps * arguments.batch_size if arguments.steps else len(rows)
     suggest_int8(model, arguments, rows_to_train_on)
 
@@ -118,7 +124,7 @@ def run(arguments: Namespace) -> None:
         bits=arguments.bits or Trainer.bits,
     )
     history = trainer.fit(rows, validation or _share_to_hold_out(arguments))
-    if arguments.start and validation is None and name in history.best:
+    if arguments.start and arguments.hold_out:
         say("If the earlier run trained on some of the held-out rows, that score is too high.")
     result = {"task": name, "output": str(arguments.output), "steps": len(history.steps)}
     best = history.best.get(name)
@@ -128,9 +134,33 @@ def run(arguments: Namespace) -> None:
 
 
 def _share_to_hold_out(arguments: Namespace) -> float | Literal["auto"] | None:
-    if arguments.hold_out is None:
+    if arguments.hold_out is not None:
+        return arguments.hold_out or None
+    if not arguments.start:
         return "auto"
-    return arguments.hold_out or None
+    # Rows that the earlier prompt learned would flatter it, and step 0 would then win as the best.
+    say(
+        "No rows are held out, since the earlier run may have trained on them. For a score, give "
+        "rows that it hasn't seen as --validation or, if all of --data is new, add --hold-out 0.2."
+    )
+    return None
+
+
+def _warn_of_shared_rows(task: Task, rows: Sequence[Row], validation: Sequence[Row]) -> None:
+    """Warn if so many validation rows are also trained on that the score would mislead."""
+
+    def key(row: Row) -> tuple[str, ...]:
+        texts = [*task.fields(row).values(), task.answers.reference(row)]
+        return tuple(map(normalize_name, texts))
+
+    trained_on = set(map(key, rows))
+    shared = sum(key(row) in trained_on for row in validation)
+    if shared > _MAX_SHARED * len(validation):
+        message = (
+            f"{shared:,} of the {len(validation):,} validation rows are also in --data, so the "
+            "score will be too high. Remove them, or leave out --validation."
+        )
+        warnings.warn(message, SoftpromptWarning, stacklevel=2)
 
 
 def _check_options(arguments: Namespace) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple
 
-from softprompt.data.data_file import DataFile, option_hint
+from softprompt.data.data_file import DataFile, format_suffix, option_hint
 from softprompt.data.records import with_location
 from softprompt.data.results import decode_cell, is_prediction_table
 from softprompt.errors import SoftpromptError, format_list, short_repr
@@ -62,7 +62,13 @@ def find_header(file: DataFile, sample: Sequence[Line], wanted: Sequence[str]) -
     header, rows = sample[index], sample[index + 1 :]
     if count_named(header.cells, wanted):
         return Header(header.number, header.cells)
-    return Header(header.number, header.cells, _doubt_about_header(header, rows, wanted))
+    doubt = _doubt_about_header(header, rows, wanted)
+    if not doubt and len(wanted) == 1 and format_suffix(file) == ".txt":
+        doubt = (
+            f"doesn't name the column {wanted[0]!r}. If each line is one text, add "
+            f"{option_hint('columns', list(wanted))}."
+        )
+    return Header(header.number, header.cells, doubt)
 
 
 def count_named(cells: Sequence[str], columns: Sequence[str]) -> int:
@@ -184,9 +190,15 @@ def rows_under_header(
                 "Remove it or, if it is a row like the others, move it up."
             )
         if separator and (line.width > len(names) or len(line.cells) < width):
+            advice = f"Put quotation marks around text that holds {separator!r}."
+            if len(line.cells) < width:
+                advice = (
+                    f"Remove {short_repr(separator.join(line.cells))} if it is a note, and put "
+                    "quotation marks around text that holds a line break."
+                )
             raise SoftpromptError(
                 f"{location}: expected a cell for each of {format_list(names[:width])}, but found "
-                f"{len(line.cells)}. Put quotation marks around text that holds {separator!r}."
+                f"{len(line.cells)}. {advice}"
             )
         if line.width > width:
             raise SoftpromptError(
@@ -197,5 +209,11 @@ def rows_under_header(
                 f"{location}: the header comes again, as in joined files. Remove it."
             )
         cells = map(decode_cell, line.cells) if is_escaped else line.cells
-        pairs = zip_longest(names, cells, fillvalue="")
-        yield with_location({name: cell for name, cell in pairs if name}, location)
+        row = {}
+        for index, (name, cell) in enumerate(zip_longest(names, cells, fillvalue="")):
+            if name:
+                row[name] = cell
+            elif index < width and cell != "":
+                # pandas saves its index so, and `predict` must hand it back with the answers.
+                row[f"Unnamed: {index}"] = cell
+        yield with_location(row, location)

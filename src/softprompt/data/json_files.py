@@ -1,7 +1,7 @@
 """Read JSON and JSON Lines."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from softprompt.data.data_file import DataFile, open_text, option_hint
@@ -73,6 +73,10 @@ def _rows_in_object(document: dict[str, Any], key: str | None, wanted: Sequence[
     if any(is_conversation(document.get(key)) for key in ("messages", "conversations")):
         return [document]
 
+    pandas_rows = _pandas_rows(document)
+    if pandas_rows is not None:
+        return pandas_rows
+
     row_keys = [name for name, values in lists.items() if values and isinstance(values[0], dict)]
     if len(row_keys) > 1:
         raise SoftpromptError(
@@ -84,8 +88,9 @@ def _rows_in_object(document: dict[str, Any], key: str | None, wanted: Sequence[
 
     if not document:
         return []
-    is_pandas_split = {"columns", "data"} <= document.keys()
-    if is_pandas_split or all(isinstance(value, dict) for value in document.values()):
+    if {"columns", "data"} <= document.keys() or all(
+        isinstance(value, dict) for value in document.values()
+    ):
         raise SoftpromptError(
             f"expected a list of rows, but found an object with the keys {format_list(document)}. "
             "Save a list of rows, as pandas does with orient='records'."
@@ -93,6 +98,29 @@ def _rows_in_object(document: dict[str, Any], key: str | None, wanted: Sequence[
     if all(isinstance(value, list) for value in document.values()):
         return rows_from_columns(document)
     return [document]
+
+
+def _pandas_rows(document: dict[str, Any]) -> list[Any] | None:
+    """The rows of what `DataFrame.to_json` writes, or None if that isn't plainly what this is."""
+    match document:
+        case {"schema": {"fields": list()}, "data": list(rows)}:  # orient="table"
+            return rows
+        case {"columns": list(names), "data": list(lines)}:  # orient="split"
+            if all(isinstance(line, list) and len(line) == len(names) for line in lines):
+                return [dict(zip(map(str, names), line, strict=True)) for line in lines]
+    if not document or not all(isinstance(value, dict) for value in document.values()):
+        return None
+
+    def are_row_numbers(keys: Iterable[str]) -> bool:
+        return all(key.isdecimal() for key in keys)
+
+    first, *others = document.values()
+    if are_row_numbers(document) and not are_row_numbers(first):  # orient="index"
+        return [first, *others]
+    names_columns = not are_row_numbers(document) and are_row_numbers(first)
+    if names_columns and all(other.keys() == first.keys() for other in others):  # The default.
+        return [{name: cells[index] for name, cells in document.items()} for index in first]
+    return None
 
 
 def _lists_by_key(document: dict[str, Any], depth: int = 1) -> dict[str, list[Any]]:

@@ -46,9 +46,12 @@ def row_locations(rows: Sequence[object], first: int = 1) -> list[str]:
 
 
 def require_row(value: object, location: str) -> Row:
-    """Return the value as a row. A bare list of chat messages is a row of one conversation."""
+    """Return the value as a row. It may be a bare list of chat messages, or spaCy's pair."""
     if is_conversation(value):
         return {"messages": value}
+    match value:
+        case [str(text), {"entities": spans}]:
+            return {"text": text, "entities": spans}
     if not isinstance(value, Mapping | str):
         raise SoftpromptError(
             f"{location}: expected a dict or a string, but found {short_repr(value)}."

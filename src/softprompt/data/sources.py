@@ -18,7 +18,7 @@ from softprompt.data.sheets import read_workbook
 from softprompt.data.tables import read_table
 from softprompt.errors import SoftpromptError, SoftpromptWarning, first_line, short_repr
 from softprompt.tasks import Task
-from softprompt.tasks.rows import Row, find_column, normalize_label
+from softprompt.tasks.rows import Row, find_cell, normalize_label
 
 
 class DataFrame(Protocol):
@@ -109,10 +109,7 @@ def drop_unlabelled(
 
 
 def _is_unlabelled(row: Row, target: str, markers: set[str]) -> bool:
-    column = find_column(row, target)
-    value = None
-    if column is not None and not isinstance(row, str):
-        value = row[column]
+    value = find_cell(row, target)
     if isinstance(value, Unlabelled):
         return True
     if not markers:

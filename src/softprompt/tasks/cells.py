@@ -1,10 +1,14 @@
-"""Read a list or a dict that was saved as text, as a table's cells must be."""
+"""Read cells as other programs save them: lists and dicts as text, spans, and numbers."""
 
 import ast
 import json
 import re
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
+DECIMAL_COMMA = re.compile(r"[-+]?\d{1,15},\d+")
+GROUPED_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _TOKEN = re.compile(
     r"""\s*(?:
         (?P<skip> array(?=\() | np\.\w+(?=\() | ,\s*dtype=(?:'[^']*'|\w+) )
@@ -40,6 +44,41 @@ def parse_nested(cell: object) -> object:
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
     return value if isinstance(value, list | dict) else cell
+
+
+def parse_span(item: object) -> dict[str, Any] | None:
+    """Return a span as a dict with `start`, `end` and `label`, or None if the item is no span.
+
+    spaCy and doccano write `[start, end, label]`, doccano also `start_offset` and `end_offset`,
+    and Label Studio a list of `labels`.
+    """
+    if isinstance(item, list | tuple) and len(item) == 3:
+        return dict(zip(("start", "end", "label"), item, strict=True))
+    if not isinstance(item, Mapping):
+        return None
+    span = dict(item)
+    for name in ("start", "end"):
+        if f"{name}_offset" in span:
+            span.setdefault(name, span[f"{name}_offset"])
+    labels = span.get("labels")
+    if isinstance(labels, list) and len(labels) == 1:
+        span.setdefault("label", labels[0])
+    return span if {"start", "end", "label"} <= span.keys() else None
+
+
+def parse_numbers(cell: object) -> list[float]:
+    """Return each number that a cell could mean: `4,5` is 4.5, but `1,500` is 1.5 or 1500."""
+    texts = [cell]
+    if isinstance(cell, str) and "," in cell:
+        texts = []
+        if DECIMAL_COMMA.fullmatch(cell.strip()):
+            texts.append(cell.replace(",", "."))
+        if GROUPED_DIGITS.fullmatch(cell.strip()):
+            texts.append(cell.replace(",", ""))
+    try:
+        return [float(text) for text in texts]  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return []
 
 
 def _as_python_literal(text: str) -> str:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from softprompt.errors import (
     SoftpromptError,
@@ -168,6 +168,11 @@ class ChatTemplate:
                 add_generation_prompt=add_generation_prompt,
                 **self._options,
             )
+        except TemplateSyntaxError as error:
+            raise SoftpromptError(
+                f"The model's chat template is not valid Jinja: {first_line(error)}, in its line "
+                f"{error.lineno}. Correct the template, or leave chat off."
+            ) from error
         except (TemplateError, TypeError, ValueError) as error:
             raise SoftpromptError(
                 f"The model's chat template refused the messages: {first_line(error)}. If it has "

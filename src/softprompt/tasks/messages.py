@@ -37,6 +37,17 @@ def read_messages(cell: Sequence[object]) -> list[Message]:
     return messages
 
 
+def read_reply(cell: Sequence[object]) -> str:
+    """Return the text of a list that holds only the assistant's answer, as TRL's `completion`."""
+    messages = [_read_message(value) for value in cell]
+    roles = [message.role for message in messages]
+    if roles != ["assistant"]:
+        raise SoftpromptError(
+            f"expected one assistant's message as the answer, but found {format_list(roles)}."
+        )
+    return messages[0].text
+
+
 def _read_message(value: object) -> Message:
     if not isinstance(value, Mapping):
         raise SoftpromptError(

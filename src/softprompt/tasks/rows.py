@@ -15,7 +15,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Row = Mapping[str, Any] | str
 """A dict of cells or, for a template with one field, that field's text."""
-_WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0$")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+# With its sign and two digits, as spreadsheets and NumPy write it. A code such as `2e4` isn't one.
+_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?e\+0\d")
+_ABSENT = object()
 
 
 def map_rows(
@@ -37,8 +40,12 @@ def normalize_name(name: object) -> str:
 
 
 def normalize_label(name: object) -> str:
-    """Like `normalize_name`, and without the `.0` that data frames and spreadsheets add or drop."""
-    return _WHOLE_NUMBER.sub(r"\1", normalize_name(name))
+    """Like `normalize_name`, and with `1` for a spreadsheet's `1.0`, `1.00` or `1E+00`."""
+    text = normalize_name(name)
+    if _SCIENTIFIC.fullmatch(text):
+        text = str(float(text))
+    whole_number = _WHOLE_NUMBER.fullmatch(text)
+    return whole_number[1] if whole_number else text
 
 
 def find_column(row: Row, column: str) -> str | None:
@@ -51,16 +58,33 @@ def find_column(row: Row, column: str) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
+def find_cell(row: object, column: str, default: object = None) -> object:
+    """The row's value in a column, or `default`.
+
+    Unless a column has that very name, `fields.body` is the key `body` of the dict in `fields`.
+    """
+    if not isinstance(row, Mapping):
+        return default
+    name = find_column(row, column)
+    if name is not None:
+        return row[name]
+    outer, _, inner = column.partition(".")
+    name = find_column(row, outer) if inner else None
+    return default if name is None else find_cell(row[name], inner, default)
+
+
 def get_cell(row: Row, column: str) -> Any:
     """The row's value in a column, which it must have."""
-    name = find_column(row, column)
-    if name is None or isinstance(row, str):
+    if isinstance(row, dict) and column in row:  # Nearly every call, so it is kept quick.
+        return as_python(row[column])
+    value = find_cell(row, column, _ABSENT)
+    if value is _ABSENT:
         found = "a single string" if isinstance(row, str) else format_list(row)
         raise SoftpromptError(
             f"expected the column {short_repr(column)}, but found {found}. "
             "Rename the column, or change the task's template or target."
         )
-    return as_python(row[name])
+    return as_python(value)
 
 
 def as_python(value: object) -> Any:
@@ -77,7 +101,10 @@ def as_text(value: object, column: str) -> str:
     if not isinstance(value, str):
         value = as_python(value)
         if not isinstance(value, Real) or math.isnan(value):
-            raise SoftpromptError(f"expected text in {column!r}, but found {short_repr(value)}.")
+            message = f"expected text in {column!r}, but found {short_repr(value)}."
+            if isinstance(value, Mapping) and value:
+                message += f" Name one of its keys, as in '{column}.{next(iter(value))}'."
+            raise SoftpromptError(message)
     return as_unicode(str(value), column)
 
 

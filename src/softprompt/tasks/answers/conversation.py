@@ -1,7 +1,7 @@
 """The assistant's turns of a conversation."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,8 +10,8 @@ from softprompt.tasks.answers.text import Text
 from softprompt.tasks.cells import parse_nested
 from softprompt.tasks.conversation import ConversationEncoder
 from softprompt.tasks.example import Example
-from softprompt.tasks.messages import Message, read_messages
-from softprompt.tasks.rows import Row, as_text, find_column, get_cell, normalize_name
+from softprompt.tasks.messages import Message, read_messages, read_reply
+from softprompt.tasks.rows import Row, as_text, find_cell, find_column, get_cell, normalize_name
 
 if TYPE_CHECKING:
     from softprompt.tasks.renderer import FilledRows, Renderer
@@ -54,7 +54,7 @@ class Conversation(Text):
     def reference(self, row: Row) -> list[str]:
         messages = self._messages(row)
         if messages is None or self._answer_is_apart(row, messages):
-            return super().reference(row)
+            return self._answers_apart(row)
         last = self._with_answers(row, messages)[-1]
         if last.role != "assistant":
             raise SoftpromptError("expected the conversation to end with the assistant's answer.")
@@ -72,7 +72,8 @@ class Conversation(Text):
         if not answers or answers[-1] == len(messages) - 1:
             return row
         trimmed = copy.copy(row)
-        trimmed[find_column(row, self.column)] = self._cell(row)[: answers[-1] + 1]
+        column = find_column(row, self.column) or self.column
+        trimmed[column] = self._cell(row)[: answers[-1] + 1]
         return trimmed
 
     def encode_for_training(
@@ -132,12 +133,19 @@ class Conversation(Text):
         return None if isinstance(cell, str) else read_messages(cell)
 
     def _answer_is_apart(self, row: Row, messages: list[Message]) -> bool:
-        return messages[-1].role != "assistant" and find_column(row, self.target) is not None
+        return messages[-1].role != "assistant" and find_cell(row, self.target) is not None
+
+    def _answers_apart(self, row: Row) -> list[str]:
+        """The target column's texts, or the text of the assistant's message that it holds."""
+        cell = find_cell(row, self.target)
+        if isinstance(cell, list) and cell and isinstance(cell[0], Mapping):
+            row = {self.target: read_reply(cell)}
+        return super().reference(row)
 
     def _with_answers(self, row: Row, messages: list[Message]) -> list[Message]:
         """The messages with any answer from the target column, checked for training."""
         if self._answer_is_apart(row, messages):
-            messages = [*messages, Message("assistant", super().reference(row)[0], learned=True)]
+            messages = [*messages, Message("assistant", self._answers_apart(row)[0], learned=True)]
         checked = []
         has_question = False
         for number, message in enumerate(messages, 1):

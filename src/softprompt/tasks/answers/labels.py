@@ -67,10 +67,16 @@ class Labels(Scored):
 
     def answer_index(self, row: Row) -> int:
         cell = get_cell(row, self.target)
-        as_text(cell, self.target)  # Refuses a cell that is neither text nor a number.
-        index = self._index.find(cell)
+        # `as_text` refuses a cell that is neither text nor a number.
+        is_blank = cell is None or not as_text(cell, self.target).strip()
+        index = None if cell is None else self._index.find(cell)
         if index is not None:
             return index
+        if is_blank:
+            raise SoftpromptError(
+                f"expected a label in {self.target!r}, but it is empty. To leave out such rows, "
+                "add --unlabelled '' (in Python, sp.DataFile(path, unlabelled=['']))."
+            )
         raise SoftpromptError(
             f"expected one of the labels {format_list(self.labels)} in {self.target!r}, but found "
             f"{short_repr(cell)}. Correct the row, or name the labels as the data does, as in "

@@ -10,6 +10,7 @@ from softprompt import metrics
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.tasks.answers.base import Label
 from softprompt.tasks.answers.scored import LabelWords, Scored
+from softprompt.tasks.cells import parse_numbers
 from softprompt.tasks.rows import Row, get_cell
 
 
@@ -62,14 +63,16 @@ class Regression(Scored):
 
     def reference(self, row: Row) -> float:
         cell = get_cell(row, self.target)
-        try:
-            number = float(cell)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
         low, high = sorted(self._ends)
-        if not low <= number <= high:
+        numbers = [number for number in parse_numbers(cell) if low <= number <= high]
+        if len(numbers) > 1:
+            raise SoftpromptError(
+                f"{short_repr(cell)} in {self.target!r} could be {numbers[0]:g} or {numbers[1]:g}. "
+                "Write it with no comma."
+            )
+        if not numbers:
             raise SoftpromptError(
                 f"expected a number from {low} to {high} in {self.target!r}, such as "
                 f"{(low + high) / 2}, but found {short_repr(cell)}. Correct it, or the labels."
             )
-        return number
+        return numbers[0]

@@ -1,7 +1,7 @@
 """An answer that is labelled spans of the row's text, or a tag for each of its words."""
 
 from bisect import bisect_right
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ from softprompt.tasks.answers.base import Label
 from softprompt.tasks.answers.extracted import Extracted, read_items, read_offset
 from softprompt.tasks.answers.span_metrics import Span, span_set, spans_from_tags
 from softprompt.tasks.answers.tag_scheme import TagScheme
-from softprompt.tasks.cells import parse_nested
+from softprompt.tasks.cells import parse_nested, parse_span
 from softprompt.tasks.encoded_row import EncodedRow, Prediction
 from softprompt.tasks.example import Example
 from softprompt.tasks.rows import Row, as_python, as_text, get_cell, map_rows
@@ -150,13 +150,12 @@ class Spans(Extracted):
                 )
         return spans
 
-    def _read_span(self, item: object, text: str) -> Span:
-        if isinstance(item, list | tuple) and len(item) == 3:  # As spaCy and doccano write it.
-            item = dict(zip(Span._fields, item, strict=True))
-        if not isinstance(item, Mapping) or not item.keys() >= set(Span._fields):
+    def _read_span(self, value: object, text: str) -> Span:
+        item = parse_span(value)
+        if item is None:
             raise SoftpromptError(
                 f"expected spans in {self.target!r}, each with its start, end and label, but found "
-                f"{short_repr(item)}. For a tag per word, make {self.extract!r} a list of words."
+                f"{short_repr(value)}. For a tag per word, make {self.extract!r} a list of words."
             )
         start = read_offset(item["start"], "a span's start")
         end = read_offset(item["end"], "a span's end")
