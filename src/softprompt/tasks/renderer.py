@@ -14,6 +14,7 @@ from softprompt.tasks.generation import GenerationOptions
 from softprompt.tasks.layout import Layout
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.task import Task
+from softprompt.tasks.token_probs import with_token_probs
 from softprompt.tasks.truncation import FilledTemplate, TruncationStats, Truncator
 from softprompt.tasks.verbalizer import Verbalizer, check_spelling
 from softprompt.tasks.vocabulary import AnswerContext, Vocabulary
@@ -152,7 +153,8 @@ class Renderer:
         batch, counts = self._as_windows(batch)
         encoded = self.task.answers.encode_for_training(self, batch, exact)
         tuples = [item if isinstance(item, tuple) else (item,) for item in encoded]
-        return [tuple(chain.from_iterable(group)) for group in _split(tuples, counts)]
+        by_row = [tuple(chain.from_iterable(group)) for group in _split(tuples, counts)]
+        return list(map(with_token_probs, rows, by_row))
 
     def encode_candidates(self, draws: Sequence[FilledRows]) -> list[CandidatesRow]:
         """The rows with every candidate, in each of their windows and draws of demonstrations."""
