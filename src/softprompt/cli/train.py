@@ -1,5 +1,6 @@
 """`softprompt train`: learn a prompt from a data file."""
 
+import os
 import warnings
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from softprompt.cli.common import (
     suggest_int8,
     with_answering_options,
 )
-from softprompt.cli.console import report, say
+from softprompt.cli.console import is_main, report, say
 from softprompt.cli.new_labels import find_new_labels
 from softprompt.data.sources import read_labelled_rows
 from softprompt.errors import SoftpromptError, SoftpromptWarning, format_list
@@ -96,6 +97,11 @@ def add_arguments(command: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    if "RANK" in os.environ:
+        from softprompt.training.distributed import join_processes
+
+        # Joining comes first, so that the others learn of it if this process can't read its files.
+        join_processes(arguments.device)
     _check_options(arguments)
     name = arguments.output.stem
     prepare = _prepare_saved_task if arguments.start else _prepare_new_task
@@ -164,7 +170,8 @@ def _warn_of_shared_rows(task: Task, rows: Sequence[Row], validation: Sequence[R
 
 
 def _check_options(arguments: Namespace) -> None:
-    check_prompt_output(arguments.output, [arguments.data, arguments.validation])
+    if is_main():  # No other process writes, or needs the output's folder.
+        check_prompt_output(arguments.output, [arguments.data, arguments.validation])
     if not (arguments.model or arguments.start):
         raise SoftpromptError("Name the backbone to train for, with --model.")
     _refuse_together(arguments, "start", [*_TASK_OPTIONS, "transfer", *_METHOD_OPTIONS])
