@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tomllib
 from contextlib import ExitStack
-from functools import partialmethod
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.request import Request, urlopen
@@ -20,12 +20,13 @@ import uvicorn
 from server import serving
 
 import softprompt as sp
-from softprompt import serve
-from softprompt.cli import main
+from softprompt import engine, serve
+from softprompt.cli import demo, main
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES_WITH_CODE = [page for page in PAGES if re.search("```(python|sh)", page.read_text("utf-8"))]
 LABELS = ["human", "location", "number"]
 pytestmark = pytest.mark.filterwarnings("ignore::softprompt.SoftpromptWarning")
 
@@ -37,7 +38,8 @@ class Reader:
         self.patch, self.stack, self.names, self.port = monkeypatch, stack, {}, 8000
 
     def python(self, code):
-        exec(code.replace("localhost:8000", f"127.0.0.1:{self.port}"), self.names)
+        code = code.replace("localhost:8000", f"127.0.0.1:{self.port}")
+        exec(code.replace("time.sleep(3)", "time.sleep(0)"), self.names)
 
     def sh(self, code):
         for line in re.findall(r"(?m)^[^#\n].*", code.replace("\\\n", "")):
@@ -66,9 +68,17 @@ class Reader:
         request = Request(url, options["-d"].encode(), dict([options["-H"].split(": ")]))
         assert json.load(urlopen(request))["results"]
 
+    def head(self, _option, count, source, _redirect, target):
+        lines = Path(source).read_bytes().splitlines(keepends=True)
+        Path(target).write_bytes(b"".join(lines[: int(count)]))
+
+    def tail(self, _option, first_line, source, _redirect, target):
+        lines = Path(source).read_bytes().splitlines(keepends=True)
+        Path(target).write_bytes(b"".join(lines[int(first_line) - 1 :]))
+
     def pip(self, _, wanted):
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-        assert wanted.strip(".[]") in project["optional-dependencies"]
+        assert set(wanted.strip(".[]").split(",")) <= project["optional-dependencies"].keys()
 
     def make(self, *words):
         subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
@@ -80,59 +90,97 @@ class Reader:
             assert f'"--{option}"' in source or f"{option}=" in source
 
 
+@cache
+def some_tickets():
+    """The shortest of each intent's tickets, since a tiny tokenizer makes many tokens of a word."""
+    rows = [json.loads(line) for line in demo.TICKETS.read_bytes().splitlines()]
+    rows.sort(key=lambda row: len(row["text"]))
+    by_intent = [[row for row in rows if row["intent"] == intent][:12] for intent in demo.INTENTS]
+    return [row for one_of_each in zip(*by_intent, strict=True) for row in one_of_each]
+
+
 @pytest.fixture
 def reader(monkeypatch, stand_ins, repos):
-    """With the files that the manual takes for granted."""
-    rows = [{"text": f"{n} {tiny.TEXTS[n % 5]}", "label": LABELS[n % 3]} for n in range(102)]
-    tiny.write(Path("train.csv"), rows[:96])
-    tiny.write(Path("dev.csv"), rows[96:])
-    tiny.write(Path("test.csv"), rows[96:])
-    tiny.write(Path("rows.csv"), [{"text": "a cat", "task": name} for name in ("topic", "french")])
-    check = sp.Trainer.__post_init__
-    monkeypatch.setattr(sp.Trainer, "__post_init__", partialmethod(briefly, check))
-    monkeypatch.setattr("softprompt.training.sampler.FEWEST_STEPS", 2)
+    """With the bundled tickets, runs of one step, and a stand-in for vLLM."""
+    Path("tickets.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some_tickets()))
+    monkeypatch.setattr(demo, "TICKETS", Path("tickets.jsonl").resolve())
+
+    load_language_model = engine.load
+    check_trainer = sp.Trainer.__post_init__
+
+    def load(name, *args, **options):
+        if not name.startswith("sentence-transformers/"):
+            return load_language_model(name, *args, **options)
+        model, tokenizer = tiny.sentence_encoder()
+        model.config.name_or_path = name
+        return model, tokenizer
+
+    def train_briefly(trainer):
+        trainer.steps = 1
+        check_trainer(trainer)
+
+    def generate(requests, _params):
+        return [request["prompt_embeds"] for request in requests]
+
+    llm = SimpleNamespace(generate=generate)
+    vllm = SimpleNamespace(LLM=lambda *_, **__: llm, SamplingParams=dict)
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
+    monkeypatch.setattr(engine, "load", load)
+    monkeypatch.setattr(sp.Trainer, "__post_init__", train_briefly)
     with ExitStack() as stack:
         yield Reader(monkeypatch, stack)
 
 
-def briefly(trainer, check):
-    trainer.steps = 1
-    check(trainer)
+def write_question_files():
+    """Write the data and the prompts that the page on recipes takes for granted."""
+    rows = [{"text": f"{n} {tiny.TEXTS[n % 5]}", "label": LABELS[n % 3]} for n in range(102)]
+    tiny.write(Path("train.csv"), rows[:96])
+    tiny.write(Path("dev.csv"), rows[96:])
+    model = sp.PromptModel.from_pretrained("openai-community/gpt2")
+    model.add_task("topic", sp.Task("{text}", LABELS), sp.PromptTuning(2))
+    model.save_task("topic", "prompts/topic.safetensors")
 
 
-def given_prompts(backbone):
-    model = sp.PromptModel.from_pretrained(backbone)
-    tasks = {"topic": sp.Task("{text}", LABELS), "french": sp.Task("French: {text}")}
-    for name, task in tasks.items():
-        model.add_task(name, task, sp.PromptTuning(2))
-        for folder in (".", "prompts"):
-            model.save_task(name, f"{folder}/{name}.safetensors")
+def page_name(page):
+    return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page(page, reader, monkeypatch):
-    text = page.read_text()
-    decoder = "openai-community/gpt2"
-    given_prompts(decoder if decoder in text else "google/flan-t5-small")
-    engine = SimpleNamespace(
-        generate=lambda requests, params=None: [r["prompt_embeds"] for r in requests]
-    )
-    monkeypatch.setitem(
-        sys.modules, "vllm", SimpleNamespace(LLM=lambda *_, **__: engine, SamplingParams=dict)
-    )
-    for language, code in BLOCK.findall(text):
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=page_name)
+def test_a_pages_code_runs(page, reader):
+    if page.name == "recipes.md":
+        write_question_files()
+    for language, code in BLOCK.findall(page.read_text("utf-8")):
         if language != "text":  # That is output, which a tiny model would not repeat.
             {"python": reader.python, "sh": reader.sh}[language](code)
-    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
-        target = page.parent / (path or page.name)
-        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        prose = BLOCK.sub("", page.read_text("utf-8"))
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
+            target = page.parent / (path or page.name)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page_name(page)}: {path}#{anchor}")
+    assert not broken, "\n".join(broken)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES if page.name != "README.md"]
+    assert [path for path in paths if f"]({path})" not in readme] == []
 
 
 def anchors(page):
-    titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    titles = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
     return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def test_the_api_reference_is_current():
     script = runpy.run_path(str(ROOT / "docs/write_api.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run `make docs`."
+
+
+def test_the_api_reference_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in sp.__all__ if f"### `sp.{name}" not in page] == []
