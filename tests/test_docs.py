@@ -20,7 +20,7 @@ import uvicorn
 from server import serving
 
 import softprompt as sp
-from softprompt import engine, serve
+from softprompt import classifier, engine, serve
 from softprompt.cli import demo, main
 
 ROOT = Path(__file__).parent.parent
@@ -111,9 +111,9 @@ def reader(monkeypatch, stand_ins, repos):
     def load(name, *args, **options):
         if not name.startswith("sentence-transformers/"):
             return load_language_model(name, *args, **options)
-        model, tokenizer = tiny.sentence_encoder()
-        model.config.name_or_path = name
-        return model, tokenizer
+        model = tiny.sentence_encoder()
+        model.backbone.config.name_or_path = name
+        return model.backbone, model.tokenizer
 
     def train_briefly(trainer):
         trainer.steps = 1
@@ -128,6 +128,7 @@ def reader(monkeypatch, stand_ins, repos):
     monkeypatch.setattr(engine, "load", load)
     monkeypatch.setattr(sp.Trainer, "__post_init__", train_briefly)
     with ExitStack() as stack:
+        stack.callback(classifier._load.cache_clear)  # It would keep a stand-in for later tests.
         yield Reader(monkeypatch, stack)
 
 
