@@ -64,11 +64,12 @@ def add_arguments(command: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from softprompt.training.distributed import join_processes, run_on_main
 
-    job = PredictionJob(arguments)
+    # Joining comes first, so that the others learn of it if this process can't read its files.
     processes = join_processes(arguments.device)
+    job = PredictionJob(arguments)
     output = arguments.output
     if output is None:
-        for rows in job.answer(processes, job.check_data()):
+        for rows in job.answer(processes, job.check_data(processes)):
             if is_main():
                 sys.stdout.buffer.write(b"".join(map(json_line, rows)))
                 sys.stdout.buffer.flush()
@@ -82,7 +83,7 @@ def run(arguments: Namespace) -> None:
 def _predict_to_file(job: "PredictionJob", processes: "Processes", output: Path) -> None:
     from softprompt.training.distributed import run_on_main
 
-    digests = job.check_data()
+    digests = job.check_data(processes)
     # Every process gets a copy, to learn where to start. Only the main one touches the file.
     progress = run_on_main(processes, partial(ProgressFile, output, digests))
     if progress.num_chunks < len(digests):
@@ -145,8 +146,10 @@ class PredictionJob:
         self._table_labels = dict.fromkeys(label for task in tasks for label in task.labels)
         self._settings_digest = self._digest_settings(paths)
 
-    def check_data(self) -> list[str]:
+    def check_data(self, processes: "Processes") -> list[str]:
         """Refuse any row that its task can't answer, and return each chunk's digest."""
+        from softprompt.training.distributed import all_gather
+
         if self.arguments.data.is_fifo():
             raise SoftpromptError(
                 f"{self.arguments.data} is a pipe, but the rows are read twice, to check them all "
@@ -158,6 +161,14 @@ class PredictionJob:
             digests.append(self._digest(chunk))
         if not digests:
             raise SoftpromptError(f"{self.arguments.data} has no rows.")
+        # Each machine reads its own files. If they differed, rows would get other rows' answers.
+        main_digests, *others = all_gather(processes, digests)
+        for index, other_digests in enumerate(others, 1):
+            if other_digests != main_digests:
+                raise SoftpromptError(
+                    f"Process {index} differs from process 0 in its data, prompts or options. "
+                    "Give every machine the same command, files and release of softprompt."
+                )
         return digests
 
     def answer(

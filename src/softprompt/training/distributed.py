@@ -5,6 +5,7 @@ setting it here would decide the device and the precision for the rest of the us
 """
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,12 +20,14 @@ from accelerate.utils import get_int_from_env, parse_flag_from_env
 from torch import Tensor
 
 from softprompt.errors import SoftpromptError, first_line
+from softprompt.training import network
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
 PEER_TIMEOUT = timedelta(minutes=10)
-"""How long to wait for a process that has gone silent. One that has died is noticed at once."""
+"""How long to wait for a process that is slow or stuck. One that has died is noticed at once, and
+one whose machine is off the network after `network.UNREACHABLE_SECONDS`."""
 _WORLD_SIZE_VARIABLES = ["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"]
 
 
@@ -64,7 +67,7 @@ def join_processes(
     if launched == 1 and not (dist.is_available() and dist.is_initialized()):
         return Processes()
     try:
-        state = accelerator or PartialState(cpu=_runs_on_cpu(device), timeout=PEER_TIMEOUT)
+        state = accelerator or _connect(device)
     except (ValueError, RuntimeError) as error:
         raise SoftpromptError(
             f"Can't join the {launched} processes that were launched: {first_line(error)}"
@@ -75,6 +78,12 @@ def join_processes(
             "set ACCELERATE_USE_CPU=true, or create your Accelerator with cpu=True."
         )
     return Processes(state.process_index, state.num_processes, state.device)
+
+
+def _connect(device: torch.device | str | None) -> PartialState:
+    network.choose_gloo_interface()
+    with network.keeping_alive():
+        return PartialState(cpu=_runs_on_cpu(device), timeout=PEER_TIMEOUT)
 
 
 def _runs_on_cpu(device: torch.device | str | None) -> bool:
@@ -165,6 +174,12 @@ def _exchange() -> Iterator[None]:
         raise
     except RuntimeError as error:  # gloo has no class of its own for a closed connection.
         raise PeerLost(
-            f"Lost contact with another process of this run ({first_line(error)[:300]}). "
+            f"Lost contact with another process of this run ({_cause(error)}). "
             "See that process's own output, and then launch them all again."
         ) from error
+
+
+def _cause(error: Exception) -> str:
+    """The error's first sentence, without the place in gloo's source that it may begin with."""
+    message = re.sub(r"^\[\S+:\d+\] ", "", first_line(error))
+    return message.partition(". ")[0][:300]
