@@ -10,6 +10,7 @@ from mixed import assert_same_gradients, close, loaded, rows_for
 from plain import Plain
 
 import softprompt as sp
+from softprompt.engine import attention
 from softprompt.engine.cpu import folding, linear, prepacking
 
 
@@ -28,12 +29,11 @@ def test_cross_attention_folded_and_not(family, folds, monkeypatch):
     model = loaded(family)
     assert model.runner.stacks[1].folds
     monkeypatch.setattr(folding, "pays", lambda *_: folds)
-    monkeypatch.setattr(model.runner, "checkpointing", True)
     names = list(model.tasks)
     batch = model.collate([rows_for(family)[n % 5] for n in range(len(names))], names)
     pairs = zip(names, batch.examples, strict=True)
     expected = torch.stack([Plain(model, name).loss([example]) for name, example in pairs])
-    output = model(batch)
+    output = model(batch, gradient_checkpointing=True)
     close(output.losses, expected)
     assert_same_gradients(output.loss, expected.mean(), list(model.prompts.parameters()))
 
@@ -105,7 +105,21 @@ def test_weights_of_a_real_size_give_the_plain_gradient(instruction_set, monkeyp
 )
 def test_a_prepacked_weight_follows_the_original(change):
     x, weight = torch.randn(3, 48), torch.randn(64, 48)
-    prepacked = prepacking.PrepackedWeight()
+    prepacked = prepacking.PrepackedWeight(prepacking.onednn_layout)
     assert prepacked.get(weight) is prepacked.get(weight)
     change(weight)
     close(linear.onednn_matmul(x, prepacked.get(weight), None), F.linear(x, weight))
+
+
+def test_bf16_attention_that_runs_in_fp32_gives_the_same_gradient(monkeypatch):
+    monkeypatch.setattr(attention, "emulated", lambda dtype: False)
+    model = tiny.model("llama")
+    model.backbone.bfloat16()
+    model.add_task("echo", tiny.ECHO, sp.PrefixTuning(3))
+    batch = model.collate(rows_for("llama"))
+    gradients = []
+    for is_slow in (False, True):
+        monkeypatch.setattr(attention, "has_slow_bf16_attention", lambda slow=is_slow: slow)
+        [gradient] = torch.autograd.grad(model(batch).loss, list(model.prompts.parameters()))
+        gradients.append(gradient.flatten())
+    assert F.cosine_similarity(*gradients, dim=0) > 0.99

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from softprompt.engine.backends import without_cudnn_attention
 from softprompt.engine.cpu.int8 import is_int8
-from softprompt.engine.cpu.linear import emulated
+from softprompt.engine.cpu.linear import emulated, has_slow_bf16_attention
 
 NAME = "softprompt"
 """The name of our attention function, and of the keyword that carries a pass's state to it."""
@@ -24,6 +24,10 @@ SlidingWindow = Callable[[int, int, Tensor, Tensor], Tensor]
 """A mask function of transformers: from a batch, a head and those positions to what is visible."""
 QueryScale = Callable[[Tensor], Tensor]
 """From queries' positions to a factor for each, as in Llama 4."""
+MAX_DECODING_QUERIES = 8
+"""A row that is being decoded has one query for each beam, and seldom more than this."""
+MAX_UPCAST_KEYS = 256
+"""With more keys than this, attention in bf16 is as fast as in fp32."""
 
 
 class UnsupportedModel(Exception):
@@ -138,9 +142,9 @@ class AttentionMetadata:
         """
         _, layer = site_and_layer(module)
         key, value = self.keys_and_values(layer, key, value)
-        dtype = _wider_dtype(module, query)
         outputs = []
         for index, (q, k, v) in enumerate(self.layout.gather(layer, query, key, value)):
+            dtype = _wider_dtype(module, q, k)
             if dtype is not None:
                 q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
             if query_scale is not None:
@@ -209,15 +213,22 @@ def concat_groups(outputs: Sequence[Tensor]) -> Tensor:
     return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
-def _wider_dtype(module: nn.Module, query: Tensor) -> torch.dtype | None:
-    """The dtype that attention must run in, if the model's own won't do."""
+def _wider_dtype(module: nn.Module, query: Tensor, key: Tensor) -> torch.dtype | None:
+    """The dtype for attention on `[batch, heads, tokens, size]`, if the model's own won't do."""
     if not query.is_cpu or torch.is_autocast_enabled("cpu"):
         return None
     if is_int8(module) and not torch.is_grad_enabled():
         # In fp32 the last bit depends on the tile's shape, and so on the batch. Rounding to
         # 8 bits in the next layers would blow that up to several points of probability.
         return torch.float64
-    return torch.float32 if emulated(query.dtype) else None
+    if emulated(query.dtype):
+        return torch.float32
+    is_short = key.shape[2] <= MAX_UPCAST_KEYS
+    if query.dtype != torch.bfloat16 or not is_short or not has_slow_bf16_attention():
+        return None
+    # It is the backward pass and decoding that are several times slower than in fp32.
+    is_decoding = query.shape[2] <= MAX_DECODING_QUERIES
+    return torch.float32 if query.requires_grad or key.requires_grad or is_decoding else None
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:

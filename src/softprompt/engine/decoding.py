@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from softprompt.engine.kv_cache import CacheLayout, KVCache
-from softprompt.engine.packed_runner import PackedRunner, Prefill
+from softprompt.engine.packed_base import PackedRunner, Prefill
 from softprompt.engine.padded.decoding import PaddedDecodeBatch, UncachedDecodeBatch
 from softprompt.engine.padded.runner import PaddedRunner
 from softprompt.engine.runner import ModelRunner

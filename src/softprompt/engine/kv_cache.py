@@ -47,7 +47,8 @@ class KVCache:
         self._states: list[Tensor] = []  # Each [rows, heads, columns, head_size].
         self._visible = torch.empty(0, num_beams, 0, dtype=torch.bool)  # [rows, beams, columns]
         self._positions = torch.empty(0, 0, dtype=torch.long)  # [rows, columns]
-        self._own_keys = torch.eye(num_beams, dtype=torch.bool)  # Of a step's, a beam sees its own.
+        # Of the keys that a step adds, each beam sees only the one that it wrote.
+        self._same_beam = torch.eye(num_beams, dtype=torch.bool)  # [beams, beams]
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -83,7 +84,7 @@ class KVCache:
             self._states = [s.new_empty(0, s.shape[1], 0, s.shape[2]) for s in sources]
             self._visible = self._visible.to(sources[0].device)
             self._positions = self._positions.to(sources[0].device)
-            self._own_keys = self._own_keys.to(sources[0].device)
+            self._same_beam = self._same_beam.to(sources[0].device)
             self._reallocate(rows.stop, width)
         elif rows.stop > len(self._positions) or width > self._end:
             # Where rows have joined late more will, so leave room to copy the cache seldom.
@@ -135,7 +136,7 @@ class KVCache:
             self._reallocate(min(len(self._positions), _with_spare(len(self))))
         columns = slice(self._end, self._end + self.num_beams)
         self._positions[: len(self), columns] = self.query_positions + 1
-        self._visible[: len(self), :, columns] = self._own_keys
+        self._visible[: len(self), :, columns] = self._same_beam
         self._end = columns.stop
         self._lengths += self.num_beams
         self._width += self.num_beams

@@ -27,7 +27,7 @@ from softprompt.engine.patching import with_attention
 from softprompt.engine.placement import place
 from softprompt.engine.read_once import Text, TextStates, split_text
 from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner, TokenCost
-from softprompt.engine.stack import Stack
+from softprompt.engine.stack import Stack, no_encoder_states
 from softprompt.engine.transfer import select
 from softprompt.tasks import Example, TokenIds
 from softprompt.tasks.example import Kind
@@ -92,16 +92,14 @@ class PackedRunner(ModelRunner):
         self.sites = {}
         for stack in self.stacks:
             self.sites |= stack.sites
-        self._checkpointable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
 
     @property
     def width(self) -> int:
         return self.stacks[0].width
 
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
-        # The user may also turn checkpointing on in transformers' way.
-        enabled = any(module.gradient_checkpointing for module in self._checkpointable)
-        return self._forward(self._read_texts(rows), False, checkpoint or enabled)
+        checkpoint = checkpoint or self.checkpointing_enabled
+        return self._forward(self._read_texts(rows), False, checkpoint)
 
     def prefill(self, rows: Sequence[ModelInput], keep_keys: bool = True) -> Prefill:
         """Read the inputs of rows to generate for. If one token is enough, keep no keys."""
@@ -128,10 +126,11 @@ class PackedRunner(ModelRunner):
         encoder_states = None
         if "cross" in decoder.sites:
             # The encoder's keys are cached, but the layers still want something to project.
-            encoder_states = embeddings.new_zeros(1, self.stacks[0].hidden_size)
+            encoder_states = no_encoder_states(embeddings, self.stacks[0].hidden_size)
         context = ForwardContext({site: AttentionMetadata(layouts[site]) for site in decoder.sites})
         positions = positions.to(decoder.device)
-        return self.head(decoder(embeddings, positions, context, encoder_states, None, token_ids))
+        states = decoder(embeddings, positions, context, encoder_states, None, token_ids)
+        return self.head.next_token_logits(states)
 
     def num_tokens(self, example: Example) -> int:
         count = -len(self.shared_tokens(example))

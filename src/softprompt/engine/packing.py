@@ -13,7 +13,7 @@ from softprompt.engine.cpu import folding
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow, concat_ranges
 from softprompt.engine.read_once import TextStates
-from softprompt.engine.stack import Stack
+from softprompt.engine.stack import Stack, no_encoder_states
 from softprompt.engine.tiles import choose_boundaries, tile
 from softprompt.engine.transfer import to_device
 from softprompt.tasks import TokenIds
@@ -193,7 +193,7 @@ class PackedBatch:
                     layout=tiling, prefixes=prefix_layers, memory=encoder.states
                 )
                 # The layers project one state of zeros, which yields their biases.
-                encoder_states = encoder.states.new_zeros(1, encoder.states.shape[1])
+                encoder_states = no_encoder_states(encoder.states, encoder.states.shape[1])
             else:
                 tiling = tile(ranges, positions, device, self._boundaries(ranges, row), sources)
                 metadata[site] = AttentionMetadata(tiling, prefix_layers)

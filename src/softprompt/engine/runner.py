@@ -26,6 +26,7 @@ from softprompt.tasks import Example, ModelSpec, TokenIds
 from softprompt.tasks.example import Kind, Objective
 
 MIN_BATCH_TOKENS = 512
+WIDE_HIDDEN_SIZE = 768
 WEIGHT_SAMPLES = 4
 CACHE_BYTES = 4 * 2**30
 """The room for decoding's keys and values, where the free memory can't be asked for."""
@@ -141,6 +142,7 @@ class ModelRunner(ABC):
         self._activations_per_token = num_layers * getattr(config, "hidden_size", 1)
         # Walking the modules at every call would cost more than reading their weights does.
         self._weight_dicts = [m._parameters for m in model.modules() if m._parameters]
+        self._checkpointable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
 
     @abstractmethod
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
@@ -160,6 +162,11 @@ class ModelRunner(ABC):
         return device_of(self.embedding)
 
     @property
+    def checkpointing_enabled(self) -> bool:
+        """Whether the user has turned gradient checkpointing on in transformers' way."""
+        return any(module.gradient_checkpointing for module in self._checkpointable)
+
+    @property
     def width(self) -> int:
         """The size of an input embedding."""
         return self.embedding.embedding_dim
@@ -173,6 +180,18 @@ class ModelRunner(ABC):
         limit = _CPU_PASS if self.device.type == "cpu" else _GPU_PASS
         fitting = limit.activations // self._activations_per_token
         return min(max(fitting, MIN_BATCH_TOKENS), limit.tokens)
+
+    @property
+    def scoring_batch_tokens(self) -> int:
+        """How many tokens make the fastest pass when there is no gradient to keep.
+
+        On a CPU, half a pass keeps a wide model's tensors in the cache. An encoder-decoder gains
+        more from the whole, as each pass reads the decoder's weights for only a few tokens.
+        """
+        is_wide = self.input_size >= WIDE_HIDDEN_SIZE
+        if self.device.type != "cpu" or self.kind == "encoder-decoder" or not is_wide:
+            return self.max_batch_tokens
+        return min(self.max_batch_tokens, _CPU_PASS.tokens // 2)
 
     def num_features(self, objective: Objective) -> int:
         """The size of a label vector for rows of this objective."""
@@ -225,15 +244,15 @@ class ModelRunner(ABC):
             autocast_dtype = torch.get_autocast_dtype(device_type)
         return self.weights_version(), self.device, self.embedding.weight.dtype, autocast_dtype
 
+    @abstractmethod
     def offset(self, prompt: Prompt) -> int:
         """The position of the first token after the prompt's prefix."""
-        return 0
 
+    @abstractmethod
     def activations(
         self, embeddings: Tensor, before: TokenIds, after: TokenIds
     ) -> dict[str, Tensor]:
         """The prefix at each of `sites` that acts like `embeddings` between these tokens."""
-        raise SoftpromptError("This backbone can't take a prefix. Use PromptTuning or PTuning.")
 
     def weights_version(self) -> int:
         """A number that changes when the weights are changed in place, replaced, cast or moved.
@@ -246,7 +265,8 @@ class ModelRunner(ABC):
         with torch.no_grad():
             for weights in self._weight_dicts:
                 for weight in weights.values():
-                    if weight is None or not _has_values(weight):
+                    # Quantised and offloaded weights have no values to compare.
+                    if weight is None or quirks.is_quantized(weight) or weight.is_meta:
                         continue
                     marks.append(weight.data_ptr())
                     if not weight.is_inference():  # Such a tensor has no counter.
@@ -278,11 +298,6 @@ def _free_cuda_bytes(device: torch.device) -> int:
     """What no process holds, and what torch has reserved but isn't using."""
     free, _ = torch.cuda.mem_get_info(device)
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def _has_values(weight: Tensor) -> bool:
-    """Quantised and offloaded weights have no values to compare."""
-    return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
 
 
 def _model_spec(model: PreTrainedModel, kind: Kind) -> ModelSpec:

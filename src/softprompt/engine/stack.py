@@ -24,8 +24,6 @@ from softprompt.engine.embedding import device_of
 from softprompt.engine.patching import clone, current_forward, override
 from softprompt.engine.transfer import to_device
 
-__all__ = ["Stack", "UnsupportedModel"]
-
 
 class Stack:
     """Calls a patched encoder or decoder of transformers on one row with no batch dimension.
@@ -65,6 +63,8 @@ class Stack:
         is_offloaded = any(weight.is_meta for weight in patched_model.parameters())
         self.folds = tracer.can_fold and not is_offloaded
         self._patch_blocks(tracer)
+        for projection in tracer.encoder_projections:
+            override(projection, _project_encoder_states, current_forward(projection))
 
     @property
     def device(self) -> torch.device:
@@ -146,6 +146,7 @@ class _Tracer:
     def __init__(self, site: str, encoder_states: Tensor | None) -> None:
         self.attention_modules: list[nn.Module] = []
         self.linears_since_attention: set[nn.Module] = set()
+        self.encoder_projections: set[nn.Linear] = set()
         self.can_fold = True
         self._site = site
         self._encoder_states = encoder_states
@@ -161,7 +162,10 @@ class _Tracer:
         if self._encoder_states is None:
             return
         reads_encoder = inputs[0].data_ptr() == self._encoder_states.data_ptr()
-        if reads_encoder and isinstance(module, nn.Linear) and is_plain_linear(module):
+        if not reads_encoder or not isinstance(module, nn.Linear):
+            return
+        self.encoder_projections.add(module)
+        if is_plain_linear(module):
             # The output is kept, so that no other tensor takes its address.
             self._projections[output.data_ptr()] = (module, output)
 
@@ -211,6 +215,23 @@ class _Tracer:
             head_size = max(max(key.shape[2], value.shape[2]) for key, value in layers)
             sites[site] = (len(layers), heads, head_size)
         return sites
+
+
+def no_encoder_states(like: Tensor, size: int) -> Tensor:
+    """One `[1, size]` state of zeros, for a decoder whose cross-attention has its keys already."""
+    return like.new_zeros(()).expand(1, size)
+
+
+def _project_encoder_states(
+    linear: nn.Linear, forward: Callable[[Tensor], Tensor], states: Tensor
+) -> Tensor:
+    """Project `no_encoder_states`, which alone has a stride of 0, without reading the weight."""
+    if states.stride(-1) != 0:
+        return forward(states)
+    output = states.new_zeros(*states.shape[:-1], linear.out_features)
+    if linear.bias is not None:
+        output += linear.bias.detach()
+    return output
 
 
 def _require_rule_of_positions(window: SlidingWindow) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from softprompt.engine.attention import concat_groups
-from softprompt.engine.forest import Array, KeyRanges
+from softprompt.engine.forest import Array, KeyRanges, concat_ranges
 from softprompt.engine.transfer import to_device
 
 MIN_QUERIES = 24
@@ -182,8 +182,7 @@ def _keys_of_tiles(key_ranges: KeyRanges, boundaries: Array) -> tuple[Array, Arr
 
     # One entry for each pair of a key and a tile that needs it, ordered by key.
     pair_keys = np.repeat(np.arange(len(num_tiles)), num_tiles)  # [pairs]
-    first_pair = np.cumsum(num_tiles) - num_tiles  # [keys]
-    pair_tiles = np.arange(len(pair_keys)) + np.repeat(first_tile - first_pair, num_tiles)
+    pair_tiles = concat_ranges(first_tile, num_tiles)  # [pairs]
 
     keys_per_tile = np.bincount(pair_tiles, minlength=len(boundaries) - 1)  # [tiles]
     key_starts = np.concatenate([[0], np.cumsum(keys_per_tile)])

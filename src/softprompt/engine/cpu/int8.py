@@ -132,16 +132,22 @@ def has_fast_int8() -> bool:
 
 
 def quantize_rows(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Round `[rows, width]` floats to int8, and give them with their `[rows, 1]` scales."""
-    scale = values.abs().amax(1, keepdim=True)
+    """Round `[rows, width]` floats to int8, and give them with their `[rows, 1]` scales.
+
+    `values` is overwritten, because filling a new tensor takes longer than this arithmetic.
+    """
+    largest = values.amax(1, keepdim=True)
+    smallest = values.amin(1, keepdim=True)
+    scale = torch.maximum(largest, smallest.neg_())
     scale.div_(INT8_MAX).clamp_(min=TINY)
-    return (values / scale).round_().to(torch.int8), scale
+    return values.div_(scale).round_().to(torch.int8), scale
 
 
-def _integer_matmul(left: Tensor, right: Tensor) -> Tensor:
+def integer_matmul(left: Tensor, right: Tensor) -> Tensor:
     """The fp32 product of two int8 matrices."""
     if left.is_cpu and has_fast_int8():
-        return torch._int_mm(left, right).float()
+        product = torch._int_mm(left, right)
+        return product.view(torch.float32).copy_(product)  # Both types take four bytes.
     # Torch's own fallback is hundreds of times slower than this.
     with torch.autocast(left.device.type, enabled=False):
         return left.float() @ right.float()
@@ -150,7 +156,7 @@ def _integer_matmul(left: Tensor, right: Tensor) -> Tensor:
 def _int8_linear(x: Tensor, layer: Int8Linear) -> Tensor:
     smoothed = x.reshape(-1, layer.in_features) * layer.input_scale  # [tokens, inputs]
     tokens, token_scale = quantize_rows(smoothed)
-    result = _integer_matmul(tokens, layer.weight.T)  # [tokens, outputs]
+    result = integer_matmul(tokens, layer.weight.T)  # [tokens, outputs]
     result.mul_(token_scale)
     if layer.bias is None:
         result.mul_(layer.weight_scale)
@@ -173,7 +179,7 @@ class _Int8Function(torch.autograd.Function):
         # With the weight's scales folded into the gradient, the same int8 matrix serves again.
         scaled_grad = grad_output.reshape(-1, layer.out_features) * layer.weight_scale
         tokens, token_scale = quantize_rows(scaled_grad)
-        grad_input = _integer_matmul(tokens, layer.weight)  # [tokens, inputs]
+        grad_input = integer_matmul(tokens, layer.weight)  # [tokens, inputs]
         grad_input.mul_(token_scale).mul_(layer.input_scale)
         grad_input = grad_input.view(*grad_output.shape[:-1], layer.in_features)
         return grad_input.to(grad_output.dtype), None

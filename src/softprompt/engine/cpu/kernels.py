@@ -23,7 +23,8 @@ def speed_up(patched_model: nn.Module) -> None:
     weight_bytes = sum(layer.get_parameter("weight").nbytes for layer in linear_layers)
     prepacks = weight_bytes <= prepacking.MAX_PREPACKED_BYTES
     for layer in linear_layers:
-        override(layer, linear, prepacking.PrepackedWeight() if prepacks else None)
+        prepacked = prepacking.PrepackedWeight(prepacking.onednn_layout) if prepacks else None
+        override(layer, linear, prepacked)
     for module in patched_model.modules():
         if type(module) in (NewGELUActivation, FastGELUActivation):
             override(module, _gelu)

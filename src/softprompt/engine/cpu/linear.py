@@ -33,7 +33,9 @@ def linear_weight(module: nn.Linear | Conv1D) -> Tensor:
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
-def linear(module: nn.Linear | Conv1D, prepacked: PrepackedWeight | None, x: Tensor) -> Tensor:
+def linear(
+    module: nn.Linear | Conv1D, prepacked: PrepackedWeight[Tensor] | None, x: Tensor
+) -> Tensor:
     """Stands in for a layer's `forward`. `prepacked` may keep a reordered copy of its weight."""
     weight = linear_weight(module)
     bias = module.bias
@@ -47,7 +49,7 @@ def linear(module: nn.Linear | Conv1D, prepacked: PrepackedWeight | None, x: Ten
 
 
 def _frozen_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: PrepackedWeight | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: PrepackedWeight[Tensor] | None
 ) -> Tensor:
     matmul = choose_matmul(x, weight)
     if matmul is F.linear:
@@ -118,6 +120,11 @@ def emulated(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def has_slow_bf16_attention() -> bool:
+    """Torch's fused attention multiplies small bf16 matrices with MKL, which is slow on AMD."""
+    return _amd_instruction_set() is not None
 
 
 @cache

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from softprompt.engine.head import Head, _StackOutput, linear_in_fp32
+from softprompt.engine.head import Head, StackOutput, linear_in_fp32
 from softprompt.engine.patching import clone, current_forward, override
 
 
@@ -80,4 +80,4 @@ def _logits(model: PreTrainedModel, token_ids: Tensor) -> Tensor:
 
 
 def _return_states(stack: nn.Module, states: Tensor, *args: object, **kwargs: object) -> object:
-    return _StackOutput(states)
+    return StackOutput(states)
