@@ -181,13 +181,12 @@ def test_rope_follows_the_model_but_not_its_long_inputs(rope):
     torch.testing.assert_close(model.logits(tiny.TEXTS[3:4]), expected)
 
 
-def test_a_reason_quotes_an_exception_only_if_the_model_fails_without_softprompt():
-    ids = {"vocab_size": 500, "pad_token_id": 1}
-    config = transformers.FalconConfig(**ids, **tiny.SIZE, alibi=True)
-    runner = engine.wrap(transformers.FalconForCausalLM(config))
-    assert runner.description.startswith("padded, since") and "Error" not in runner.description
+def test_a_reason_quotes_an_exception_only_if_the_model_fails_without_softprompt(monkeypatch):
+    monkeypatch.delattr(attention.AttentionMetadata, "attend")
+    description = tiny.model("llama").runner.description
+    assert description == "padded, since its code can't read a packed batch"
 
-    config = transformers.XLNetConfig(**ids, d_model=32, n_layer=2, n_head=4, d_inner=32)
+    config = transformers.XLNetConfig(vocab_size=500, d_model=32, n_layer=2, n_head=4, d_inner=32)
     with pytest.raises(sp.SoftpromptError, match=r"a prompt can't be put into it\. Choose"):
         engine.wrap(transformers.XLNetLMHeadModel(config))
 

@@ -26,7 +26,9 @@ def with_tokenizers_backend(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTok
         )
     raise SoftpromptError(
         f"{class_name} is written in Python, and templates need a tokenizer that the `tokenizers` "
-        "library backs. Choose a checkpoint that has a tokenizer.json."
+        "library backs. If the checkpoint has a tokenizer.json, load that with "
+        "PreTrainedTokenizerFast.from_pretrained, and call PromptModel(backbone, tokenizer). "
+        "Otherwise choose another model."
     )
 
 
