@@ -1,6 +1,7 @@
 """Sentence encoders are pooled as their checkpoints declare, or refused with the reason."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,12 +10,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from huggingface_hub import constants
+from huggingface_hub.errors import LocalEntryNotFoundError
 from mixed import close
 from safetensors.torch import save_file
 
 import softprompt as sp
 from softprompt import engine
-from softprompt.engine import embedder
+from softprompt.engine import embedder, pretrained
 from softprompt.engine.pooling import save_pooling
 
 PLAIN_POOLINGS = {
@@ -162,3 +164,14 @@ def test_offline_the_mean_is_taken_only_if_the_hub_had_no_modules_file(tmp_path,
     (cached / ".no_exist" / commit).mkdir(parents=True)
     (cached / ".no_exist" / commit / "modules.json").touch()
     assert load_by_hand().runner.head.pooling.modes == ("mean",)
+
+
+@pytest.mark.parametrize(("status", "may_hide"), [(404, False), (503, True)])
+def test_a_mirrors_404_shows_that_a_file_is_absent(status, may_hide, monkeypatch):
+    def download(*args, **options):
+        cause = OSError()
+        cause.response = SimpleNamespace(status_code=status)
+        raise LocalEntryNotFoundError("") from cause
+
+    monkeypatch.setattr(pretrained, "hf_hub_download", download)
+    assert pretrained.Repository("owner/encoder", {}).may_hide("modules.json") == may_hide

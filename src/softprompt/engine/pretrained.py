@@ -50,8 +50,12 @@ class Repository:
             return False
         try:
             hf_hub_download(self.name, path, **options)
-        except EntryNotFoundError as error:
-            return isinstance(error, LocalEntryNotFoundError)
+        except LocalEntryNotFoundError as error:
+            # A mirror's 404 lacks the Hub's headers, so it is reported as a failed connection.
+            response = getattr(error.__cause__, "response", None)
+            return response is None or response.status_code != 404
+        except EntryNotFoundError:
+            return False
         return True
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
