@@ -14,6 +14,7 @@ from mixed import assert_same_gradients, close, inputs_for, mean_loss, rows_for
 
 import softprompt as sp
 from softprompt.engine.packed_runner import PackedRunner
+from softprompt.engine.patching import with_attention
 
 PER_LAYER = {
     **tiny.LLAMA,
@@ -168,7 +169,9 @@ def test_an_export_gives_the_same_logits_in_peft_or_is_refused(family, method, t
             model.export_task("t", tmp_path)
         return
     model.export_task("t", tmp_path)
-    peer = peft.PeftModel.from_pretrained(copy.deepcopy(model.backbone), tmp_path).eval()
+    # transformers' SDPA path may leave out Gemma's cap on scores.
+    backbone = with_attention(copy.deepcopy(model.backbone), "eager")
+    peer = peft.PeftModel.from_pretrained(backbone, tmp_path).eval()
     inputs = model.tokenizer("text: fine film answer:", return_tensors="pt")
     if model.kind == "encoder-decoder":
         inputs["decoder_input_ids"] = torch.tensor([model.runner.spec.decoder_start_ids])
