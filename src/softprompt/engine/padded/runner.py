@@ -70,7 +70,6 @@ class PaddedRunner(ModelRunner):
         self.cache_abilities: Callable[[], CacheAbilities | None] = _no_cache
         self.sites = {}
         self._frozen = frozen
-        self._checkpointable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
         running_model = _patch(model, frozen)
         stacks = [input_stack(running_model, kind)]
         head_owner = running_model
@@ -99,8 +98,8 @@ class PaddedRunner(ModelRunner):
         return cls(runner.model, runner.kind, head_class=head_class)
 
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
-        if self._frozen:  # The user may also turn checkpointing on in transformers' way.
-            checkpoint |= any(module.gradient_checkpointing for module in self._checkpointable)
+        if self._frozen:  # Otherwise the model runs as it is, and checkpoints by itself.
+            checkpoint = checkpoint or self.checkpointing_enabled
         soft_tokens = SoftTokens()
         reads = [self.reads(row, soft_tokens) for row in rows]
         input_reads = [read for _, of_input in reads for read in of_input]
