@@ -198,3 +198,14 @@ def test_validation_rows_that_are_trained_on_are_counted(run):
 
 def test_a_prompt_written_with_no_data_names_no_column(run):
     assert "Answer:   free text" in run("write --model gpt2 --template {text} --output p").err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--start old --no-label-vectors", "--start already settles --no-label-vectors"),
+        ("--hold-out 0 --validation data.csv", "--hold-out already settles --validation"),
+    ],
+)
+def test_an_option_that_turns_something_off_is_not_ignored(options, message, run):
+    assert message in run(f"{TRAIN} --output p {options}", 1).err

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import datasets
+import numpy as np
 import openpyxl
 import pandas
 import pytest
@@ -207,3 +208,9 @@ def test_a_comma_in_a_number_is_read_where_the_scale_leaves_no_doubt():
 def test_a_blank_label_is_told_how_to_be_left_out(cell):
     with pytest.raises(sp.SoftpromptError, match="--unlabelled ''"):
         sp.Task("{text}", ["up", "down"]).check_row({"text": "a", "label": cell})
+
+
+def test_numpy_values_keep_their_meaning():
+    day = np.datetime64("2020-01-01T00:00:00.000000000")
+    assert read_rows([{"a": np.float32(0.1), "b": day}]) == [{"a": 0.1, "b": day}]
+    assert read_rows({"a": np.array([0.1], np.float32)}) == [{"a": 0.1}]

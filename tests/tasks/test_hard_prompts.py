@@ -182,7 +182,7 @@ def test_regression_predicts_the_weighted_mean_and_learns_by_kl(family):
     assert history.best["t"]["pearson"] == pytest.approx(model.evaluate(rows)["pearson"], abs=1e-3)
     assert history.steps[-1]["loss"] < history.steps[0]["loss"]
     with pytest.raises(sp.SoftpromptError, match="from 1 to 5"):
-        model.collate([{"text": "a", "score": "4,5"}])
+        model.collate([{"text": "a", "score": "7,5"}])
 
 
 @pytest.mark.parametrize(

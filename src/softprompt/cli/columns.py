@@ -10,7 +10,7 @@ from typing import Any
 from softprompt.data.records import is_conversation
 from softprompt.tasks import Label
 from softprompt.tasks.cells import parse_nested, parse_span
-from softprompt.tasks.rows import Row, find_cell, normalize_label, normalize_name
+from softprompt.tasks.rows import Row, find_cell, is_blank_cell, normalize_label, normalize_name
 
 MIN_ROWS_PER_LABEL = 3
 MAX_LABEL_WORDS = 5
@@ -177,7 +177,7 @@ def collect_columns(rows: Sequence[Row]) -> list[Column]:
             if name not in by_name:
                 column = Column(name, [None] * len(rows))
                 by_name[name] = by_key.setdefault(column.key, column)
-            if not _is_empty(value):
+            if not is_blank_cell(value):
                 by_name[name].values[index] = value
     columns = list(by_key.values())
     for column in columns:
@@ -190,7 +190,7 @@ def collect_columns(rows: Sequence[Row]) -> list[Column]:
 def column_of(rows: Sequence[Row], name: str) -> Column:
     """Return one column, which may be a dict that `collect_columns` opens, or a key inside one."""
     cells = [find_cell(row, name) for row in rows]
-    return Column(name, [None if _is_empty(cell) else cell for cell in cells])
+    return Column(name, [None if is_blank_cell(cell) else cell for cell in cells])
 
 
 def _cells(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -212,12 +212,6 @@ def _holds_columns(name: str, value: object) -> bool:
         return False
     are_numbers = all(isinstance(item, int | float) for item in value.values())
     return not are_numbers and not is_span(value)
-
-
-def _is_empty(value: object) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value != value  # Only NaN differs from itself.
 
 
 def with_names(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:

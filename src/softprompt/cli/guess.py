@@ -84,6 +84,7 @@ def infer_task(
     answer_columns = label_columns if answers is None else [answers]
     answer_names = [column.name for column in answer_columns]
     others = without(columns, [*answer_names, *(arguments.choices or [])])
+    others = [column for column in others if not column.name.startswith(f"{target}.")]
     visible = with_names(others, _template_columns(template)) if template else others
     unanswered = choose_unanswered(visible, answers) if answers else None
     if unanswered and options.given(arguments, options.KIND_OPTIONS) in ([], ["--generate"]):

@@ -144,7 +144,15 @@ def add_answering_options(command: ArgumentParser) -> None:
 
 def given(arguments: Namespace, names: Sequence[str]) -> list[str]:
     """Return those of the named options that the user gave, as they are typed."""
-    return ["--" + name.replace("_", "-") for name in names if getattr(arguments, name)]
+    typed = []
+    for name in names:
+        value = getattr(arguments, name)
+        option = name.replace("_", "-")
+        if name == "label_vectors" and value is False:  # The only option with a --no- form.
+            typed.append(f"--no-{option}")
+        elif value or (name == "hold_out" and value == 0):
+            typed.append(f"--{option}")
+    return typed
 
 
 def check_kind_options(arguments: Namespace) -> None:

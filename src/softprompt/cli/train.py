@@ -85,7 +85,7 @@ def add_arguments(command: ArgumentParser) -> None:
     )
     add("--start", metavar="FILE", help="train this prompt further, and add any new labels to it")
     add("--transfer", metavar="PATH", help="start from this prompt, or a folder's most similar")
-    add("--steps", type=int, metavar="N", help="default: three epochs, from 100 to 1,000 steps")
+    add("--steps", type=int, metavar="N", help="default: a few epochs, from 100 to 1,000 steps")
     add("--batch-size", type=int, default=16, metavar="N", help="over all processes (default: 16)")
     add("--learning-rate", type=float, metavar="RATE", help="default: set by the method")
     add("--metric", metavar="NAME", help="picks the best step (default: the task's first, or loss)")
@@ -185,8 +185,9 @@ def _check_options(arguments: Namespace) -> None:
 
 def _refuse_together(arguments: Namespace, option: str, others: Sequence[str]) -> None:
     given = options.given(arguments, others)
-    if getattr(arguments, option) and given:
-        raise SoftpromptError(f"--{option} already settles {given[0]}. Leave one of them out.")
+    settling = options.given(arguments, [option])
+    if settling and given:
+        raise SoftpromptError(f"{settling[0]} already settles {given[0]}. Leave one of them out.")
 
 
 def _prepare_saved_task(arguments: Namespace, name: str) -> _Prepared:

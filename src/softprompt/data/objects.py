@@ -5,7 +5,7 @@ from typing import Any
 
 from softprompt.data.records import name_classes, require_row
 from softprompt.errors import SoftpromptError, format_list, short_repr
-from softprompt.tasks.rows import Row
+from softprompt.tasks.rows import Row, as_python
 
 
 def read_object(data: object) -> Iterator[Row]:
@@ -32,7 +32,7 @@ def read_object(data: object) -> Iterator[Row]:
 
 def rows_from_columns(columns: Mapping[str, Any]) -> list[Row]:
     """Turn a dict of columns, such as `Dataset.map(batched=True)` hands over, into rows."""
-    lists = {name: _to_python(columns[name]) for name in columns}
+    lists = {name: as_python(columns[name]) for name in columns}
     if not all(isinstance(column, list | tuple) for column in lists.values()):
         raise SoftpromptError(
             f"Expected rows, but found a dict with the keys {format_list(columns)} that doesn't "
@@ -78,8 +78,4 @@ def _without_arrays(row: Mapping[str, Any]) -> Mapping[str, Any]:
     """The row, with any tensor or NumPy value as the number or list that it holds."""
     if not any(hasattr(value, "tolist") for value in row.values()):
         return row
-    return {column: _to_python(value) for column, value in row.items()}
-
-
-def _to_python(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+    return {column: as_python(value) for column, value in row.items()}

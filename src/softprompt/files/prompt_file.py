@@ -1,7 +1,7 @@
 """The prompt file: a task's tensors, and all that is needed to use them, in safetensors.
 
-docs/prompt-files.md describes the format. Nothing here imports torch, so that looking at a file
-is instant.
+docs/reference/prompt-files.md describes the format. Nothing here imports torch, so that looking
+at a file is instant.
 """
 
 import json

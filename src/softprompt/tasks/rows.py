@@ -93,7 +93,18 @@ def as_python(value: object) -> Any:
         return value
     if isinstance(value, np.floating):
         return float(str(value))  # Widened directly, a float32's 0.1 would be 0.10000000149.
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        is_short_float = value.dtype in (np.float16, np.float32)
+        if is_short_float or value.dtype.kind == "M":  # "M" is a date.
+            return [as_python(item) for item in value]
     return value.tolist()
+
+
+def is_blank_cell(cell: object) -> bool:
+    """Whether a cell holds nothing: only white space, None, or a data frame's NaN."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def as_text(value: object, column: str) -> str:

@@ -101,7 +101,7 @@ class Verbalizer:
 def check_spelling(words: Sequence[str], vocabulary: Vocabulary, refuse: bool) -> None:
     """Warn of label words that hold `<unk>`. With `refuse`, one that is only that is an error."""
     advice = "Give each such label a word that the model knows: labels={name: word}."
-    misspelt = []
+    with_unknown = []
     for word, ids in zip(words, vocabulary.encode_answers(words), strict=True):
         if vocabulary.unknown not in ids:
             continue
@@ -111,9 +111,9 @@ def check_spelling(words: Sequence[str], vocabulary: Vocabulary, refuse: bool) -
                 f"This model's vocabulary can't spell the label word {short_repr(word)}, "
                 f"which would be scored as <unk>. {advice}"
             )
-        misspelt.append(word)
-    if misspelt:
-        message = f"Some of the label words {format_list(misspelt)} became <unk>. {advice}"
+        with_unknown.append(word)
+    if with_unknown:
+        message = f"Some of the label words {format_list(with_unknown)} became <unk>. {advice}"
         warnings.warn(message, SoftpromptWarning, stacklevel=2)
 
 

@@ -1,12 +1,11 @@
 """What the kinds of answer that are found in the row's own text have in common."""
 
-import math
 from collections.abc import Mapping
 
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks.answers.base import Answers
 from softprompt.tasks.cells import parse_nested
-from softprompt.tasks.rows import Row, as_python, get_cell
+from softprompt.tasks.rows import Row, as_python, get_cell, is_blank_cell
 
 
 class Extracted(Answers):
@@ -44,8 +43,7 @@ class Extracted(Answers):
 def read_items(cell: object) -> list[object]:
     """A cell's list. A blank has no items, and `datasets` may store dicts as a dict of lists."""
     cell = parse_nested(cell)
-    is_nan = isinstance(cell, float) and math.isnan(cell)
-    if cell is None or is_nan or (isinstance(cell, str) and not cell.strip()):
+    if is_blank_cell(cell):
         return []
     if isinstance(cell, list | tuple):
         return [as_python(item) for item in cell]

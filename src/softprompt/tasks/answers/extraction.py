@@ -1,6 +1,5 @@
 """Choose the kind of answer for a task with `extract=`."""
 
-from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks.answers.answer_in_text import AnswerInText
 from softprompt.tasks.answers.base import Answers
 from softprompt.tasks.answers.scored import LabelWords
@@ -10,8 +9,6 @@ from softprompt.tasks.answers.tag_scheme import TagScheme
 
 def make_extraction(target: str, extract: str, words: LabelWords, tag_scheme: str) -> Answers:
     """With labels the answer is labelled spans of the column `extract`, and with none, a piece."""
-    if tag_scheme not in ("bio", "plain"):
-        raise SoftpromptError(f"tag_scheme is 'bio' or 'plain', not {short_repr(tag_scheme)}.")
     if words or tag_scheme == "plain":
         return Spans(target, extract, TagScheme(words, plain=tag_scheme == "plain"))
     return AnswerInText(target, extract)

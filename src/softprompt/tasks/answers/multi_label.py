@@ -1,6 +1,5 @@
 """An answer that is any number of the task's labels."""
 
-import math
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,15 @@ from softprompt.tasks.answers.labels import LabelIndex
 from softprompt.tasks.answers.scored import LabelWords, Scored
 from softprompt.tasks.cells import parse_nested
 from softprompt.tasks.example import Example
-from softprompt.tasks.rows import Row, as_python, find_column, get_cell, map_rows, normalize_label
+from softprompt.tasks.rows import (
+    Row,
+    as_python,
+    find_column,
+    get_cell,
+    is_blank_cell,
+    map_rows,
+    normalize_label,
+)
 from softprompt.tasks.verbalizer import Verbalizer
 
 if TYPE_CHECKING:
@@ -105,7 +112,7 @@ class MultiLabel(Scored):
             items = list(cell.split(self.separator))
         else:
             items = [cell]
-        return [item for item in items if not _is_blank(item)]
+        return [item for item in items if not is_blank_cell(item)]
 
     def is_vector(self, items: Sequence[object]) -> bool:
         """Whether the items are a 0 or a 1 for each label, and not labels' names."""
@@ -218,18 +225,11 @@ class MultiLabel(Scored):
 
 def _read_flag_column(row: Row, column: str) -> float:
     cell = get_cell(row, column)
-    if _is_blank(cell):
+    if is_blank_cell(cell):
         return 0.0
     if normalize_label(cell) not in _FLAGS:
         raise SoftpromptError(f"expected 0 or 1 in {column!r}, but found {short_repr(cell)}.")
     return _FLAGS[normalize_label(cell)]
-
-
-def _is_blank(cell: object) -> bool:
-    """A data frame reads an empty cell as NaN."""
-    if isinstance(cell, str):
-        return not cell.strip()
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _as_vectors(answers: LabelLists, labels: Sequence[Label]) -> list[list[int]]:
