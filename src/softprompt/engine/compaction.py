@@ -30,8 +30,10 @@ from softprompt.engine.transfer import select, to_device
 from softprompt.tasks import Example, TokenIds
 from softprompt.tasks.vocabulary import common_length
 
+MAX_ROW_TOKENS = 6144
+"""About how many tokens of rows are read."""
 MAX_QUERY_TOKENS = 1536
-"""About how many of the rows' tokens the prefix is fitted to."""
+"""How many of those the prefix is fitted to."""
 
 
 class _AlignedRows(NamedTuple):
@@ -40,12 +42,13 @@ class _AlignedRows(NamedTuple):
     teacher_opening: TokenIds
     student_opening: TokenIds
     rows: list[TokenIds]
+    text_ends: list[int]  # For each row, the index at which its closing words and answer begin.
 
 
 class _TeacherLayer(NamedTuple):
     keys: Tensor  # [key heads, length, size]: the opening's most attended
     values: Tensor  # [key heads, length, value size]
-    outputs: Tensor  # [row tokens, heads, value size]
+    outputs: Tensor  # [query tokens, heads, value size]
 
 
 @torch.no_grad()
@@ -69,11 +72,11 @@ def compact_prefix(
     # The student's rows stand at earlier positions than the teacher's. Rotary embeddings see only
     # distances, so a teacher that begins below position 0 is the same, but has keys that suit them.
     shift = length + len(aligned.student_opening) - len(aligned.teacher_opening)
-    teacher_pass = _Pass(stack, aligned.teacher_opening, aligned.rows, first_position=0)
+    teacher_pass = _Pass(stack, aligned.teacher_opening, aligned, first_position=0)
     recorder = _Recorder(teacher_pass, len(aligned.teacher_opening), length)
     teacher_pass.run(recorder, shift if _has_relative_positions(stack, shift) else 0)
 
-    student_pass = _Pass(stack, aligned.student_opening, aligned.rows, first_position=length)
+    student_pass = _Pass(stack, aligned.student_opening, aligned, first_position=length)
     fitter = _Fitter(student_pass, recorder.layers)
     student_pass.run(fitter)
     states = [part.transpose(0, 1).cpu() for pair in fitter.prefix.values() for part in pair]
@@ -90,20 +93,33 @@ def _align(teacher: Sequence[Example], student: Sequence[Example]) -> _AlignedRo
             openings = teacher_example.tokens[:-num_common], student_example.tokens[:-num_common]
             # An answer's last token is never read.
             row = student_example.tokens[-num_common:] + student_example.answers[0][:-1]
-            split_rows.append((openings, row))
+            text_end = max(student_example.text_end - len(openings[1]), 0)
+            split_rows.append((openings, row, text_end))
     if not split_rows:
         return None
-    [(commonest, count)] = Counter(openings for openings, _ in split_rows).most_common(1)
+    [(commonest, count)] = Counter(openings for openings, *_ in split_rows).most_common(1)
     if count < len(split_rows) / 2:  # Each row has demonstrations of its own.
         return None
-    rows: list[TokenIds] = []
+    aligned = _AlignedRows(*commonest, [], [])
     num_tokens = 0
-    for openings, row in split_rows:
-        if openings == commonest and num_tokens < MAX_QUERY_TOKENS:
-            num_shared = common_length(row, rows[-1]) if rows else 0
+    for openings, row, text_end in split_rows:
+        if openings == commonest and num_tokens < MAX_ROW_TOKENS:
+            num_shared = common_length(row, aligned.rows[-1]) if aligned.rows else 0
             num_tokens += len(row) - num_shared
-            rows.append(row)
-    return _AlignedRows(*commonest, rows)
+            aligned.rows.append(row)
+            aligned.text_ends.append(text_end)
+    return aligned
+
+
+def _choose_queries(row_nodes: Sequence[list[int]], text_ends: Sequence[int]) -> Array:
+    """The nodes to fit to. Up to half are closing words and answers, since those decide a row."""
+    closing_nodes = []
+    for nodes, text_end in zip(row_nodes, text_ends, strict=True):
+        closing_nodes += nodes[text_end:]
+    rng = np.random.default_rng(0)
+    closing = rng.permutation(np.unique(np.array(closing_nodes, np.int64)))[: MAX_QUERY_TOKENS // 2]
+    others = rng.permutation(np.setdiff1d(np.concatenate(row_nodes), closing))
+    return np.concatenate([closing, others])[:MAX_QUERY_TOKENS]
 
 
 def _has_relative_positions(stack: Stack, shift: int) -> bool:
@@ -113,7 +129,7 @@ def _has_relative_positions(stack: Stack, shift: int) -> bool:
     ):
         return False
     # A model that also scales its queries by a logarithm of their position gives NaN.
-    probe = _Pass(stack, (), [(0, 1)], first_position=0)
+    probe = _Pass(stack, (), _AlignedRows((), (), [(0, 1)], [0]), first_position=0)
     return bool(probe.run(AttentionMetadata(probe.tiling), shift).isfinite().all())
 
 
@@ -122,22 +138,22 @@ class _Pass:
 
     Attributes:
         positions: `[tokens]` position ids.
-        row_index: `[row tokens]` where the rows' distinct tokens are in the packed row. The order
-            doesn't depend on the opening.
+        row_index: `[query tokens]` where the tokens to fit to are in the packed row. They are
+            the same, and in the same order, whatever the opening.
     """
 
     def __init__(
-        self, stack: Stack, opening: TokenIds, rows: Sequence[TokenIds], first_position: int
+        self, stack: Stack, opening: TokenIds, aligned: _AlignedRows, first_position: int
     ) -> None:
         self._stack = stack
         forest = Forest(causal=True)
         root = forest.add_branch(ROOT, "prefix", skip=first_position)
         parent = [root, *forest.add_tokens(root, opening)][-1]
-        row_nodes = [node for row in rows for node in forest.add_tokens(parent, row)]
+        row_nodes = [forest.add_tokens(parent, row) for row in aligned.rows]
         packed = forest.pack()
         self._token_ids = packed.token_ids
         self.positions: Array = packed.key_ranges.positions
-        self.row_index: Array = packed.node_start[np.unique(row_nodes)]
+        self.row_index: Array = packed.node_start[_choose_queries(row_nodes, aligned.text_ends)]
         self.tiling = tile(packed.key_ranges, self.positions, stack.device)
 
     def window_mask(self, num_keys: int, window: SlidingWindow | None) -> Tensor:

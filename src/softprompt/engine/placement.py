@@ -39,7 +39,7 @@ class Placement(NamedTuple):
 def place(kind: Kind, example: Example) -> list[Placement]:
     """The inputs that a kind of backbone must read to give all of a row's scores."""
     if example.objective == "next_tokens" and kind != "decoder":
-        raise SoftpromptError(f"A conversation needs a decoder, but this model is {kind}.")
+        raise SoftpromptError(f"A conversation needs a decoder, but this model is of the kind {kind!r}.")
     answers = read_answers(kind, example)
     if answers:
         return _PLACEMENTS[kind](example, answers)
