@@ -105,7 +105,7 @@ def test_weights_of_a_real_size_give_the_plain_gradient(instruction_set, monkeyp
 )
 def test_a_prepacked_weight_follows_the_original(change):
     x, weight = torch.randn(3, 48), torch.randn(64, 48)
-    prepacked = prepacking.PrepackedWeight(prepacking.onednn_layout)
+    prepacked = prepacking.PrepackedWeight()
     assert prepacked.get(weight) is prepacked.get(weight)
     change(weight)
     close(linear.onednn_matmul(x, prepacked.get(weight), None), F.linear(x, weight))

@@ -8,8 +8,7 @@ from mixed import rows_for
 from torch import nn
 
 import softprompt as sp
-from softprompt.engine.cpu import int8, int8_output
-from softprompt.engine.cpu.prepacking import PrepackedWeight
+from softprompt.engine.cpu import int8
 
 
 def relative_error(found, expected):
@@ -82,27 +81,3 @@ def test_a_row_answers_the_same_alone_and_in_a_batch(family, folders):
     texts = [" ".join(words[start : 2 * start + 20]) for start in range(24)]
     for text, together in zip(texts, model.predict_proba(texts), strict=True):
         assert model.predict_proba([text]) == [pytest.approx(together, abs=1e-5)]
-
-
-@torch.no_grad()
-def test_the_likeliest_logits_are_exact_and_the_rest_are_close():
-    torch.manual_seed(0)
-    layer = nn.Linear(64, 500)
-    layer.weight[:, 3] = 0
-    states = torch.randn(1, 3, 64)
-    states[..., 3] = 100  # Rounded once, a state would lose most of its other features.
-    rounded = PrepackedWeight(int8_output.round_weight)
-    found, expected = int8_output.shortlisted_logits(layer, rounded, states), layer(states)
-    torch.testing.assert_close(found.topk(20), expected.topk(20))
-    assert relative_error(found, expected) < 0.01
-
-
-@pytest.mark.filterwarnings("ignore:.*8-bit")
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
-def test_greedy_decoding_writes_what_the_fp32_output_layer_would(family, folders, monkeypatch):
-    monkeypatch.setattr(int8_output, "NUM_EXACT_TOKENS", 8)
-    model = sp.PromptModel.from_pretrained(folders[family], dtype="int8")
-    model.add_task("echo", tiny.ECHO, sp.PrefixTuning(3))
-    found = model.generate(tiny.TEXTS, max_new_tokens=6)
-    monkeypatch.setattr(model.runner.head, "next_token_logits", model.runner.head)
-    assert found == model.generate(tiny.TEXTS, max_new_tokens=6)

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from softprompt.engine import quirks
-from softprompt.engine.cpu import int8, int8_output
 from softprompt.engine.cpu.linear import is_plain_linear
-from softprompt.engine.cpu.prepacking import PrepackedWeight
 from softprompt.engine.patching import clone, override
 from softprompt.engine.pooling import Pooling
 from softprompt.errors import SoftpromptError
@@ -50,10 +48,6 @@ class BaseHead(ABC):
     @abstractmethod
     def require_vocabulary(self) -> None:
         """Raise unless the backbone can score and write words."""
-
-    def next_token_logits(self, states: Tensor) -> Tensor:
-        """`[n, vocabulary]` logits to choose tokens by. Unlikely tokens' may be estimates."""
-        return self(states)
 
     def require_true_gradient(self, states: Tensor) -> None:
         """Raise if something is being trained through a backbone whose gradient is wrong."""
@@ -112,14 +106,6 @@ class Head(BaseHead):
         )
         self.features = projection.in_features
         self._outer_biases = quirks.outer_biases(self._model, self._projection_name)
-        self._int8_model = None
-        if int8.is_int8(projection) and int8.has_fast_int8() and has_readable_rows(projection):
-            self._int8_model = clone(self._model)
-            override(
-                self._int8_model.get_submodule(self._projection_name),
-                int8_output.shortlisted_logits,
-                PrepackedWeight(int8_output.round_weight),
-            )
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
         if tokens is None:
@@ -133,12 +119,6 @@ class Head(BaseHead):
         model = self._with_projection(weight, bias)
         self._replace_outer_biases(model, lambda outer_bias: outer_bias[..., tokens])
         return self._run(model, states)
-
-    def next_token_logits(self, states: Tensor) -> Tensor:
-        if self._int8_model is None or not states.is_cpu:
-            return self(states)
-        with torch.no_grad():
-            return self._run(self._int8_model, states)
 
     def against(self, states: Tensor, vectors: Tensor) -> Tensor:
         model = self._with_projection(vectors, None)

@@ -129,8 +129,7 @@ class PackedRunner(ModelRunner):
             encoder_states = no_encoder_states(embeddings, self.stacks[0].hidden_size)
         context = ForwardContext({site: AttentionMetadata(layouts[site]) for site in decoder.sites})
         positions = positions.to(decoder.device)
-        states = decoder(embeddings, positions, context, encoder_states, None, token_ids)
-        return self.head.next_token_logits(states)
+        return self.head(decoder(embeddings, positions, context, encoder_states, None, token_ids))
 
     def num_tokens(self, example: Example) -> int:
         count = -len(self.shared_tokens(example))

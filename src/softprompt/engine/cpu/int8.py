@@ -143,7 +143,7 @@ def quantize_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     return values.div_(scale).round_().to(torch.int8), scale
 
 
-def integer_matmul(left: Tensor, right: Tensor) -> Tensor:
+def _integer_matmul(left: Tensor, right: Tensor) -> Tensor:
     """The fp32 product of two int8 matrices."""
     if left.is_cpu and has_fast_int8():
         product = torch._int_mm(left, right)
@@ -156,7 +156,7 @@ def integer_matmul(left: Tensor, right: Tensor) -> Tensor:
 def _int8_linear(x: Tensor, layer: Int8Linear) -> Tensor:
     smoothed = x.reshape(-1, layer.in_features) * layer.input_scale  # [tokens, inputs]
     tokens, token_scale = quantize_rows(smoothed)
-    result = integer_matmul(tokens, layer.weight.T)  # [tokens, outputs]
+    result = _integer_matmul(tokens, layer.weight.T)  # [tokens, outputs]
     result.mul_(token_scale)
     if layer.bias is None:
         result.mul_(layer.weight_scale)
@@ -179,7 +179,7 @@ class _Int8Function(torch.autograd.Function):
         # With the weight's scales folded into the gradient, the same int8 matrix serves again.
         scaled_grad = grad_output.reshape(-1, layer.out_features) * layer.weight_scale
         tokens, token_scale = quantize_rows(scaled_grad)
-        grad_input = integer_matmul(tokens, layer.weight)  # [tokens, inputs]
+        grad_input = _integer_matmul(tokens, layer.weight)  # [tokens, inputs]
         grad_input.mul_(token_scale).mul_(layer.input_scale)
         grad_input = grad_input.view(*grad_output.shape[:-1], layer.in_features)
         return grad_input.to(grad_output.dtype), None

@@ -23,8 +23,7 @@ def speed_up(patched_model: nn.Module) -> None:
     weight_bytes = sum(layer.get_parameter("weight").nbytes for layer in linear_layers)
     prepacks = weight_bytes <= prepacking.MAX_PREPACKED_BYTES
     for layer in linear_layers:
-        prepacked = prepacking.PrepackedWeight(prepacking.onednn_layout) if prepacks else None
-        override(layer, linear, prepacked)
+        override(layer, linear, prepacking.PrepackedWeight() if prepacks else None)
     for module in patched_model.modules():
         if type(module) in (NewGELUActivation, FastGELUActivation):
             override(module, _gelu)

@@ -33,9 +33,7 @@ def linear_weight(module: nn.Linear | Conv1D) -> Tensor:
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
-def linear(
-    module: nn.Linear | Conv1D, prepacked: PrepackedWeight[Tensor] | None, x: Tensor
-) -> Tensor:
+def linear(module: nn.Linear | Conv1D, prepacked: PrepackedWeight | None, x: Tensor) -> Tensor:
     """Stands in for a layer's `forward`. `prepacked` may keep a reordered copy of its weight."""
     weight = linear_weight(module)
     bias = module.bias
@@ -49,7 +47,7 @@ def linear(
 
 
 def _frozen_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: PrepackedWeight[Tensor] | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: PrepackedWeight | None
 ) -> Tensor:
     matmul = choose_matmul(x, weight)
     if matmul is F.linear:

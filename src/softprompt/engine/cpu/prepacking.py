@@ -1,8 +1,6 @@
-"""Keep frozen weights in the form that a kernel reads, instead of rebuilding it at every call."""
+"""Keep frozen weights in oneDNN's own layout, which it would otherwise rebuild at every call."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +11,9 @@ TYPICAL_ROWS = 64
 """oneDNN chooses the layout for this many rows. It is correct for any number."""
 NUM_SAMPLES = 16
 
-Packed = TypeVar("Packed")
 
-
-@dataclass(frozen=True)
-class _Entry(Generic[Packed]):
-    packed: Packed
+class _Entry(NamedTuple):
+    packed: Tensor
     version: tuple[int, int]
     """The weight's address and its count of changes in place."""
     sample_view: Tensor
@@ -27,18 +22,17 @@ class _Entry(Generic[Packed]):
     """The same values when the weight was packed."""
 
 
-class PrepackedWeight(Generic[Packed]):
-    """What `pack` makes of one layer's weight, on first use and again if the weight changes."""
+class PrepackedWeight:
+    """One layer's packed weight, made on first use and again if the weight changes."""
 
-    def __init__(self, pack: Callable[[Tensor], Packed]) -> None:
-        self._pack = pack
-        self._entry: _Entry[Packed] | None = None
+    def __init__(self) -> None:
+        self._entry: _Entry | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[object]]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         # oneDNN's tensors can't be copied or pickled, so a model's copy packs its own.
-        return PrepackedWeight, (self._pack,)
+        return PrepackedWeight, ()
 
-    def get(self, weight: Tensor) -> Packed:
+    def get(self, weight: Tensor) -> Tensor:
         """The packed form of an `[outputs, inputs]` weight as it is now."""
         version = (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
         entry = self._entry
@@ -48,16 +42,13 @@ class PrepackedWeight(Generic[Packed]):
             or entry.version != version
             or not entry.sample_view.equal(entry.sample_copy)
         ):
-            entry = self._entry = self._new_entry(weight.detach(), version)
+            entry = self._entry = _pack(weight.detach(), version)
         return entry.packed
 
-    @torch.inference_mode(False)
-    def _new_entry(self, weight: Tensor, version: tuple[int, int]) -> _Entry[Packed]:
-        row_step = max(weight.shape[0] // NUM_SAMPLES, 1)
-        sample = weight[::row_step].diagonal()  # [samples]
-        return _Entry(self._pack(weight), version, sample, sample.clone())
 
-
-def onednn_layout(weight: Tensor) -> Tensor:
-    """An `[outputs, inputs]` weight in oneDNN's own layout."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+@torch.inference_mode(False)
+def _pack(weight: Tensor, version: tuple[int, int]) -> _Entry:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+    row_step = max(weight.shape[0] // NUM_SAMPLES, 1)
+    sample = weight[::row_step].diagonal()  # [samples]
+    return _Entry(packed, version, sample, sample.clone())
