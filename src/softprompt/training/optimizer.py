@@ -19,14 +19,19 @@ ADAM_EPSILON = 1e-6
 
 
 class PromptOptimizer:
-    """Trains an encoder's `token_parameters` with `Whitened`, and its others with Adam."""
+    """Trains an encoder's `token_parameters` with `Whitened`, and its others with Adam.
 
-    def __init__(self, encoder: PromptEncoder, learning_rate: float, total_steps: int) -> None:
+    With `whiten=False`, Adam trains them all.
+    """
+
+    def __init__(
+        self, encoder: PromptEncoder, learning_rate: float, total_steps: int, whiten: bool = True
+    ) -> None:
         self.learning_rate = learning_rate
         self.total_steps = total_steps
         self.parameters = [p for p in encoder.parameters() if p.requires_grad]
 
-        token_parameters = [p for p in _token_parameters(encoder) if p.requires_grad]
+        token_parameters = [p for p in _token_parameters(encoder) if whiten and p.requires_grad]
         token_parameter_ids = {id(p) for p in token_parameters}
         others = [p for p in self.parameters if id(p) not in token_parameter_ids]
         self._optimizers: dict[str, torch.optim.Optimizer] = {}
