@@ -100,7 +100,7 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):
         model = self._empty_model()
         encoder = copy.deepcopy(self.method)
         if encoder is None:
-            encoder = PrefixTuning() if model.runner.sites else PromptTuning()
+            encoder = PrefixTuning() if model.takes_prefix else PromptTuning()
         model.add_task(TASK_NAME, task, encoder)
         options: dict[str, Any] = {"progress": False, **self._trainer_options}
         trainer = Trainer(model, TASK_NAME, **options)

@@ -103,6 +103,11 @@ class PromptModel(nn.Module):
         return self.runner.kind
 
     @property
+    def takes_prefix(self) -> bool:
+        """Whether `PrefixTuning` works on this backbone. The other methods work on every one."""
+        return bool(self.runner.sites)
+
+    @property
     def identity(self) -> Identity:
         """The backbone's name and fingerprint, by which a prompt file recognises it."""
         return identify(self.runner, self.tokenizer)

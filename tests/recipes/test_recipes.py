@@ -75,7 +75,8 @@ def test_a_comparison_reads_a_row_once_for_a_prompt_and_its_calibrated_form(monk
     assert recipes.compare(model, rows, groups) == apart
     assert apart["plain"] != apart["calibrated"]
     rows_read = sum(len(call.args[0]) for call in forward.call_args_list)
-    assert 3 <= rows_read <= 3 * (len(rows) + 3)
+    # Three inputs calibrate a set, and three more each row that is left out of its demonstrations.
+    assert 3 <= rows_read <= 3 * (len(rows) + 3 + 2 * 3)
 
 
 @pytest.mark.parametrize(

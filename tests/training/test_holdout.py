@@ -144,13 +144,20 @@ def test_rows_that_were_trained_on_are_not_held_out_once_the_file_has_grown():
 def test_a_start_that_wins_on_rows_without_the_new_label_is_warned_of():
     model = fresh()
     fit(model)
-    grown = [*ROWS, {"text": "so so", "label": "level"}]
+    grown = [*ROWS, {"text": "so so", "label": "so_so"}]
     sp.recipes.add_labels(model, "mood", grown)
+    assert list(model.get_task("mood").verbalizer["so_so"]) == ["so so"]
 
     scores = itertools.count(step=-1)
 
     def always_worse(predictions, references):
         return next(scores)
 
-    with pytest.warns(sp.SoftpromptWarning, match="no rows of 'level'"):
+    with pytest.warns(sp.SoftpromptWarning, match="no rows of 'so_so'"):
         fit(model, train=grown, validation=ROWS, steps=1, metrics=always_worse)
+
+
+def test_a_score_at_step_0_says_if_the_labels_were_fitted():
+    model = kinds.model_with("spans")
+    summary = fit(model, "spans", kinds.ROWS, 0.25, steps=1).summary("spans")
+    assert "(fitted label vectors alone " in summary

@@ -62,14 +62,15 @@ def with_further_labels(
     return task.replace(labels=task.verbalizer | further)
 
 
-def _find_new_labels(task: Task, rows: Sequence[Row]) -> list[Label]:
+def _find_new_labels(task: Task, rows: Sequence[Row]) -> dict[Label, str]:
+    """Each label with its words, in which an underscore is read as a space."""
     if task.scored is None:
-        return []
+        return {}
     by_normalized_name: dict[str, Label] = {}
     for labels in map_rows(task.scored.unknown_labels, rows, row_locations(rows)):
         for label in labels:
             by_normalized_name.setdefault(normalize_label(label), label)
-    return list(by_normalized_name.values())
+    return {label: str(label).replace("_", " ") for label in by_normalized_name.values()}
 
 
 def _check_earlier_labels(task: Task, earlier: Sequence[Label], rows: Sequence[Row]) -> None:

@@ -59,12 +59,8 @@ def _draw_label_scores(axes: "Axes", report: "Report", labels: list[Label]) -> N
 
 
 def _draw_confusion(axes: "Axes", report: "Report", weakest: list[Label]) -> None:
-    labels: list[Label | None] = list(weakest)
-    if any(None in pair for pair in report.confusion):
-        labels.append(None)
-    counts = np.zeros((len(labels), len(labels)), int)  # [right, predicted]
-    for row, right in enumerate(labels):
-        counts[row] = [report.confusion[right, predicted] for predicted in labels]
+    labels, rows = report.confusion_matrix(weakest)
+    counts = np.array(rows)  # [right, predicted]
     # The square root lets a few mistakes show beside many right answers.
     shades = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
     axes.imshow(shades, cmap="Blues", vmin=0, vmax=1, aspect="auto")

@@ -98,12 +98,17 @@ class Report:
             )
         return next((point for point in self.coverage if point.accuracy >= accuracy), None)
 
-    def confusion_matrix(self) -> tuple[list[Label | None], list[list[int]]]:
+    def confusion_matrix(
+        self, order: Sequence[Label] | None = None
+    ) -> tuple[list[Label | None], list[list[int]]]:
         """Return the labels, and counts with a row per right label and a column per predicted one.
 
         The last label is None if anything was missed, or was predicted where there was nothing.
+
+        Args:
+            order: The labels to show, in their order. By default they are all shown.
         """
-        labels: list[Label | None] = list(self.labels)
+        labels: list[Label | None] = list(self.labels if order is None else order)
         if any(None in pair for pair in self.confusion):
             labels.append(None)
         counts = []

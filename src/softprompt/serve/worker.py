@@ -44,8 +44,11 @@ class Worker:
             deadline = scored + GENERATION_SHARE * (scored - began)
             while self._scheduler.generating:
                 self._report(self._scheduler.generation_step())
-                if time.monotonic() >= deadline:
+                if time.monotonic() >= deadline or not self._scheduler.generating:
                     break
+                # Rows that have come meanwhile can join now, and so share more of the steps.
+                if not self._take_submissions():
+                    return
 
     def _take_submissions(self) -> bool:
         """Take all that have come, or wait for one if there is no work. False means to stop."""

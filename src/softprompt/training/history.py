@@ -27,6 +27,8 @@ class History:
             commonest answer of the training data. A prompt that scores no more has learned nothing.
         num_validation_rows: How many rows each task was validated on.
         warm_started: The tasks whose prompts had been trained before this run.
+        fitted_at_start: The tasks whose label vectors were fitted to the training rows before the
+            first step, so that step 0 has learned from the data already.
     """
 
     steps: list[Record] = field(default_factory=list)
@@ -35,6 +37,7 @@ class History:
     commonest: dict[str, dict[str, float]] = field(default_factory=dict)
     num_validation_rows: dict[str, int] = field(default_factory=dict)
     warm_started: list[str] = field(default_factory=list)
+    fitted_at_start: list[str] = field(default_factory=list)
 
     @property
     def untrained(self) -> dict[str, Record]:
@@ -47,7 +50,11 @@ class History:
             return ""
         metric, score = next(iter(scores(self.best[task]).items()))
         line = f"{metric} {score:.3f} on {self.num_validation_rows[task]:,} validation rows"
-        start = "starting prompt" if task in self.warm_started else "untrained prompt"
+        start = "untrained prompt"
+        if task in self.warm_started:
+            start = "starting prompt"
+        elif task in self.fitted_at_start:
+            start = "fitted label vectors alone"
         baselines = {start: self.untrained, "commonest answer": self.commonest}
         shown = []
         for baseline, by_task in baselines.items():

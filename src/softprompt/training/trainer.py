@@ -20,7 +20,7 @@ from softprompt.tasks import TruncationStats
 from softprompt.tasks.rows import Row
 from softprompt.training import options, setup
 from softprompt.training.checkpoint import Checkpoint, RunConfig
-from softprompt.training.distributed import join_processes, run_on_main
+from softprompt.training.distributed import Processes, join_processes, run_on_main
 from softprompt.training.finish import finish, recover
 from softprompt.training.history import History
 from softprompt.training.holdout import Split, is_automatic, split_data
@@ -169,28 +169,9 @@ class Trainer:
             if outputs.checkpoint is not None:  # The other processes need not see its folder.
                 checkpoint = run_on_main(processes, partial(Checkpoint.read, outputs.checkpoint))
 
-            with (
-                setup.rendering_as_saved(self.model, checkpoint),
-                setup.label_vectors_as_saved(self.model, checkpoint),
-            ):
-                for name in outputs.prompts:
-                    self.model.prompt_file(name).check_size()
-                stats = TruncationStats()
-                format_1 = _began_in_format_1(checkpoint)
-                splits = {
-                    name: self._split(name, train_data[name], validation_data.get(name), format_1)
-                    for name in self._names
-                }
-                states = [
-                    self._task_state(name, splits[name], stats, checkpoint) for name in splits
-                ]
-                identity = self.model.identity
-                config = RunConfig.describe(states, identity, self.seed, precision, format_1)
-                setup.synchronize(processes, config, states)
-                if checkpoint is not None:
-                    checkpoint.restore(config, states)
-            if processes.is_main_process:
-                stats.warn()
+            splits, states, config = self._prepare(
+                train_data, validation_data, outputs, checkpoint, processes, precision
+            )
 
             accelerator = cleanup.enter_context(
                 tracking(processes, self.accelerator, self.log_with, self.log_dir)
@@ -224,6 +205,37 @@ class Trainer:
                 raise SoftpromptError(f"{error} {recover(loop, outputs)}") from None
             finish(loop, outputs, self.seed)
         return history
+
+    def _prepare(
+        self,
+        train_data: Mapping[str, Data],
+        validation_data: Mapping[str, Data | float],
+        outputs: Outputs,
+        checkpoint: Checkpoint | None,
+        processes: Processes,
+        precision: str,
+    ) -> tuple[dict[str, Split], list[TaskState], RunConfig]:
+        """Split and render each task's data, and bring the tasks to where the checkpoint was."""
+        stats = TruncationStats()
+        format_1 = _began_in_format_1(checkpoint)
+        with (
+            setup.rendering_as_saved(self.model, checkpoint),
+            setup.label_vectors_as_saved(self.model, checkpoint),
+        ):
+            for name in outputs.prompts:
+                self.model.prompt_file(name).check_size()
+            splits = {
+                name: self._split(name, train_data[name], validation_data.get(name), format_1)
+                for name in self._names
+            }
+            states = [self._task_state(name, splits[name], stats, checkpoint) for name in splits]
+            config = RunConfig.describe(states, self.model.identity, self.seed, precision, format_1)
+            setup.synchronize(processes, config, states)
+            if checkpoint is not None:
+                checkpoint.restore(config, states)
+        if processes.is_main_process:
+            stats.warn()
+        return splits, states, config
 
     def _split(
         self, name: str, train: Data, validation: Data | float | None, format_1: bool
@@ -287,6 +299,7 @@ class Trainer:
         """Say what was held out, and note what the scores are to be read against."""
         self.validation_rows = {}
         logger.history.warm_started = [state.name for state in states if state.keeps_start(0)]
+        logger.history.fitted_at_start = [state.name for state in states if _fits_labels(state)]
         for state in states:
             name = state.name
             if splits[name].note:
@@ -298,6 +311,12 @@ class Trainer:
             commonest = state.validation.score_commonest(state.sampler.rows)
             if commonest:
                 logger.history.commonest[name] = commonest
+
+
+def _fits_labels(state: TaskState) -> bool:
+    """Whether `start_label_vectors` fits the task's label vectors."""
+    head = state.encoder.label_head
+    return head is not None and head.bias is not None
 
 
 def _began_in_format_1(checkpoint: Checkpoint | None) -> bool:
