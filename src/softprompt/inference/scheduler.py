@@ -43,7 +43,8 @@ class Scheduler:
         max_tokens = runner.max_batch_tokens
         max_keys = runner.max_cache_tokens() // CACHE_HEADROOM
         # Half a pass runs as fast per row, and lets its clients ask again while the next runs.
-        self._scoring = ScoringQueue(runner, max_tokens // 2 if online else max_tokens, on_batch)
+        scoring_tokens = max_tokens // 2 if online else runner.scoring_batch_tokens
+        self._scoring = ScoringQueue(runner, scoring_tokens, on_batch)
         budget = DecodeBudget(
             beams=max_tokens // TOKENS_PER_BEAM,
             keys=max_keys,
