@@ -28,7 +28,10 @@ def speed_up(patched_model: nn.Module) -> None:
         if type(module) in (NewGELUActivation, FastGELUActivation):
             override(module, _gelu)
         elif _is_plain_rms_norm(module):
-            override(module, _rms_norm, vars(module)["variance_epsilon"])
+            epsilon = vars(module)["variance_epsilon"]
+            # On a token or two, wrapping a Python number takes as long as the arithmetic.
+            epsilon_tensor = torch.tensor(epsilon, dtype=torch.float32, device="cpu")
+            override(module, _rms_norm, epsilon, epsilon_tensor)
 
 
 def _gelu(module: nn.Module, x: Tensor) -> Tensor:
@@ -79,24 +82,29 @@ def _is_plain_rms_norm(module: nn.Module) -> bool:
     return torch.allclose(expected, found, rtol=8 * torch.finfo(x.dtype).eps, atol=1e-6)
 
 
-def _rms_norm(module: nn.Module, epsilon: float, x: Tensor) -> Tensor:
+def _rms_norm(module: nn.Module, epsilon: float, epsilon_tensor: Tensor, x: Tensor) -> Tensor:
     weight = module._parameters["weight"]
     assert weight is not None
     if x.dtype != weight.dtype or torch.is_autocast_enabled(x.device.type):
         return type(module).forward(module, x)
-    if x.is_cpu and x.dtype == torch.float32 and x.requires_grad:
-        return _RMSNorm.apply(x, weight, epsilon)
-    return F.rms_norm(x, weight.shape, weight, epsilon)
+    if not x.is_cpu or x.dtype != torch.float32:
+        return F.rms_norm(x, weight.shape, weight, epsilon)
+    if x.requires_grad:
+        return _RMSNorm.apply(x, weight, epsilon_tensor)
+    return (x * _inverse_rms(x, epsilon_tensor)).mul_(weight.detach())
+
+
+def _inverse_rms(x: Tensor, epsilon: Tensor) -> Tensor:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # [..., 1]
+    return torch.addcmul(epsilon, norm, norm, value=1 / x.shape[-1]).rsqrt_()
 
 
 class _RMSNorm(torch.autograd.Function):
     """On a CPU, torch's own is a chain of operations, each with a tensor to fill."""
 
     @staticmethod
-    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # [..., 1]
-        mean_square = norm.square_().div_(x.shape[-1])
-        inverse_rms = mean_square.add_(epsilon).rsqrt_()
+    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, epsilon: Tensor) -> Tensor:
+        inverse_rms = _inverse_rms(x, epsilon)
         ctx.save_for_backward(x, inverse_rms)
         ctx.weight = weight
         return (x * inverse_rms).mul_(weight)
