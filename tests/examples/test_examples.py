@@ -49,18 +49,20 @@ DATA = {
     ],
     "stsb": [{"sentence1": "a cat", "sentence2": "a dog", "score": 2.0}],
 }
-DATA["uci_sentiment"] = DATA["lmbff_sst2/16-13"] = DATA["sst2"]
+DATA["banking77"] = DATA["uci_sentiment"] = DATA["lmbff_sst2/16-13"] = DATA["sst2"]
 
 
 SCORE = r"-?\d+(\.\d+)?(e-\d+)?"  # Not nan.
 PERCENT = r" +\d+\.\d%\n"
 SPLITS = rf"{SCORE}\nmean {SCORE}, standard deviation 0\.0\n"
 TRIALS = r"(.*\{mask\}.*'accuracy': .*\n)"
+AGREEMENT = rf"Against a teacher .*\n.*\n([a-z ]+\d+ +{SCORE}% +{SCORE}\n){{3}}"
 # script: (all that it prints, how many prompts it trains)
 EXPECTED = {
     "chain_of_thought": (rf"((direct|zero-shot|few-shot), [12] of each:{PERCENT}){{4}}", 0),
     "code_reasoning": (rf"([a-z-]+{PERCENT}){{6}}", 2),
-    "distillation": (rf"agreement{PERCENT}always its commonest answer{PERCENT}", 1),
+    "distillation": (rf"{AGREEMENT}The teacher's commonest answer:{PERCENT}", 1),
+    "distillation_chat": (rf"{AGREEMENT}The student closes {SCORE}% of the gap .*\n", 1),
     "few_shot": (rf"([a-z -]+{PERCENT}){{7}}", 1),
     "hard_and_learned": (rf"(\w+ +\w+ +hard {SCORE}, learned {SCORE}\n){{6}}", 6),
     "instruction_tuning": (rf"([a-z ]+{PERCENT}){{4}}", 2),
@@ -91,6 +93,8 @@ def run_example(tmp_path, monkeypatch, capsys, stand_ins):
             (tmp_path / name / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.chdir(tmp_path)
     small = {"folder": tmp_path, "steps": 2, "rows": 2, "samples": 2, "shots": 2, "splits": 1}
+    small["system_file"] = tmp_path / "system.txt"
+    small["system_file"].write_text(" ".join(tiny.TEXTS * 2))
 
     def run(path, **options):
         monkeypatch.syspath_prepend(path.parent)

@@ -2,7 +2,8 @@
 
 from softprompt.recipes.comparison import compare, variants
 from softprompt.recipes.demonstrations import draw, order_by_entropy, reorder
-from softprompt.recipes.distillation import distil
+from softprompt.recipes.distillation import Distillation, distil
+from softprompt.recipes.distillation_agreement import Agreement, agreement
 from softprompt.recipes.ensembles import ensemble
 from softprompt.recipes.few_shot_splits import across, split, splits
 from softprompt.recipes.instruction_tuning import (
@@ -26,11 +27,14 @@ from softprompt.training.full_tuning import save_backbone, tune_backbone
 
 __all__ = [
     "INSTRUCTED",
+    "Agreement",
+    "Distillation",
     "Found",
     "Source",
     "Trial",
     "across",
     "add_labels",
+    "agreement",
     "chain_of_thought",
     "choose",
     "compare",
