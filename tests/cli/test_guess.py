@@ -26,6 +26,10 @@ SCORES = [n / 5 for n in range(COUNT)]
 TEXT, MOODS = prose("text"), cycle("up", "down")
 
 
+def turns(*roles):
+    return [[{"role": role, "content": text} for role in roles] for text in TEXT]
+
+
 def as_jsonl(**columns):
     rows = zip(*columns.values(), strict=True)
     return "".join(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
@@ -159,6 +163,12 @@ def summary(task, rows):
         ({"text": TEXT, "score": [*SCORES[1:], "NaN"]}, "holds 'nan'", ("text", "score", 2, 23)),
         ({"text": TEXT, "score": [*SCORES[1:], 55.2]}, "the sum", ("text", "score", 2, 23)),
         ({"text": TEXT, "score": cycle("4,5", "3", "0,25")}, "'4,5'", ("text", "score", 2, COUNT)),
+        ({"text": TEXT, "off": [f"{n}%" for n in SCORES]}, "quantities", ("text", "off", 0, COUNT)),
+        (
+            {"prompt": turns("user"), "chosen": turns("assistant"), "other": turns("assistant")},
+            "what to do with 'chosen'",
+            ("prompt", "chosen", 0, COUNT),
+        ),
         ({"text": TEXT, "age": range(-2, 22)}, "whole numbers", ("text", "age", 2, COUNT)),
         (
             {"text": TEXT, "kind": cycle(*"abcdefghijkl")},
@@ -207,6 +217,7 @@ def test_a_doubt_prints_options_that_settle_it(columns, message, first_reading, 
         ({"text": TEXT, "spans": cycle([{"start": 0, "end": 1}])}, "spans with a 'start'"),
         ({"text": TEXT, "label": [*MOODS[1:], "up."]}, r"line 24: .*'up\.' here, and 'up' else"),
         ({"text": cycle(""), "label": MOODS}, "no column that holds input"),
+        ({"messages": turns("user", "assistant"), "output": MOODS}, "Join the lists in 'messages'"),
         ({"hi": TEXT, "up": MOODS}, "the table has no header"),
         ({"text": TEXT}, "a column of inputs and one of answers"),
     ],
@@ -241,8 +252,7 @@ def test_the_spans_of_label_studio_and_doccano(span, infer):
 
 @pytest.mark.parametrize("reply", ["Hi", [{"role": "assistant", "content": "Hi"}]])
 def test_a_conversation_whose_answer_has_its_own_column(reply, infer):
-    prompts = [[{"role": "user", "content": text}] for text in TEXT]
-    task, rows, _ = infer(as_jsonl(prompt=prompts, completion=cycle(reply)))
+    task, rows, _ = infer(as_jsonl(prompt=turns("user"), completion=cycle(reply)))
     assert (task.template, task.chat, task.target) == ("{prompt}", True, "completion")
     assert task.answers.reference(rows[0]) == ["Hi"]
 

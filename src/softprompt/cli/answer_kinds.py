@@ -25,6 +25,7 @@ _MAX_RATING_STEPS = 20
 """A column with more different numbers than this isn't taken for a rating's few steps."""
 MISSING_VALUES = frozenset(["nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-1"])
 _NUMBER = re.compile(r"[-+]?(\d{1,15}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_WITH_UNIT = re.compile(r"[-+]?([$£€¥] ?[\d.,]+|[\d.,]+ ?[%$£€¥])")
 _LABEL_SEPARATORS = ";|,"
 
 _CLASSIFY = Reading(["--classify"], "every value is a label")
@@ -80,6 +81,14 @@ def infer_answer_kind(column: Column, locations: Sequence[str]) -> AnswerKind:
         kind = _kind_of_numbers(column, locations)
         if kind is not None:
             return kind
+
+    has_units = len(present) > _MAX_RATING_STEPS and all(map(_WITH_UNIT.fullmatch, present))
+    if has_units and column.key not in TEXT_ANSWER_NAMES:
+        raise doubt(
+            f"{column.name!r} holds quantities such as {short_repr(present[0])}.",
+            [GENERATE, _CLASSIFY],
+            "To predict them as numbers, save them with no % or currency sign.",
+        )
 
     is_named_label = column.key == "label"
     rows_per_value = len(column.values) / len(column.counts)

@@ -87,13 +87,21 @@ def choose_conversation(columns: Sequence[Column], shown: Sequence[str]) -> str 
     others = without(others, ["prompt"])
     if len(conversations) == 1 and not others:
         return conversations[0].name
+    readings = []
+    questions = [column.name for column in conversations if column.last_roles == {"user"}]
+    for column in without(conversations, questions):
+        if questions:
+            options = ["--target", column.name, "--template", bare_template(questions[:1])]
+            readings.append(Reading(options, f"it answers {questions[0]!r}"))
+        else:
+            options = ["--template", bare_template([column.name])]
+            readings.append(Reading(options, "learn these turns alone"))
+    if not readings:  # The answers are among the other columns, if anywhere.
+        return None
     raise doubt(
         f"{conversations[0].name!r} holds conversations, but it isn't clear what to do with "
         f"{format_list(column.name for column in [*conversations[1:], *others])}.",
-        [
-            Reading(["--template", bare_template([column.name])], "learn these turns alone")
-            for column in conversations
-        ],
+        readings,
         "A system message goes first among the turns. For any other task, give a --target.",
     )
 
@@ -101,8 +109,9 @@ def choose_conversation(columns: Sequence[Column], shown: Sequence[str]) -> str 
 def choose_unanswered(columns: Sequence[Column], target: Column) -> str | None:
     """Return the name of the lone input, if it holds conversations that `target` answers."""
     inputs = [column for column in columns if column.filled and not column.is_metadata]
-    is_reply = target.holds_conversations or target.key in ("target", *TEXT_ANSWER_NAMES)
-    if is_reply and len(inputs) == 1 and inputs[0].holds_conversations:
+    is_named_as_text = target.key in ("target", *TEXT_ANSWER_NAMES)
+    is_reply = target.holds_conversations or is_named_as_text or not target.is_categorical
+    if is_reply and len(inputs) == 1 and inputs[0].last_roles == {"user"}:
         return inputs[0].name
     return None
 
@@ -123,9 +132,12 @@ def choose_inputs(
     ]
     texts = [column for column in candidates if column.is_scalar]
     if not texts:
+        advice = "Fill one in, or name it in a --template."
+        if candidates:
+            advice = f"Join the lists in {format_list(c.name for c in candidates)} into texts."
         raise SoftpromptError(
             f"Found no column that holds input among {format_list(c.name for c in columns)}. "
-            "An input is a text or a number. Fill one in, or name it in a --template."
+            f"An input is a text or a number. {advice}"
         )
     if len(candidates) == 1:
         return [candidates[0].name]

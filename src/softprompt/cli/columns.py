@@ -10,6 +10,7 @@ from typing import Any
 from softprompt.data.records import is_conversation
 from softprompt.tasks import Label
 from softprompt.tasks.cells import parse_nested, parse_span
+from softprompt.tasks.messages import ROLES
 from softprompt.tasks.rows import Row, find_cell, is_blank_cell, normalize_label, normalize_name
 
 MIN_ROWS_PER_LABEL = 3
@@ -101,6 +102,17 @@ class Column:
     @property
     def holds_conversations(self) -> bool:
         return any(map(is_conversation, self.parsed.filled))
+
+    @property
+    def last_roles(self) -> set[str]:
+        """Who has the last word in the column's conversations: `"user"`, `"assistant"` or both."""
+        roles = set()
+        for messages in self.parsed.filled:
+            last = as_list(messages)[-1] if is_conversation(messages) else None
+            if isinstance(last, Mapping):
+                role = normalize_name(last.get("role") or last.get("from"))
+                roles.add(ROLES.get(role, role))
+        return roles
 
     @property
     def is_annotation(self) -> bool:
