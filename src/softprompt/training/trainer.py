@@ -43,8 +43,8 @@ class Trainer:
         model: The model that holds the tasks. Its backbone is never changed.
         tasks: A task's name, or several. Each step takes a batch from each.
         steps: By default three passes over a task's data, or six for labels on a sentence
-            encoder, kept between 100 and 1,000 steps. A sentence encoder with a few rows of each
-            of a few labels takes at least 50.
+            encoder, kept between 100 and 1,000 steps. With up to 16 rows a label, a sentence
+            encoder takes three passes and at least 50 steps.
         batch_size: Rows per task and step, over all processes together.
         seed: Fixes the order of the rows.
         output: The prompt file to write or, for several tasks, a folder. Until the run ends, a
