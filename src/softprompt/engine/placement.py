@@ -39,7 +39,7 @@ class Placement(NamedTuple):
 def place(kind: Kind, example: Example) -> list[Placement]:
     """The inputs that a kind of backbone must read to give all of a row's scores."""
     if example.objective == "next_tokens" and kind != "decoder":
-        raise SoftpromptError(f"A conversation needs a decoder, but this model is of the kind {kind!r}.")
+        raise SoftpromptError(f"A conversation needs a decoder, but the model's kind is {kind!r}.")
     answers = read_answers(kind, example)
     if answers:
         return _PLACEMENTS[kind](example, answers)
@@ -52,7 +52,7 @@ def place(kind: Kind, example: Example) -> list[Placement]:
 
 def read_answers(kind: Kind, example: Example) -> tuple[TokenIds, ...]:
     """The first of a row's answers: those whose tokens each need a state."""
-    if example.objective in ("tags", "span", "next_tokens") or _is_pooled(kind, example):
+    if example.scores_tokens or example.objective == "next_tokens" or _is_pooled(kind, example):
         return ()
     # Label vectors are all compared with one state.
     return example.answers[:1] if example.has_label_vectors else example.answers
@@ -69,7 +69,7 @@ def input_indices(kind: Kind, example: Example) -> Sequence[int]:
 
 
 def _is_pooled(kind: Kind, example: Example) -> bool:
-    labels_whole_row = example.has_label_vectors and example.objective not in ("tags", "span")
+    labels_whole_row = example.has_label_vectors and not example.scores_tokens
     return kind == "sentence-encoder" and labels_whole_row
 
 

@@ -59,6 +59,6 @@ def _scorer_for(example: Example) -> Scorer:
         return divergence_scores
     if example.objective == "next_tokens":
         return next_token_scores
-    if example.objective in ("tags", "span"):
+    if example.scores_tokens:
         return token_vector_scores
     return label_vector_scores if example.has_label_vectors else word_scores

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softprompt.batch import Batch
 from softprompt.data.sources import Data
 from softprompt.encoders import PrefixTuning, PromptEncoder, PromptTuning, Setting, init
 from softprompt.errors import SoftpromptError, SoftpromptWarning, require_count
@@ -143,7 +144,8 @@ class _CompactedPrefix(PrefixTuning):
     learning_rate = COMPACTED_LEARNING_RATE
 
     def __init__(self, start: Tensor) -> None:
-        super().__init__(start.shape[2])
+        # Label vectors would score the labels otherwise than the teacher does.
+        super().__init__(start.shape[2], label_vectors=False)
         self.method = PrefixTuning.__name__
         self._start = start
 
@@ -174,14 +176,22 @@ def _starting_prefix(
             replaced = count_tokens(model, teacher, row) - count_tokens(model, bare, row)
             length = min(max(replaced // COMPRESSION, MIN_LENGTH), MAX_SOFT_TOKENS)
         if _encoder_if_learned(model, teacher) is None:
-            # Any rows that are cut have been warned of already.
-            with warnings.catch_warnings(action="ignore", category=SoftpromptWarning):
-                batches = model.collate(sample, teacher), model.collate(sample, bare)
-            start = model.compact_prefix(*batches, length)
+            teacher_batch, student_batch = _paired_batches(model, teacher, bare, sample)
+            start = model.compact_prefix(teacher_batch, student_batch, length)
             if start is not None:
                 return _CompactedPrefix(start)
     text = task.separator.join(part for part in (task.system, task.spell()) if part)
     return method(length, init=partial(_first_tokens, text))
+
+
+def _paired_batches(
+    model: PromptModel, teacher: str, student: str, rows: Sequence[Row]
+) -> list[Batch]:
+    """The rows for each task. A long row keeps its first window, since their numbers differ."""
+    # Any rows that are cut have been warned of already.
+    with warnings.catch_warnings(action="ignore", category=SoftpromptWarning):
+        batches = [model.collate(rows, name) for name in (teacher, student)]
+    return [Batch(batch.tasks, [examples[:1] for examples in batch.rows]) for batch in batches]
 
 
 def _first_tokens(text: str, setting: Setting, length: int) -> Tensor:

@@ -96,6 +96,11 @@ class Example:
         return self.answers[0][0] < 0
 
     @property
+    def scores_tokens(self) -> bool:
+        """Whether its label vectors are compared with each of the text's tokens."""
+        return self.objective in ("tags", "span")
+
+    @property
     def num_target_tokens(self) -> int:
         """How many tokens its first target text has, or 0 if it chooses among labels."""
         if self.objective == "next_tokens":
@@ -107,7 +112,7 @@ class Example:
         """The shape of its scores. `engine.scores` gives them flattened, at the start of a row."""
         if self.objective == "next_tokens":
             return (len(self.token_indices),)
-        if self.objective in ("tags", "span"):
+        if self.scores_tokens:
             return len(self.token_indices), len(self.answers)
         if self.has_label_vectors:
             return (len(self.answers),)
