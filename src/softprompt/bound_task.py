@@ -43,13 +43,18 @@ class BoundTask:
     ) -> None:
         self.task = task
         self.encoder = encoder
+        self.runner = runner
         self.spec = runner.spec
+        self._vocabulary = vocabulary
         self._hard_prompt = Prompt()
+        self._hard_prompt_version: int | None = None
         self._last_digest: tuple[Sequence[Prompt], str] = ((), "")
         self._frozen_prompts: dict[PromptEncoder, tuple[Hashable, Prompt]] = {}
         self._recorded: tuple[str, Metrics, Metrics] = ("", {}, {})
         if encoder is None:
             self._hard_prompt = _hard_prompt(task, runner, vocabulary)
+            if self._hard_prompt.label_vectors is not None:
+                self._hard_prompt_version = runner.weights_version()
         else:
             if not encoder.built:
                 _build(encoder, task, runner, vocabulary)
@@ -86,13 +91,13 @@ class BoundTask:
         The encoder's dropout is on only in train mode and while gradients are enabled.
         """
         if self.encoder is None:
-            return self._hard_prompt
+            return self._current_hard_prompt()
         return self._prompt_of(self.encoder)
 
     def prompts(self) -> list[Prompt]:
         """The same as a list or, for an ensemble, each member's."""
         if self.encoder is None:
-            return [self._hard_prompt]
+            return [self._current_hard_prompt()]
         return [self._prompt_of(member) for member in self.encoder.voters()]
 
     @property
@@ -150,6 +155,20 @@ class BoundTask:
         if not self.encoder.built and head is not None and head.bias is not None:
             is_new = ~torch.tensor(head.is_learned, device=runner.device)  # [labels]
             head.bias[is_new] = independent_bias(prompt, self.renderer, runner)[is_new]
+
+    def _current_hard_prompt(self) -> Prompt:
+        """Its label vectors come from the backbone, so they follow the backbone's weights."""
+        if self._hard_prompt_version is None:
+            return self._hard_prompt
+        version = self.runner.weights_version()
+        if version != self._hard_prompt_version:
+            prompt = _hard_prompt(self.task, self.runner, self._vocabulary)
+            if self.task.multi_label:
+                bias = independent_bias(prompt, self.renderer, self.runner)
+                prompt = replace(prompt, label_bias=bias)
+            self._hard_prompt = prompt
+            self._hard_prompt_version = version
+        return self._hard_prompt
 
     def _prompt_of(self, encoder: PromptEncoder) -> Prompt:
         tensors = [*encoder.parameters(), *encoder.buffers()]
@@ -285,11 +304,9 @@ def _make_setting(task: Task, runner: ModelRunner, vocabulary: Vocabulary) -> Se
 def _ordinary_tokens(vocabulary: Vocabulary) -> list[int]:
     tokenizer = vocabulary.tokenizer
     names = tokenizer.convert_ids_to_tokens(list(range(min(NUM_COMMON_TOKENS, len(tokenizer)))))
-    return [
-        token
-        for token, name in enumerate(names)
-        if name and token not in vocabulary.special and not re.match(r"[\[<](unused|0x)", name)
-    ]
+    tokens = [token for token, name in enumerate(names) if name and token not in vocabulary.special]
+    words = [token for token in tokens if not re.match(r"[\[<](unused|0x)", names[token])]
+    return words or tokens  # A byte-level vocabulary may hold nothing but bytes.
 
 
 def check_shapes(

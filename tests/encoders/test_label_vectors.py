@@ -178,3 +178,19 @@ def test_vectors_are_not_read_as_those_of_another_kind_of_answer():
     model.add_task("t", PETS, sp.PromptTuning(2, label_vectors=True))
     with pytest.raises(sp.SoftpromptError, match="the same kind of answer"):
         model.load_task(model.prompt_file("t"), "tags", PETS.replace(multi_label=True))
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_hard_prompts_vectors_follow_the_backbones_weights(multi_label):
+    model = tiny.sentence_encoder("bert")
+    task = PETS.replace(multi_label=multi_label)
+    model.add_task("before", task)
+    [stale] = model.predict_proba(["the cat sat"], "before")
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in model.backbone.parameters():
+            weight.add_(0.05 * torch.randn(weight.shape, generator=generator))
+    model.add_task("after", task)
+    before, after = model.predict_proba(["the cat sat"] * 2, ["before", "after"])
+    assert before == pytest.approx(after, abs=1e-5)
+    assert before != pytest.approx(stale, abs=1e-5)

@@ -76,7 +76,9 @@ class PrefixTuning(PromptEncoder):
         starts = setting.activations(self.init(setting, self.length))
         if self.decoder_only:
             if "decoder" not in starts:
-                raise SoftpromptError("A masked LM has no decoder. Leave decoder_only out.")
+                raise SoftpromptError(
+                    "This backbone has no decoder that can take a prefix. Leave decoder_only out."
+                )
             starts = {"decoder": starts["decoder"]}
         for site, start in starts.items():
             if self.mlp:

@@ -21,7 +21,7 @@ EVIDENCE_MARGIN = 3.0
 
 def num_features(task: Task, runner: ModelRunner) -> int:
     """The size of one of the task's label vectors on this backbone."""
-    return runner.num_features("tags" if task.answers.extract else "answers")
+    return runner.num_features(task.answers.objective)
 
 
 @torch.no_grad()
