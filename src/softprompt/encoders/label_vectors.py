@@ -6,9 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-FITTED_LEARNING_RATE = 0.018
-"""Vectors that were fitted to rows are nearly right, so they take smaller steps than a prompt."""
-
 
 class LabelHead(nn.Module):
     """A vector for each label and, where the task or the backbone needs it, a bias.
@@ -55,20 +52,26 @@ class LabelHead(nn.Module):
 
     @torch.no_grad()
     def restart(
-        self, vectors: Tensor, bias: Tensor, mean_features: Tensor, method_rate: float
+        self, vectors: Tensor, bias: Tensor, mean_features: Tensor, step_scale: float
     ) -> None:
         """Start from `[labels, features]` vectors that were fitted to rows, and from their bias.
 
         `mean_features`, `[features]`, is the mean of what the vectors were compared with.
-        `method_rate` is the default learning rate of the method. The steps are scaled against it,
-        so that the vectors learn alike under every method.
+        `step_scale` is their learning rate as a share of the prompt's.
         """
         assert self.bias is not None
         self.origin.copy_(vectors)
-        self.scale.copy_(_rms(vectors) * FITTED_LEARNING_RATE / method_rate)
+        self.scale.copy_(_rms(vectors) * step_scale)
         self.delta.zero_()
         self.bias.copy_(bias)
         self.mean_direction.copy_(F.normalize(mean_features, dim=0))
+
+    @torch.no_grad()
+    def move_to(self, vectors: Tensor, bias: Tensor) -> None:
+        """Take these `[labels, features]` vectors and their bias, and still count as trained."""
+        assert self.bias is not None
+        self.origin.add_(vectors - self())
+        self.bias.copy_(bias)
 
 
 def _rms(vectors: Tensor) -> Tensor:

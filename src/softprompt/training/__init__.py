@@ -1,6 +1,5 @@
 """The training loop, and what it keeps."""
 
-from softprompt.files import rounding as rounding
 from softprompt.training.history import History
 from softprompt.training.holdout import hold_out
 from softprompt.training.trainer import Trainer

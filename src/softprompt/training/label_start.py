@@ -1,7 +1,8 @@
 """Fit fresh label vectors to the training rows, so that step 0 is already a good classifier.
 
 This is logistic regression on the frozen features, held near a prior: the labels' words and, on a
-sentence encoder, the mean of each label's rows. It draws nothing at random.
+sentence encoder, the mean of each label's rows. It draws nothing at random. A sentence encoder
+with few rows has the start that `few_shot` describes.
 
 Vectors that only stand in for a language model's label words, and so have no bias, are left as they
 are. Fitted to an untrained prompt's features, they memorise the rows and leave the prompt nothing
@@ -18,9 +19,15 @@ from torch import Tensor
 from softprompt import engine
 from softprompt.bound_task import BoundTask
 from softprompt.tasks import Example
+from softprompt.tasks.verbalizer import MANY_LABELS
+from softprompt.training import few_shot
 
+FITTED_LEARNING_RATE = 0.018
+"""Vectors that were fitted to rows are nearly right, so they take smaller steps than a prompt."""
 MIN_ROWS = 1024
 """However short the run, this many rows may be read."""
+MIN_ROWS_TO_REFIT = 4
+"""With fewer rows a label, on average, the start is the better guide, as it knows their words."""
 MAX_FEATURE_VALUES = 2**24
 """The limit on the features that are held, which bounds the memory and the time of the fit."""
 MAX_ITERATIONS = 60
@@ -63,10 +70,47 @@ def start_label_vectors(
     is_new = ~torch.tensor(head.is_learned, device=head.origin.device)  # [labels]
     vectors = head.origin.clone()
     bias = head.bias.detach().clone()
-    if is_new.any():
+    # The method's rate is divided out, so that the vectors learn alike under every method.
+    step_scale = FITTED_LEARNING_RATE / encoder.learning_rate
+    if is_new.all() and few_shot.has_few_rows(bound_task.renderer, examples):
+        # The label's words count as one more row.
+        embeddings = F.normalize(torch.cat([data.features, vectors]))
+        targets = torch.cat([data.targets, torch.eye(len(vectors), device=vectors.device)])
+        vectors, bias = few_shot.discriminant(embeddings, targets)
+        step_scale *= few_shot.VECTOR_RATE_FACTOR
+    elif is_new.any():
         with torch.enable_grad(), engine.deterministic(runner.device):
             vectors, bias = _fit(data, vectors, bias, is_new)
-    head.restart(vectors, bias, data.features.mean(0), encoder.learning_rate)
+    head.restart(vectors, bias, data.features.mean(0), step_scale)
+
+
+def refit_label_vectors(bound_task: BoundTask, examples: Sequence[Example]) -> None:
+    """End a few-shot run, by fitting the label vectors to the trained prompt's embeddings.
+
+    Vectors that an earlier prompt learned, from rows that may no longer be here, are left be.
+    """
+    assert bound_task.encoder is not None
+    head = bound_task.encoder.label_head
+    if head is None or head.bias is None or any(head.is_learned) or not head.delta.requires_grad:
+        return
+    num_labels = len(head.origin)
+    lacks_labels = len({example.gold for example in examples}) < num_labels
+    if lacks_labels or len(examples) < MIN_ROWS_TO_REFIT * num_labels:
+        return
+    with torch.no_grad():
+        prompt = bound_task.prompt()
+        inputs = [engine.ModelInput(prompt, example) for example in examples]
+        data = engine.label_features(bound_task.runner, inputs)
+    if not data.features.isfinite().all():
+        return
+    if num_labels <= MANY_LABELS:
+        vectors, bias = few_shot.discriminant(F.normalize(data.features), data.targets)
+    else:
+        # Among many labels some are near neighbours, which logistic regression separates better.
+        no_words = torch.zeros_like(head.origin)
+        is_new = torch.ones_like(head.bias, dtype=torch.bool)
+        vectors, bias = _fit(data, no_words, head.bias.detach(), is_new)
+    head.move_to(vectors, bias)
 
 
 def _spread_sample(examples: Sequence[Example], max_rows: int, num_features: int) -> list[Example]:

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice, pairwise
+from itertools import chain, count, islice, pairwise
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -15,6 +15,7 @@ from softprompt.data.sources import Data, read_labelled_rows, stream_labelled_ro
 from softprompt.errors import SoftpromptError
 from softprompt.tasks import Example, Label, Renderer, Task, TruncationStats
 from softprompt.tasks.rows import Row, map_rows
+from softprompt.training import few_shot
 
 RowExamples = tuple[Example, ...]
 """All that one row teaches: usually one example, but one for each window of a long text."""
@@ -91,15 +92,28 @@ class Sampler:
         """The examples of each of `rows`."""
         return self._first_window.examples
 
+    @property
+    def all_examples(self) -> list[Example]:
+        """The same examples, in one list."""
+        return list(chain.from_iterable(self.row_examples))
+
+    @property
+    def is_few_shot(self) -> bool:
+        """Whether a sentence encoder has only a few rows of each label to learn from."""
+        return few_shot.has_few_rows(self._renderer, self.all_examples)
+
     def default_steps(self, batch_size: int) -> int:
         """How many steps to take if the user doesn't say."""
         if self.size is None:
             return MOST_STEPS
         epochs = EPOCHS
-        if self._renderer.kind == "sentence-encoder" and self._task.scored:
+        min_steps = FEWEST_STEPS
+        if self.is_few_shot:
+            min_steps = FEWEST_STEPS // 2
+        elif self._renderer.kind == "sentence-encoder" and self._task.scored:
             epochs = SENTENCE_ENCODER_EPOCHS
         steps = math.ceil(epochs * self.size / batch_size)
-        return min(max(steps, FEWEST_STEPS), MOST_STEPS)
+        return min(max(steps, min_steps), MOST_STEPS)
 
     def examples(self, skip: int = 0) -> Iterator[RowExamples]:
         """Yield rows' examples without end, leaving out the first `skip` rows that a run saw."""
@@ -141,9 +155,8 @@ class Sampler:
             rows_read = WINDOW
             while rows := list(islice(stream, WINDOW)):
                 # One change is added, since a rare label may be missing from a window by chance.
-                change_rate = _change_rate(_answers(rows, self._task, rows_read + 1)) + 1 / len(
-                    rows
-                )
+                answers = _answers(rows, self._task, rows_read + 1)
+                change_rate = _change_rate(answers) + 1 / len(rows)
                 if self._check_order and change_rate < first_change_rate / 4:
                     yield from self._epochs(self._whole_stream(rows_read))
                 yield self._render(rows, stats, rows_read + 1)

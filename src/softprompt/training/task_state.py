@@ -10,8 +10,10 @@ from torch import Tensor
 from softprompt.bound_task import BoundTask
 from softprompt.encoders import PromptEncoder
 from softprompt.encoders.reparameterization import Reparameterized
+from softprompt.files import rounding
 from softprompt.tasks import Label
-from softprompt.training import rounding
+from softprompt.training import few_shot
+from softprompt.training.label_start import refit_label_vectors
 from softprompt.training.optimizer import PromptOptimizer
 from softprompt.training.sampler import RowExamples, Sampler
 from softprompt.training.validation import BestStep, EvalResult, Validation
@@ -61,7 +63,12 @@ class TaskState:
     best: BestStep = field(default_factory=BestStep)
 
     def __post_init__(self) -> None:
-        self.optimizer = PromptOptimizer(self.encoder, self.learning_rate, self.steps)
+        self._is_few_shot = self.sampler.is_few_shot
+        rate = self.learning_rate
+        if self._is_few_shot:
+            rate *= few_shot.ADAM_RATE_FACTOR
+        whiten = not self._is_few_shot
+        self.optimizer = PromptOptimizer(self.encoder, rate, self.steps, whiten)
         self.last_finite_weights = self.copy_weights()
         self._start_is_untrained = self.bound_task.is_untrained
         self._start_rounding = rounding.get_rounding(self.encoder)
@@ -94,6 +101,8 @@ class TaskState:
         self.last_finite_weights = self.copy_weights()
         self.optimizer.step(self.progress.step, loss_scale)
         self.progress.step += 1
+        if self._is_few_shot and self.progress.step == self.steps:
+            refit_label_vectors(self.bound_task, self.sampler.all_examples)
 
     def keeps_start(self, step: int) -> bool:
         """Whether this step is a prompt that the run was given, and so must not be altered."""
