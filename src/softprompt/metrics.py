@@ -68,6 +68,11 @@ def f1(predictions: Sequence[Label | None], references: Sequence[Label]) -> floa
     )
 
 
+def macro_f1(predictions: Sequence[Label | None], references: Sequence[Label]) -> float:
+    """The same score as `f1`, under the name that balanced training prints."""
+    return f1(predictions, references)
+
+
 def matthews(predictions: Sequence[Label | None], references: Sequence[Label]) -> float:
     """The Matthews correlation coefficient, from -1 to 1."""
     from sklearn.metrics import matthews_corrcoef

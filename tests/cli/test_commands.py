@@ -209,3 +209,10 @@ def test_a_prompt_written_with_no_data_names_no_column(run):
 )
 def test_an_option_that_turns_something_off_is_not_ignored(options, message, run):
     assert message in run(f"{TRAIN} --output p {options}", 1).err
+
+
+def test_macro_f1_can_be_asked_of_a_task_with_one_label_a_row(run):
+    write(Path("data.csv"), numbered_rows(["up", "up", "down"], 12))
+    line = f"{TRAIN} --hold-out 0.5 --output p --metric"
+    macro, plain = (json.loads(run(f"{line} {name}").out)["best"] for name in ("macro_f1", "f1"))
+    assert macro["macro_f1"] == plain["f1"]

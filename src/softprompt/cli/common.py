@@ -68,7 +68,7 @@ def build_encoder(arguments: Namespace, model: "PromptModel") -> "PromptEncoder"
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     options = {name: given[name] for name in _ENCODER_OPTIONS if name in given}
     method = given.get("method", "prefix")
-    if "method" not in given and "read_once" not in given and not model.runner.sites:
+    if "method" not in given and "read_once" not in given and not model.takes_prefix:
         say("This backbone can't take a prefix, so the method is prompt tuning.")
         method = "prompt"
     classes = {"prefix": PrefixTuning, "prompt": PromptTuning, "p-tuning": PTuning}

@@ -48,7 +48,7 @@ class Labels(Scored):
     """One of a fixed set of labels, each of which is scored by its words."""
 
     default_metrics = (metrics.accuracy, metrics.f1, metrics.matthews)
-    other_metrics = (metrics.pearson, metrics.spearman)
+    other_metrics = (metrics.macro_f1, metrics.pearson, metrics.spearman)
 
     def __init__(self, target: str, words: LabelWords, threshold: float | None = None) -> None:
         super().__init__(target, threshold)
