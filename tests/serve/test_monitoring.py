@@ -43,6 +43,18 @@ def test_requests_are_counted_and_logged_without_their_text(model, caplog):
     assert values["pending_rows",] == 0
 
 
+def test_the_log_names_the_endpoint_of_the_docs_and_of_a_refused_request(model, caplog):
+    caplog.set_level(logging.INFO, "softprompt.serve")
+    with serving(model, api_key="sesame") as port:
+        call(port, "/docs", Authorization="Bearer sesame")
+        _, schema = call(port, "/openapi.json", Authorization="Bearer sesame")
+        paths = [path for path in schema["paths"] if "{" not in path]
+        for path in [*paths, "/secret"]:
+            call(port, path, Authorization="Bearer wrong")
+    endpoints = [message.split()[1] for message in caplog.messages]
+    assert sorted(endpoints) == sorted(["/docs", "/openapi.json", *paths, "-"])
+
+
 def test_the_schema_and_metrics_are_behind_the_same_access_rules(model):
     with serving(model, api_key="sesame") as guarded, serving(model) as local:
         for path in ("/metrics", "/docs", "/openapi.json"):

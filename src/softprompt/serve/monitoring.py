@@ -15,6 +15,17 @@ log = logging.getLogger("softprompt.serve.requests")
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _BATCH_BUCKETS = tuple(2**power for power in range(11))
+# FastAPI names no route for its documentation, nor for a request that is refused before routing.
+_FIXED_PATHS = (
+    "/predict",
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/models",
+    "/health",
+    "/metrics",
+    "/docs",
+    "/openapi.json",
+)
 
 
 @dataclass
@@ -108,7 +119,10 @@ class MonitoringMiddleware:
 
     def _report(self, scope: Scope, record: RequestRecord, seconds: float) -> None:
         # The path and the method are the client's text, so only known ones are shown.
-        endpoint = getattr(scope.get("route"), "path", "-")
+        if scope["path"] in _FIXED_PATHS:
+            endpoint = scope["path"]
+        else:
+            endpoint = getattr(scope.get("route"), "path", "-")
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "-"
         self.metrics.observe_request(endpoint, record, seconds)
         tasks = ",".join(f"{task.name}@{task.version}" for task in record.tasks) or "-"
