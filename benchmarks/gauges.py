@@ -1,6 +1,7 @@
 """Time, memory and arithmetic."""
 
 import os
+import statistics
 import time
 from itertools import accumulate
 
@@ -8,6 +9,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would write into the tables.
+PAUSE_SECONDS = 0.1
+"""A library's threads spin for a while after its work, and would slow the next library's."""
+LONG_CALL_SECONDS = 5
 
 
 def seconds(work, device):
@@ -17,6 +21,23 @@ def seconds(work, device):
     work()
     wait()
     return time.perf_counter() - began
+
+
+def median_seconds(contenders, rounds):
+    """Time functions in turn on the CPU, and return each one's median by its name.
+
+    The first call is a warm-up, unless it takes so long that warming up can't matter.
+    """
+    times = {name: [] for name in contenders}
+    for round_number in range(1 + rounds):
+        for name, work in contenders.items():
+            if len(times[name]) == rounds:
+                continue
+            time.sleep(PAUSE_SECONDS)
+            elapsed = seconds(work, torch.device("cpu"))
+            if round_number > 0 or elapsed > LONG_CALL_SECONDS:
+                times[name].append(elapsed)
+    return {name: statistics.median(found) for name, found in times.items()}
 
 
 def peak_bytes(work, device):

@@ -118,6 +118,8 @@ def build_contenders(cell, task, arguments):
     if arguments.ours_only:
         return model, {"ours": ours}
 
+    if cell.dtype == "int8":  # Those layers are ours, so PEFT stays in fp32.
+        backbone, tokenizer = load(cell.backbone, arguments.data, "float32", arguments.device)
     peer = Peer(backbone, tokenizer, task, partial(peft_config, num_virtual_tokens=cell.length))
     if cell.work == "train":
         parameters = [p for p in peer.model.parameters() if p.requires_grad]
