@@ -3,6 +3,8 @@
 from functools import partial
 from typing import NamedTuple
 
+MODEL_NAMES = {"gpt2": "GPT-2", "flan-t5-small": "Flan-T5", "roberta-base": "RoBERTa"}
+
 
 class Cell(NamedTuple):
     work: str
@@ -25,6 +27,17 @@ class Cell(NamedTuple):
         ]
         text = ", ".join(parts)
         return text.replace(" 1 rows", " 1 row")
+
+    def in_words(self):
+        """The cell's label in the chart."""
+        if self.work == "train":
+            work = f"training a {self.method}"
+        else:
+            work = "classifying" if self.work == "classify" else "generating"
+            work += f" for {self.tasks} tasks" if self.tasks > 1 else ""
+        if self.rows == 1:
+            work += ", one row"
+        return f"{MODEL_NAMES.get(self.backbone, self.backbone)}: {work}"
 
 
 train, classify = partial(Cell, "train"), partial(Cell, "classify")

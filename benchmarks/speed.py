@@ -171,7 +171,8 @@ def measure(cell, arguments, peak_rate):
         batches = draw_batches()
         for name, contender in contenders.items():
             times[name].append(contender(batches))
-    result = {"cell": str(cell), "headline": cell not in OTHER_SHAPES, **times}
+    result = {"cell": str(cell), "label": cell.in_words(), "headline": cell not in OTHER_SHAPES}
+    result |= times
     if arguments.ours_only:
         return result
 
@@ -216,20 +217,20 @@ def line(result):
 def draw_chart(results, path):
     from matplotlib.figure import Figure  # `make gpu` does without it.
 
-    figure = Figure(figsize=(8, 1.3 + 0.27 * len(results)), layout="constrained")
+    figure = Figure(figsize=(7, 1.1 + 0.32 * len(results)), layout="constrained")
     axes, positions = figure.subplots(), torch.arange(len(results))
     for shift, side, label, colour in (
-        (-0.2, "peft", "PEFT as its docs use it", "#1f5fa8"),
-        (0.2, "best", "PEFT at its best", "#a9c6e8"),
+        (-0.2, "peft", "against PEFT as its docs use it", "#1f5fa8"),
+        (0.2, "best", "against PEFT at its best", "#a9c6e8"),
     ):
         gains = [gain(result, side) for result in results]
-        bars = axes.barh(positions + shift, gains, 0.4, color=colour, label=f"against {label}")
-        axes.bar_label(bars, fmt="%.1f", padding=2, size=7)
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_yticks(positions, [result["cell"] for result in results], size=8)
-    axes.set(xlabel="times as fast", ylim=(len(results) - 0.4, -0.6))
+        bars = axes.barh(positions + shift, gains, 0.4, color=colour, label=label)
+        axes.bar_label(bars, fmt="%.1f", padding=2, size=8)
+    axes.axvline(1, color="grey", linewidth=0.8, linestyle="--", label="the same speed")
+    axes.set_yticks(positions, [result["label"] for result in results], size=9)
+    axes.set(xlabel="How many times as fast softprompt is", ylim=(len(results) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside upper right", ncols=2)
+    figure.legend(frameon=False, loc="outside upper center", ncols=3, fontsize=9)
     figure.savefig(path)
 
 
