@@ -57,6 +57,11 @@ def one_line(text: str, max_length: int = 80) -> str:
     """A user's text as one short line, with escapes for whatever a terminal would act on."""
     if len(text) > max_length:
         text = text[: max_length - 1] + "…"
+    return escape_unprintable(text)
+
+
+def escape_unprintable(text: str) -> str:
+    """A stranger's text must not be able to steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -40,7 +40,9 @@ def vocabulary(style):
 
 def perfect_prediction(task, style, row, max_length=500, words=None):
     spec = ModelSpec(KINDS[style], max_length, (1,) if style == "unigram" else (), (2,))
-    renderer = Renderer(task, words or vocabulary(style), spec, soft=2, label_vectors=True)
+    renderer = Renderer(
+        task, words or vocabulary(style), spec, num_soft_tokens=2, label_vectors=True
+    )
     stats = TruncationStats()
     [examples] = renderer.training_examples([row], ["Row 1"], stats)
     [encoded] = renderer.encode_for_prediction([row], ["Row 1"], TruncationStats())

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
+from softprompt.errors import escape_unprintable
 from softprompt.files.prompt_file import PromptFile
 
 Summary = dict[str, object]
@@ -53,7 +54,7 @@ def format_summary(summary: Mapping[str, object]) -> str:
             text = value
         else:
             text = json.dumps(value, ensure_ascii=False)
-        lines.append(f"{name:14}{_escape_unprintable(text)}")
+        lines.append(f"{name:14}{escape_unprintable(text)}")
     return "\n".join(lines)
 
 
@@ -115,11 +116,6 @@ def _front_matter(file: PromptFile, library: str) -> str:
         tags=["soft-prompt"],
     )
     return f"---\n{metadata.to_yaml()}\n---"
-
-
-def _escape_unprintable(text: str) -> str:
-    """A stranger's text must not be able to steer a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _code_block(text: str, language: str) -> str:

@@ -54,8 +54,8 @@ class Renderer:
         task: The task whose rows it renders.
         vocabulary: The backbone's tokenizer.
         spec: The backbone's kind and limits.
-        soft: The number of learned tokens in the input.
-        prefix: The number of positions that a learned prefix takes.
+        num_soft_tokens: The number of learned tokens in the input.
+        prefix_length: The number of positions that a learned prefix takes.
         label_vectors: Whether the labels are learned vectors, and not words.
         before_bos: Whether leading learned tokens precede the tokenizer's first token.
         embed: Embeds texts, for a task that picks demonstrations by similarity.
@@ -66,8 +66,8 @@ class Renderer:
         task: Task,
         vocabulary: Vocabulary,
         spec: ModelSpec,
-        soft: int = 0,
-        prefix: int = 0,
+        num_soft_tokens: int = 0,
+        prefix_length: int = 0,
         label_vectors: bool = False,
         before_bos: bool = False,
         embed: Embed | None = None,
@@ -78,10 +78,10 @@ class Renderer:
         self._long_texts = task.long_texts
         if task.answers.generates:
             self._require_generation()
-        self.limit = _max_length(task, vocabulary, spec) - prefix
+        self.limit = _max_length(task, vocabulary, spec) - prefix_length
         """How many tokens a row may take."""
         max_characters = max(self.limit, 0) * CHARACTERS_PER_TOKEN
-        self.layout = Layout(task, vocabulary, spec, soft, before_bos, max_characters)
+        self.layout = Layout(task, vocabulary, spec, num_soft_tokens, before_bos, max_characters)
         self.truncator = Truncator(
             self.layout, task.columns, self.limit, self._long_texts == "keep_end"
         )

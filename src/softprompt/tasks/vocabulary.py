@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-from softprompt.errors import SoftpromptError
 from softprompt.tasks.example import TokenIds
 
 if TYPE_CHECKING:
@@ -45,11 +44,6 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise SoftpromptError(
-                "Expected a tokenizer backed by the `tokenizers` library, but found "
-                f"{type(tokenizer).__name__}, which is not."
-            )
         self.tokenizer = tokenizer
         source: Tokenizer = tokenizer.backend_tokenizer
         added = source.get_added_tokens_decoder()
