@@ -293,3 +293,9 @@ def test_the_splits_of_a_saved_data_set(infer):
         infer(None, "", "saved")
     with pytest.raises(sp.SoftpromptError, match="same part"):
         infer(None, "--split train --validation saved", "saved")
+
+
+def test_a_doubt_about_inputs_gives_a_template_for_a_sentence_encoder(infer):
+    content = as_jsonl(text=TEXT, stars=cycle(1, 2, 3), label=MOODS)
+    with pytest.raises(sp.SoftpromptError, match=r"sentence encoder .* --template '\{text\}'"):
+        infer(content)

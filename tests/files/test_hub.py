@@ -98,3 +98,11 @@ def test_a_peft_adapter_loads_by_id_and_a_wrong_id_says_so(repos, tmp_path):
     ]:
         with pytest.raises(sp.SoftpromptError, match=message):
             model.load_task(source, revision=revision)
+
+
+def test_a_folder_of_prompts_is_refused_with_their_names(tmp_path):
+    model = tiny.model("gpt2")
+    model.add_task("mood", tiny.MOOD)
+    model.save_task("mood", tmp_path / "mood.safetensors")
+    with pytest.raises(sp.SoftpromptError, match=r"a folder that holds 'mood\.safetensors'"):
+        model.load_task(tmp_path)

@@ -184,7 +184,7 @@ def test_many_long_labels_train_on_a_subsample():
         (lambda: sp.Task("{text} {label}", ["a", "b"]), "shows the model its answer"),
         (lambda: sp.Task("{text}", ["a"]), "at least two"),
         (lambda: sp.Task("{text}", "ab"), "list or a dict"),
-        (lambda: sp.Task("{text}", ["a", "a"]), "name of its own"),
+        (lambda: sp.Task("{text}", ["a", "a"]), "'a' is repeated.*set"),
         (lambda: sp.Task("{text}", {"a": [], "b": "x"}), "Expected a word"),
         (lambda: sp.Task("{text}", system="x"), "chat=True"),
         (lambda: sp.Task("{text}", generation={"beams": 2}), "Unknown generation option"),

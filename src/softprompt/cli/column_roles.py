@@ -4,6 +4,7 @@ A column's name decides where it is a usual one. What its name and values leave 
 of the user, since a wrong guess trains a wrong task and nothing would look amiss.
 """
 
+import shlex
 from collections.abc import Sequence
 
 from softprompt.cli.columns import ANSWER_NAMES, TEXT_ANSWER_NAMES, Column, with_names, without
@@ -170,6 +171,10 @@ def _inputs_doubt(
         readings.append(Reading(options, f"show {format_list(subset)}"))
     nested = [column.name for column in doubtful if not column.is_scalar]
     note = "Show only what a new row will have, and nothing that gives its answer away."
+    if not extract:
+        # The backbone isn't loaded yet, and a template that is given is never adapted to it.
+        bare_option = shlex.join(["--template", bare_template(subsets[0]).replace("\n", "\\n")])
+        note += f" A sentence encoder needs only the fields, as in {bare_option}."
     if nested:
         note += f" A template can't show the lists or objects in {format_list(nested)}."
     names = format_list(column.name for column in doubtful)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from softprompt.errors import SoftpromptError, first_line, short_repr
+from softprompt.errors import SoftpromptError, first_line, format_list, short_repr
 from softprompt.files import peft
 from softprompt.files.card import hub_card
 from softprompt.files.prompt_file import PromptFile
@@ -39,7 +39,19 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
         return path.parent
     if (path / PROMPT_NAME).is_file():
         return path / PROMPT_NAME
+    _refuse_folder_of_prompts(path)
     return path
+
+
+def _refuse_folder_of_prompts(path: Path) -> None:
+    """`serve` takes such a folder, so it is an easy thing to pass where one prompt is needed."""
+    names = sorted(file.name for file in path.glob("*.safetensors"))
+    is_peft_folder = peft.WEIGHTS_NAME in names or (path / peft.CONFIG_NAME).exists()
+    if names and not is_peft_folder:
+        raise SoftpromptError(
+            f"Expected one prompt, but {path} is a folder that holds {format_list(names)}. "
+            f"Give a file's path, such as {path / names[0]}."
+        )
 
 
 def _names_repository(source: str) -> bool:

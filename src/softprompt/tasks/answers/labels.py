@@ -108,10 +108,14 @@ def parse_labels(labels: object, at_least: int = 2) -> dict[Label, tuple[str, ..
 
     label_words: dict[Label, tuple[str, ...]] = {}
     for name, words in pairs:
-        if not isinstance(name, Label) or name in label_words:
+        if not isinstance(name, Label):
             raise SoftpromptError(
-                "Each label needs a name of its own, as text or a number, "
-                f"but found {short_repr(name)}."
+                f"Expected each label to be a text or a number, but found {short_repr(name)}."
+            )
+        if name in label_words:
+            raise SoftpromptError(
+                f"Expected each label once, but {short_repr(name)} is repeated. "
+                "For the labels in a column of answers, pass labels=set(column)."
             )
         label_words[name] = _parse_synonyms(name, words)
     if len(label_words) < at_least:
