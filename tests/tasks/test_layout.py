@@ -32,7 +32,7 @@ def test_token_types_are_those_of_the_tokenizers_pair_encoding():
     ],
 )
 def test_the_second_segment_starts_at_the_rows_second_field(changes, row):
-    example = encode(PAIR.replace(**changes), row, soft=3)
+    example = encode(PAIR.replace(**changes), row, num_soft_tokens=3)
     second_segment = example.tokens[example.second_segment_start :]
     assert tiny.tokenizer("wordpiece").decode(second_segment).startswith("a dog [SEP]")
 
