@@ -21,7 +21,7 @@ TASK = sp.Task("{text} it was {mask}", {"up": "good", "down": "bad"})
 def by_length(monkeypatch):
     """Texts are alike if they are about as long."""
 
-    def embed(_, texts):
+    def embed(_, texts, declared_pooling):
         angles = np.array([len(text) / 50 for text in texts])
         return np.stack([np.cos(angles), np.sin(angles)], 1)
 
