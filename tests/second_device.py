@@ -27,6 +27,7 @@ VIEWS = [
     aten._reshape_alias.default,
     aten.unfold.default,
 ]
+CONVOLUTIONS = [aten.convolution.default, aten.convolution_backward.default]
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _device_generators = {}  # By address.
 _libraries = []  # torch unregisters a library's kernels when it is collected.
@@ -43,6 +44,8 @@ def register():
     kernels.impl("_copy_from", _copy_from, "PrivateUse1")
     kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     kernels.impl("histc", _histc, "PrivateUse1")
+    for operation in CONVOLUTIONS:  # torch would look for kernels of other names.
+        kernels.impl(operation, partial(_run_on_cpu, operation), "PrivateUse1")
     for view in VIEWS:  # These only change a tensor's sizes and strides.
         kernels.impl(view, partial(view.redispatch, CPU_KERNEL), "PrivateUse1")
     _libraries.extend([fallback, kernels])
