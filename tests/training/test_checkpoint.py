@@ -122,6 +122,19 @@ def test_a_checkpoint_of_format_1_resumes_with_no_rows_held_out(tmp_path):
     assert len(history.steps) == 8 and not history.validations
 
 
+def test_a_distillation_of_format_1_resumes_to_the_prompt_that_its_release_reached(tmp_path):
+    output = tmp_path / "out.safetensors"
+    shutil.copy(checkpoints.FOLDER / "distilled.checkpoint.safetensors", f"{output}.checkpoint")
+    model = tiny.model("gpt2")
+    model.add_task("long", tiny.MOOD.replace(demonstrations=tiny.moods(2)))
+    options = {"steps": 6, "batch_size": 3, "output": output, "progress": False}
+    sp.recipes.distil(model, "long", "short", tiny.TEXTS, **options)
+
+    model.load_task(checkpoints.FOLDER / "distilled.safetensors", "released")
+    expected = tensors(model, "released")
+    torch.testing.assert_close(tensors(model, "short"), expected, atol=1e-4, rtol=0)
+
+
 def test_a_chat_run_resumes_on_a_later_day(tmp_path):
     def chat_model(day):
         model = tiny.model("llama")

@@ -30,6 +30,7 @@ from softprompt.tasks import Task
 from softprompt.tasks.rows import Row
 from softprompt.tasks.template import MAX_SOFT_TOKENS
 from softprompt.training import Trainer
+from softprompt.training.distillation_v1 import Format1StudentTrainer, resumes_format_1
 from softprompt.training.history import History
 
 MIN_LENGTH = 10
@@ -109,6 +110,14 @@ def distil(
         rows = label_with_teacher(model, teacher, inputs)
         if not rows:
             raise SoftpromptError("The inputs have no rows.")
+        if resumes_format_1(trainer):
+            # It ends as it began: with the system message, on all rows, and from the usual start.
+            student = without_demonstrations(task).replace(instruction=None)
+            model.add_task(name, student, encoder or PrefixTuning(MIN_LENGTH), replace=True)
+            if validation is not None:
+                validation = label_with_teacher(model, teacher, validation)
+            history = Format1StudentTrainer(model, name, **training).fit(rows, validation)
+            return Distillation(**vars(history))
         if validation is None:
             rows, validation_rows, held_out = _hold_out(task, rows, trainer.seed)
             if validation_rows and trainer.metrics is None:
@@ -158,7 +167,7 @@ class _CompactedPrefix(PrefixTuning):
 
 def _default_method(model: PromptModel) -> type[PrefixTuning] | type[PromptTuning]:
     """A backbone with no attention, such as Mamba, takes no prefix."""
-    return PrefixTuning if model.runner.sites else PromptTuning
+    return PrefixTuning if model.takes_prefix else PromptTuning
 
 
 def _starting_prefix(

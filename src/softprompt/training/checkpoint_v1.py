@@ -1,4 +1,4 @@
-"""Turn a checkpoint of format 1 into one of format 2. No other module knows the older format."""
+"""Turn a checkpoint of format 1 into one of format 2."""
 
 import re
 from typing import Any

@@ -232,10 +232,13 @@ class Trainer:
             config = RunConfig.describe(states, self.model.identity, self.seed, precision, format_1)
             setup.synchronize(processes, config, states)
             if checkpoint is not None:
-                checkpoint.restore(config, states)
+                self._restore(checkpoint, config, states)
         if processes.is_main_process:
             stats.warn()
         return splits, states, config
+
+    def _restore(self, checkpoint: Checkpoint, config: RunConfig, states: list[TaskState]) -> None:
+        checkpoint.restore(config, states)
 
     def _split(
         self, name: str, train: Data, validation: Data | float | None, format_1: bool
