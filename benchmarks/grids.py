@@ -70,7 +70,6 @@ OTHER_SHAPES = [
     train("smollm2", method="prefix"),
     classify("gpt2", "banking77", rows=1),
     generate("gpt2"),
-    train("gpt2", length=100),
 ]
 QUICK = [
     train("gpt2"),
