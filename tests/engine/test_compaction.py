@@ -24,6 +24,7 @@ def compact(model, length):
 
 def plain_log_probs(model, name):
     """Transformers' own `[tokens, vocabulary]` at the rows' answers, one row at a time."""
+    model.backbone.set_attn_implementation("eager")  # SDPA may leave out Gemma 2's cap.
     parts = []
     for example in model.collate(ROWS, name).examples:
         token_ids = torch.tensor([example.tokens + example.answers[0][:-1]])

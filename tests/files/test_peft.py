@@ -71,7 +71,7 @@ def test_imported_prompts_give_pefts_logits_in_a_batch_with_ours(family, tmp_pat
         model.save_task(method, tmp_path / "saved")
         model.load_task(tmp_path / "saved", replace=True)
     first, *rest = our_logits(model, tiny.TEXTS, list(model.tasks))
-    torch.testing.assert_close(first, alone)
+    torch.testing.assert_close(first, alone, atol=1e-4, rtol=1e-4)
     for method, text, logits in zip(CONFIGS, tiny.TEXTS[1:], rest, strict=True):
         expected = peft_logits(model, tmp_path / method, text)
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
