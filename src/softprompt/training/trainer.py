@@ -179,6 +179,8 @@ class Trainer:
             history = checkpoint.history if checkpoint else History()
             logger = Logger(history, self.progress and processes.is_main_process, accelerator)
             self._note_validation(states, splits, logger)
+            for state in states:
+                logger.say(f"{state.name}: {state.steps:,} steps of {state.batch_size:,} rows.")
             if checkpoint is not None:
                 logger.say(
                     f"Resuming after step {history.steps[-1]['step']}, from {checkpoint.path}."
