@@ -142,14 +142,14 @@ class Renderer:
         row_locations: Sequence[str],
         stats: TruncationStats,
         exact: bool = False,
-        turn: int = 0,
+        epoch: int = 0,
     ) -> list[tuple[Example, ...]]:
         """Each row's inputs with their right answers. Its loss is the mean of theirs.
 
         `exact` keeps every label, however many there are. If the task draws its demonstrations,
-        each `turn` has a draw of its own.
+        each `epoch` has a draw of its own.
         """
-        [batch] = self._fill(rows, row_locations, stats, draws=[turn], training=True)
+        [batch] = self._fill(rows, row_locations, stats, draws=[epoch], training=True)
         batch, counts = self._as_windows(batch)
         encoded = self.task.answers.encode_for_training(self, batch, exact)
         tuples = [item if isinstance(item, tuple) else (item,) for item in encoded]

@@ -134,7 +134,7 @@ class Sampler:
         self, rows: list[Row], stats: TruncationStats, first_number: int = 1, epoch: int = 0
     ) -> _Window:
         locations = row_locations(rows, first_number)
-        examples = self._renderer.training_examples(rows, locations, stats, turn=epoch)
+        examples = self._renderer.training_examples(rows, locations, stats, epoch=epoch)
         return _Window(rows, examples)
 
     def _epochs(self, window: _Window) -> Iterator[_Window]:
