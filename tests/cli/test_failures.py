@@ -3,13 +3,13 @@
 import json
 import os
 import subprocess
-import sys
 from argparse import ArgumentTypeError
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from child_process import CAPPED, linux_only, python
 
 import softprompt as sp
 from softprompt.cli import options
@@ -18,23 +18,6 @@ pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 
 
 TRAIN = "train --model gpt2 --data data.csv --steps 2 --output p"
-
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
-
-
-def python(code, *arguments, **keywords):
-    command = [sys.executable, "-c", code, *arguments]
-    return subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=120, **keywords)
-
-
-CAPPED = """
-import resource, sys
-from softprompt.cli import main
-resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29))
-resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-sys.exit(main(sys.argv[1:]))
-"""
 
 
 @pytest.mark.parametrize("command", ["train --model gpt2", "predict --prompt p"])

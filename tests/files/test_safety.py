@@ -2,14 +2,13 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from child_process import CAPPED, linux_only, python
 from safetensors.numpy import save_file
 from saved import header_of
 
@@ -18,21 +17,6 @@ from softprompt.files.prompt_file import PromptFile
 
 pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 TRAIN = "train --model gpt2 --data data.csv --steps 2 --output p"
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
-
-
-def python(code, *arguments, **options):
-    command = [sys.executable, "-c", code, *arguments]
-    return subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=120, **options)
-
-
-CAPPED = """
-import resource, sys
-from softprompt.cli import main
-resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29))
-resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-sys.exit(main(sys.argv[1:]))
-"""
 
 
 @linux_only
