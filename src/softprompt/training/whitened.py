@@ -43,8 +43,9 @@ class Whitened(torch.optim.Optimizer):
 
 def _direction(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
     """Update the state from a `[..., tokens, features]` gradient, and return which way to step."""
+    *batch_shape, _, features = gradient.shape
+    gradient = gradient.contiguous()
     if not state:
-        *batch_shape, _, features = gradient.shape
         state["step"] = torch.zeros(())
         state["momentum"] = gradient.new_zeros(gradient.shape)
         state["covariance"] = gradient.new_zeros(*batch_shape, features, features)
@@ -53,34 +54,40 @@ def _direction(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
     nesterov = gradient.lerp(momentum, MOMENTUM)
     # The covariance is a plain mean at first, so it needs no correction for a bias towards zero.
     weight = 1 / min(state["step"].item(), COVARIANCE_STEPS)
-    covariance = state["covariance"].lerp_(gradient.mT @ gradient, weight)
+    gradients = gradient.flatten(0, -3)  # [matrices, tokens, features]
+    covariance = state["covariance"].view(-1, features, features)
+    covariance.baddbmm_(gradients.mT, gradients, beta=1 - weight, alpha=weight)
 
-    mean_variance = covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
-    damped = covariance / (mean_variance + EPSILON**2)  # [..., features, features]
-    damped.diagonal(dim1=-2, dim2=-1).add_(DAMPING)
-    # With damped = R'R, the direction is orthogonal(nesterov R^-1) R'^-1. Any root R of the matrix
-    # gives the same result, and Cholesky's is the cheapest.
-    root = torch.linalg.cholesky_ex(damped, upper=True).L
-    whitened = torch.linalg.solve_triangular(root, nesterov, upper=True, left=False)
-    orthogonal = _orthogonalize(whitened)
-    direction = torch.linalg.solve_triangular(root.mT, orthogonal, upper=False, left=False)
+    mean_variance = covariance.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    damped = covariance / (mean_variance + EPSILON**2)  # [matrices, features, features]
+    damped.diagonal(dim1=1, dim2=2).add_(DAMPING)
+    # With damped = LL', the direction is orthogonal(nesterov L'^-1) L^-1. Any root L of the matrix
+    # gives the same result, and Cholesky's is the cheapest. The matrix is symmetric, and its
+    # transpose is laid out as LAPACK wants.
+    root = torch.linalg.cholesky_ex(damped.mT).L
+    # The systems are transposed, since MKL's threads make `left=False` up to 15 times slower.
+    whitened = torch.linalg.solve_triangular(root, nesterov.flatten(0, -3).mT, upper=False).mT
+    orthogonal = _orthogonalize(whitened)  # [matrices, tokens, features]
+    direction = torch.linalg.solve_triangular(root.mT, orthogonal.mT, upper=True).mT
 
     rms = direction.square().mean().sqrt()
-    return direction * STEP_RMS / (rms + RMS_EPSILON)
+    return direction.mul_(STEP_RMS / (rms + RMS_EPSILON)).view(gradient.shape)
 
 
 def _orthogonalize(matrices: Tensor) -> Tensor:
-    """Bring the singular values near 1, by a Newton-Schulz iteration.
+    """Bring a batch of matrices' singular values near 1, by a Newton-Schulz iteration.
 
     Muon's own polynomial oscillates, and so blows rounding errors up. This one is monotonic.
     """
     x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + EPSILON)
-    tall = x.shape[-2] > x.shape[-1]
+    tall = x.shape[1] > x.shape[2]
     if tall:  # The Gram matrix of the shorter side is the cheaper one.
         x = x.mT
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
-        x = 1.875 * x + (0.375 * gram @ gram - 1.25 * gram) @ x
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-1.25, alpha=0.375)
+        polynomial.diagonal(dim1=1, dim2=2).add_(1.875)
+        x = polynomial @ x
     return x.mT if tall else x
 
 
