@@ -1,5 +1,8 @@
 """8-bit linear layers against the fp32 model that they were made from."""
 
+import copy
+from unittest.mock import Mock
+
 import pytest
 import tiny
 import torch
@@ -38,11 +41,28 @@ def test_a_layer_with_a_huge_channel_is_close_in_both_directions(either_processo
     assert smoothed(x * 0).equal(layer.bias.expand(2, 5, -1))
 
 
-def test_a_token_is_rounded_alike_whatever_is_beside_it(either_processor):
-    layer = int8.Int8Linear(nn.Linear(64, 48), torch.ones(64))
+@pytest.mark.parametrize("prepack", [False, True])
+def test_a_token_is_rounded_alike_whatever_is_beside_it(prepack, either_processor):
+    layer = int8.Int8Linear(nn.Linear(64, 48), torch.ones(64), prepack)
     x = torch.randn(7, 64)
     x[1:] *= 1000
     assert layer(x)[:1].equal(layer(x[:1]))
+    assert copy.deepcopy(layer)(x).equal(layer(x))
+
+
+def test_layers_with_one_input_round_it_once_and_never_reuse_a_stale_one(monkeypatch):
+    siblings = [nn.Linear(64, 48) for _ in range(3)]
+    layers = [int8.Int8Linear(layer, torch.ones(64), siblings=siblings) for layer in siblings]
+    rounding = Mock(wraps=int8._round)
+    monkeypatch.setattr(int8, "_round", rounding)
+    x = torch.randn(7, 64)
+    layers[0](x)
+    x.neg_()
+    for rounded, full in zip(layers, siblings, strict=True):
+        assert relative_error(rounded(x), full(x)) < 0.03
+    assert rounding.call_count == 2
+    x.neg_()
+    assert relative_error(layers[2](x), siblings[2](x)) < 0.03
 
 
 @pytest.mark.filterwarnings("ignore:.*8-bit")

@@ -48,7 +48,11 @@ class PrepackedWeight:
 
 @torch.inference_mode(False)
 def _pack(weight: Tensor, version: tuple[int, int]) -> _Entry:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+    if weight.dtype == torch.int8:
+        input_shape = [TYPICAL_ROWS, weight.shape[1]]
+        packed = torch.ops.onednn.qlinear_prepack(weight.contiguous(), input_shape)
+    else:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
     row_step = max(weight.shape[0] // NUM_SAMPLES, 1)
     sample = weight[::row_step].diagonal()  # [samples]
     return _Entry(packed, version, sample, sample.clone())
