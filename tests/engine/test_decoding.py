@@ -6,11 +6,12 @@ import pytest
 import tiny
 import torch
 from generating import generate
-from mixed import METHODS, loaded
+from mixed import METHODS, loaded, record_pass_sizes
 from plain import Plain
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from softprompt import engine, inference
+from softprompt.engine import drafts
 from softprompt.tasks import GenerationOptions, TruncationStats
 
 NAMES = [f"echo/{method}" for method in METHODS]
@@ -70,6 +71,64 @@ def test_generation_token_for_token(family, beams):
 )
 def test_each_row_of_a_batch_has_its_own_options(family, options_of_rows):
     assert_generates_alike(family, options_of_rows)
+
+
+def draft_from(monkeypatch, answer, wrong_at):
+    """Make drafts of four tokens that follow `answer`, except at the indices `wrong_at`."""
+    guesses = [abs(token - 1) if n in wrong_at else token for n, token in enumerate(answer)]
+
+    def propose(group, embeddings):
+        start = len(group.beams[0])
+        return guesses[start:-1][:4]
+
+    monkeypatch.setattr(drafts, "propose", propose)
+
+
+@pytest.mark.parametrize("family", [*tiny.DECODERS, *tiny.ENCODER_DECODERS])
+@torch.no_grad()
+def test_drafts_save_passes_and_leave_every_token_as_it_was(family, monkeypatch):
+    model = loaded(family)
+    options = {"max_new_tokens": 24, "min_new_tokens": 24, "no_repeat_ngram_size": 2}
+    request = generation_request(model, "echo/prefix", TEXTS[0], options)
+    expected = Plain(model, "echo/prefix").generate(request.row.example, request.eos_ids, **options)
+    draft_from(monkeypatch, expected, wrong_at={1, 4, 13})
+    sizes = record_pass_sizes(monkeypatch)
+    assert generate(model, [request]) == [expected]
+    assert sizes[len(model.runner.stacks) :] == [5, 5, 5, 5, 5, 5]
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("steps_before_next_row", [1, 3, 5])
+def test_a_row_may_join_or_end_in_the_middle_of_a_draft(family, steps_before_next_row, monkeypatch):
+    model = loaded(family)
+    options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": True, "seed": 1}
+    requests = [generation_request(model, "echo/prompt", text, options) for text in TEXTS[:2]]
+    expected = generate(model, requests)
+    draft_from(monkeypatch, expected[0], wrong_at=())
+    assert generate(model, requests, steps_before_next_row) == expected
+    ending = replace(requests[0].options, max_new_tokens=3, min_new_tokens=3)
+    requests[0] = replace(requests[0], options=ending)
+    assert generate(model, requests, steps_before_next_row) == [expected[0][:3], expected[1]]
+
+
+@pytest.mark.parametrize(
+    ("input_ids", "new_ids", "draft"),
+    [
+        ((1, 2, 3, 4, 5, 6, 7, 8), (1, 2), [3, 4, 5, 6]),
+        ((1, 2, 3, 4, 9, 2, 3, 5), (1, 2, 3), [4, 9, 2, 3, 5, 1]),  # The longest match,
+        ((1, 2, 3, 1, 2, 4, 5, 6), (1, 2), [4, 5, 6, 1]),  # and then the latest.
+        ((1, 2, -1, 3, 99, 4, 5, 6), (1, 2), [3, 4, 5, 6]),  # Only what the decoder can embed.
+        ((9,), (1, 2, 3, 4, 5, 6, 7, 1, 2, 3), [4]),  # Not past the last token that is allowed.
+        ((1, 2, 3), (4,), []),
+        ((-1,), (4,), []),
+    ],
+)
+def test_a_draft_is_what_followed_the_same_tokens_before(input_ids, new_ids, draft):
+    request = generation_request(loaded("gpt2"), NAMES[0], "a", {"max_new_tokens": 12})
+    row = request.row._replace(example=replace(request.row.example, tokens=input_ids))
+    group = engine.SequenceGroup(replace(request, row=row))
+    group.beams = [new_ids]
+    assert drafts.propose(group, embeddings=torch.empty(50, 4)) == draft
 
 
 def test_a_row_samples_the_same_alone_and_among_others():

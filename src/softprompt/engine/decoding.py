@@ -1,5 +1,6 @@
 """The running batch of generation, which rows may join and leave between any two steps."""
 
+from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from softprompt.engine import drafts
 from softprompt.engine.kv_cache import CacheLayout, KVCache
 from softprompt.engine.packed_base import PackedRunner, Prefill
 from softprompt.engine.padded.decoding import PaddedDecodeBatch, UncachedDecodeBatch
@@ -68,12 +70,17 @@ class PackedDecodeBatch:
 
     Rows share a KV cache, and so a call of attention, whatever their tasks and sampling options.
     Only their number of beams, or a length of another order, sets them apart.
+
+    A sequence that runs alone also reads a draft of its next tokens in the same pass. For as long
+    as it then chooses those tokens, `decode` has their logits ready and needs no pass.
     """
 
     def __init__(self, runner: PackedRunner) -> None:
         self._runner = runner
         self._buckets: dict[tuple[int, int, int], _Bucket] = {}
         self._joining: list[tuple[Sequence[SequenceGroup], Prefill]] = []
+        # The drafted tokens that are still to be chosen, each with the logits that follow it.
+        self._drafted: deque[tuple[int, Tensor]] = deque()
 
     def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
         needs_cache = any(group.options.max_new_tokens > 1 for group in groups)
@@ -87,12 +94,20 @@ class PackedDecodeBatch:
 
     def decode(self) -> tuple[list[SequenceGroup], Tensor]:
         buckets = list(self._buckets.values())
-        groups: list[SequenceGroup] = []
+        groups = [group for bucket in buckets for group in bucket.groups]
+        if self._drafted:
+            token_id, logits = self._drafted[0]
+            if token_id == groups[0].beams[0][-1]:
+                self._drafted.popleft()
+                return groups, logits
+            self._discard_draft()
+
+        draft = self._draft(groups)
         token_ids: list[int] = []
         for bucket in buckets:
             start = len(token_ids)
-            groups += bucket.groups
             token_ids += [beam[-1] for group in bucket.groups for beam in group.beams]
+            token_ids += draft
             parents = [group.parents for group in bucket.groups]
             for cache in bucket.caches.values():
                 cache.reorder_beams(parents)
@@ -102,7 +117,11 @@ class PackedDecodeBatch:
             site: CacheLayout([bucket.caches[site] for bucket in buckets])
             for site in buckets[0].caches
         }
-        return groups, self._runner.decode(token_ids, torch.cat(positions), layouts)
+        logits = self._runner.decode(token_ids, torch.cat(positions), layouts)
+        if draft:
+            logits, *later_logits = logits.split(1)  # Each [1, vocabulary].
+            self._drafted.extend(zip(draft, later_logits, strict=True))
+        return groups, logits
 
     def update(self) -> None:
         for key, bucket in list(self._buckets.items()):
@@ -110,8 +129,22 @@ class PackedDecodeBatch:
                 del self._buckets[key]
             else:
                 bucket.drop_finished()
+        if self._joining or not self._buckets:
+            self._discard_draft()
         while self._joining:
             self._join(*self._joining.pop(0))
+
+    def _draft(self, groups: Sequence[SequenceGroup]) -> list[int]:
+        """Among other rows, a draft's tokens would cost as much as theirs do."""
+        if len(groups) > 1 or groups[0].num_beams > 1:
+            return []
+        return drafts.propose(groups[0], self._runner.stacks[-1].embedding.weight)
+
+    def _discard_draft(self) -> None:
+        for bucket in self._buckets.values():
+            for cache in bucket.caches.values():
+                cache.roll_back(len(self._drafted))
+        self._drafted.clear()
 
     def _join(self, groups: Sequence[SequenceGroup], prefill: Prefill) -> None:
         members: dict[tuple[int, int, int], list[int]] = {}

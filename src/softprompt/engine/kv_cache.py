@@ -30,6 +30,8 @@ class KVCache:
     A row's beams all append to the one row, and `visible` also says which keys are whose. So
     beams share their input, and reordering them moves a mask instead of the keys.
 
+    A step has one query for each beam or, without beams, for each of several tokens in a row.
+
     Args:
         num_beams: The same for every row.
         grows: Whether each step adds keys, as in self-attention but not in cross-attention.
@@ -39,7 +41,8 @@ class KVCache:
         self.num_beams = num_beams
         self.grows = grows
         self.token_slice = slice(0)
-        """Where these rows' beams are among the tokens of the current step."""
+        """Where these rows' queries are among the tokens of the current step."""
+        self._num_queries = num_beams  # For each row, in the current step.
         self._lengths = np.zeros(0, np.int64)  # [rows]: the columns that each row has.
         self._width = 0  # The longest of those.
         self._end = 0  # The column after every row's last.
@@ -55,8 +58,12 @@ class KVCache:
 
     @property
     def visible(self) -> Tensor:
-        """`[rows, beams, keys]`: which keys each beam attends to."""
-        return self._visible[: len(self), :, self._columns]
+        """`[rows, queries, keys]`: which keys each query attends to."""
+        visible = self._visible[: len(self), :, self._columns]  # [rows, beams, keys]
+        if self._num_queries == self.num_beams:
+            return visible
+        visible = visible.expand(-1, self._num_queries, -1)
+        return visible.tril(self._width - self._num_queries) if self.grows else visible
 
     @property
     def key_positions(self) -> Tensor:
@@ -65,8 +72,10 @@ class KVCache:
 
     @property
     def query_positions(self) -> Tensor:
-        """`[rows, beams]`: the position of the newest token."""
-        return self._positions[: len(self), self._end - 1, None].expand(-1, self.num_beams)
+        """`[rows, queries]`: the positions of the step's tokens."""
+        if not self.grows:  # Cross-attention has no use for them.
+            return self._positions.new_zeros(len(self), self._num_queries)
+        return self._positions[: len(self), self._end - self._num_queries : self._end]
 
     @property
     def _columns(self) -> slice:
@@ -123,23 +132,30 @@ class KVCache:
     def reorder_beams(self, parents: Sequence[Sequence[int]]) -> None:
         """Give each beam its parent's keys. `parents` is `[rows, beams]`."""
         if self.grows and self.num_beams > 1:
-            visible = self.visible
+            visible = self.visible  # [rows, beams, keys]
             index = to_device(parents, visible.device)[..., None].expand_as(visible)
             visible.copy_(visible.gather(1, index))
 
     def begin_step(self, token_slice: slice) -> None:
-        """Make room for one more token on each beam."""
+        """Make room for the step's tokens, of which every row has the same number."""
         self.token_slice = token_slice
+        self._num_queries = (token_slice.stop - token_slice.start) // len(self)
         if not self.grows:
             return
-        if self._end + self.num_beams > self._positions.shape[1]:
+        if self._end + self._num_queries > self._positions.shape[1]:
             self._reallocate(min(len(self._positions), _with_spare(len(self))))
-        columns = slice(self._end, self._end + self.num_beams)
-        self._positions[: len(self), columns] = self.query_positions + 1
+        columns = slice(self._end, self._end + self._num_queries)
+        positions = self._positions[: len(self), self._end - 1, None] + 1  # [rows, 1]
+        if self._num_queries > self.num_beams:
+            positions = positions + torch.arange(self._num_queries, device=positions.device)
+        self._positions[: len(self), columns] = positions
         self._visible[: len(self), :, columns] = self._same_beam
-        self._end = columns.stop
-        self._lengths += self.num_beams
-        self._width += self.num_beams
+        self._add_columns(self._num_queries)
+
+    def roll_back(self, num_tokens: int) -> None:
+        """Forget every row's latest tokens."""
+        if self.grows:
+            self._add_columns(-num_tokens)
 
     def gather(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         """Store the step's `[tokens, heads, size]` keys and values, and return what attends."""
@@ -147,15 +163,20 @@ class KVCache:
         keys = self._states[2 * layer][: len(self), :, columns]
         values = self._states[2 * layer + 1][: len(self), :, columns]
         if self.grows:
-            keys[:, :, -self.num_beams :] = self._as_batch(key)
-            values[:, :, -self.num_beams :] = self._as_batch(value)
+            keys[:, :, -self._num_queries :] = self._as_batch(key)
+            values[:, :, -self._num_queries :] = self._as_batch(value)
         return self._as_batch(query), keys, values
 
+    def _add_columns(self, count: int) -> None:
+        self._end += count
+        self._lengths += count
+        self._width += count
+
     def _as_batch(self, states: Tensor) -> Tensor:
-        """From `[tokens, heads, size]` to this cache's `[rows, heads, beams, size]`."""
-        if self.num_beams == 1:
+        """From `[tokens, heads, size]` to this cache's `[rows, heads, queries, size]`."""
+        if self._num_queries == 1:
             return states[self.token_slice, :, None]
-        return states[self.token_slice].unflatten(0, (len(self), self.num_beams)).transpose(1, 2)
+        return states[self.token_slice].unflatten(0, (-1, self._num_queries)).transpose(1, 2)
 
     def _reallocate(self, num_rows: int, min_width: int = 0) -> None:
         """Copy the columns in use into tensors with room for `num_rows` rows to grow."""
