@@ -238,6 +238,7 @@ def test_a_pass_that_runs_out_of_memory_frees_its_tensors_and_is_halved(model, m
     assert len(tensors) == 3
 
 
+@torch.inference_mode()
 def test_a_row_that_overflows_while_decoding_spoils_no_row_that_takes_its_place(model):
     scheduler = Scheduler(model.runner)
     bad = submit(scheduler, model, [tiny.TEXTS[3]], "echo", **lengths(9))

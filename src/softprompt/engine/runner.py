@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -118,6 +119,7 @@ class ModelRunner(ABC):
         prefix_cache: The keys and values of `shared_tokens`, kept between passes.
         text_cache: The texts of prompts that read once, kept between passes while they train.
         description: Which runner this is, and why it was chosen.
+        allows_inference_mode: Whether a pass leaves no tensor behind that training might use.
         head: From last hidden states to logits.
         input_size: The size of a last hidden state of the stack that reads the input.
         sites: `(layers, key heads, head size)` of each attention site that can take a prefix.
@@ -126,6 +128,7 @@ class ModelRunner(ABC):
     head: BaseHead
     input_size: int
     description = ""
+    allows_inference_mode = False
     sites: dict[str, tuple[int, int, int]]
 
     def __init__(self, model: PreTrainedModel, kind: Kind) -> None:
@@ -150,6 +153,12 @@ class ModelRunner(ABC):
 
         With `checkpoint`, the backward pass recomputes activations instead of keeping them.
         """
+
+    def without_gradients(self) -> AbstractContextManager[object]:
+        """The grad mode for inference. On few tokens, torch's inference mode saves a tenth."""
+        if self.allows_inference_mode and self.device.type == "cpu":
+            return torch.inference_mode()
+        return torch.no_grad()
 
     def first_token_logits(self, rows: Sequence[ModelInput]) -> Tensor:
         """`[rows, vocabulary]` logits of the first token that each row would generate."""

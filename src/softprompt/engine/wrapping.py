@@ -135,7 +135,13 @@ def _packed_runner(model: PreTrainedModel, kind: Kind) -> PackedRunner:
         runner = _PACKED_RUNNERS[kind](model)
         probe(runner)
     runner.description = "packed"
+    # Other libraries' quantised or offloaded weights are rebuilt while the model runs.
+    runner.allows_inference_mode = all(map(_is_plain_weight, model.parameters()))
     return runner
+
+
+def _is_plain_weight(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and not weight.is_meta
 
 
 @contextmanager
@@ -221,7 +227,7 @@ def _was_loaded(weight: Tensor) -> bool:
 
 def _looks_untrained(weight: Tensor) -> bool:
     """Whether a weight is as initialisers leave it: a constant, or independent noise."""
-    if weight.is_meta or type(weight) is not nn.Parameter:
+    if not _is_plain_weight(weight):
         return False
     if weight.ndim < 2:
         return bool(weight.min() == weight.max())

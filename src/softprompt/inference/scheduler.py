@@ -40,6 +40,7 @@ class Scheduler:
         new_decode_batch: Callable[[], engine.DecodeBatch] | None = None,
         on_batch: OnBatch = lambda kind, size: None,
     ) -> None:
+        self._runner = runner
         max_tokens = runner.max_batch_tokens
         max_keys = runner.max_cache_tokens() // CACHE_HEADROOM
         # Half a pass runs as fast per row, and lets its clients ask again while the next runs.
@@ -84,12 +85,12 @@ class Scheduler:
         """Score one pass of the waiting inputs, if there are any."""
         if not self._scoring:
             return []
-        with torch.no_grad():
+        with self._runner.without_gradients():
             return self._scoring.step()
 
     def generation_step(self) -> list[StepOutput]:
         """Generate one more token for the running rows, and start those that there is room for."""
         if not self._generation:
             return []
-        with torch.no_grad():
+        with self._runner.without_gradients():
             return self._generation.step()
