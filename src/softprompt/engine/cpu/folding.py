@@ -6,9 +6,9 @@ same idea is known as weight absorption in multi-head latent attention.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from softprompt.engine.attention import (
@@ -35,6 +35,14 @@ def pays(encoder_states: Tensor, ranges: KeyRanges, num_queries: int, head_size:
     return folded_cost < 0.7 * len(encoder_states)
 
 
+class _FoldedGroup(NamedTuple):
+    """A group of tiles, whose keys are the prefixes' and then the encoder's states."""
+
+    prefix_index: Tensor  # [tiles, prefix keys], or [1, prefix keys] if all tiles have the same
+    states: Tensor  # [tiles, states, hidden]
+    mask: Tensor  # [tiles, queries, 1, prefix keys + states], additive
+
+
 @dataclass(kw_only=True)
 class FoldedAttentionMetadata(AttentionMetadata):
     """Cross-attention that reads the encoder's states themselves.
@@ -50,11 +58,13 @@ class FoldedAttentionMetadata(AttentionMetadata):
     memory: Tensor
 
     def __post_init__(self) -> None:
-        # A prefix's keys have no encoder state behind them, so zeros stand in.
         prefix_length = sum(prefix[0].shape[1] for prefix in self.prefixes)
-        states = F.pad(self.memory, (0, 0, prefix_length, 0))  # [keys, hidden]
-        groups = self.layout.of_keys(states[:, None])
-        self._group_states = [group[:, 0] for group in groups]  # each [tiles, keys, hidden]
+        all_keys = torch.arange(prefix_length + len(self.memory), device="cpu")
+        key_indices = self.layout.of_keys(all_keys[:, None])  # each [tiles, 1, keys]
+        self._groups = [
+            _fold_group(group.visible, key_index[:, 0], prefix_length, self.memory)
+            for group, key_index in zip(self.layout.groups, key_indices, strict=True)
+        ]
 
     def attend(
         self,
@@ -75,23 +85,80 @@ class FoldedAttentionMetadata(AttentionMetadata):
         key_weight = key_projection.weight.view(heads, size, -1)  # [heads, size, hidden]
         value_weight = value_projection.weight.view(heads, size, -1)
 
-        key_bias = key.expand(len(self.memory), -1, -1)  # [input tokens, heads, size]
-        value_bias = value.expand(len(self.memory), -1, -1)
-        key, value = self.keys_and_values(layer, key_bias, value_bias)
         query = query * (scaling or size**-0.5)
-        folded_query = torch.einsum("qhs,hsw->qhw", query, key_weight)  # [queries, heads, hidden]
-
-        outputs = []
+        folded_query = _per_head(query, key_weight)  # [queries, heads, hidden]
         folded_queries = self.layout.of_queries(folded_query)
-        for index, (q, k, v) in enumerate(self.layout.gather(layer, query, key, value)):
-            states = self._group_states[index]  # [tiles, keys, hidden]
-            folded = folded_queries[index]  # [tiles, heads, queries, hidden]
-            state_scores = folded.flatten(1, 2) @ states.mT  # [tiles, heads * queries, keys]
-            scores = state_scores.unflatten(1, folded.shape[1:3]) + q @ k.mT
-            weights = (scores + self.mask(index, q, None, None)).softmax(-1)
-            mean_state = (weights.flatten(1, 2) @ states).view(folded.shape)
-            outputs.append(torch.cat([weights @ v, mean_state], 3))
+        if not self.prefixes:
+            # The keys' bias adds the same to all of a query's scores, which changes nothing.
+            mean_states = []
+            for group, folded in zip(self._groups, folded_queries, strict=True):
+                weights = (_state_scores(folded, group.states) + group.mask).softmax(3)
+                mean_states.append(_mean_state(weights, group.states))
+            return value + _per_head(self.layout.join(mean_states), value_weight.mT)
 
-        joined = self.layout.join(outputs)  # [queries, heads, size + hidden]
-        mean_value, mean_state = joined.tensor_split([size], -1)
-        return mean_value + torch.einsum("qhw,hsw->qhs", mean_state, value_weight)
+        # The states' keys and values lack their biases, so the prefixes' give theirs up too.
+        prefix_keys, prefix_values = self.keys_and_values(layer, key[:0], value[:0])
+        prefix_keys = prefix_keys - key  # [prefix keys, heads, size]
+        prefix_values = prefix_values - value
+        mean_states = []
+        mean_values = []
+        queries = self.layout.of_queries(query)
+        for group, q, folded in zip(self._groups, queries, folded_queries, strict=True):
+            k = _take(prefix_keys, group.prefix_index)  # [tiles or 1, prefix keys, heads, size]
+            v = _take(prefix_values, group.prefix_index)
+            prefix_scores = torch.einsum("thqs,tkhs->tqhk", q, k)
+            scores = torch.cat([prefix_scores, _state_scores(folded, group.states)], 3)
+            weights = (scores + group.mask).softmax(3)
+            prefix_weights, state_weights = weights.split([k.shape[1], group.states.shape[1]], 3)
+            mean_values.append(torch.einsum("tqhk,tkhs->thqs", prefix_weights, v))
+            mean_states.append(_mean_state(state_weights, group.states))
+        mean_value = value + self.layout.join(mean_values)  # [queries, heads, size]
+        return mean_value + _per_head(self.layout.join(mean_states), value_weight.mT)
+
+
+def _fold_group(
+    visible: Tensor, key_index: Tensor, prefix_length: int, memory: Tensor
+) -> _FoldedGroup:
+    """Part a group's `[tiles, keys]` into the prefixes' keys, which come first, and the states.
+
+    Where the tiles' prefixes differ in length, some columns are in both parts, and masked in one.
+    """
+    is_prefix = key_index < prefix_length  # [tiles, keys]
+    prefix_lengths = is_prefix.sum(1)  # [tiles]
+    prefix_columns = slice(None, int(prefix_lengths.max()))
+    state_columns = slice(int(prefix_lengths.min()), None)
+
+    sees_prefix = (visible & is_prefix[:, None])[:, :, prefix_columns]
+    sees_state = (visible & ~is_prefix[:, None])[:, :, state_columns]
+    sees = torch.cat([sees_prefix, sees_state], 2)[:, :, None]
+    mask = torch.where(sees, memory.new_zeros(()), -torch.inf)
+
+    prefix_index = key_index.where(is_prefix, 0)[:, prefix_columns]
+    if (prefix_index == prefix_index[0]).all():
+        prefix_index = prefix_index[:1]
+    state_index = (key_index[:, state_columns] - prefix_length).clamp(min=0)
+    return _FoldedGroup(prefix_index, _take(memory, state_index), mask)
+
+
+def _take(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows[index]`, with a backward pass that is quicker and that repeats exactly."""
+    return rows.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+def _per_head(states: Tensor, weight: Tensor) -> Tensor:
+    """From `[queries, heads, inputs]`, by `[heads, inputs, outputs]`, to each head's outputs."""
+    return torch.bmm(states.transpose(0, 1), weight).transpose(0, 1)
+
+
+def _state_scores(folded: Tensor, states: Tensor) -> Tensor:
+    """From `[tiles, heads, queries, hidden]` to `[tiles, queries, heads, states]`."""
+    queries = folded.transpose(1, 2)
+    # With the states on the left, their gradient comes out in their own layout.
+    scores = torch.bmm(states, queries.flatten(1, 2).mT)  # [tiles, states, queries * heads]
+    return scores.mT.unflatten(1, queries.shape[1:3])
+
+
+def _mean_state(weights: Tensor, states: Tensor) -> Tensor:
+    """From `[tiles, queries, heads, states]` to `[tiles, heads, queries, hidden]`."""
+    mean = torch.bmm(weights.flatten(1, 2), states)  # [tiles, queries * heads, hidden]
+    return mean.unflatten(1, weights.shape[1:3]).transpose(1, 2)
