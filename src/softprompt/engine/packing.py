@@ -9,7 +9,7 @@ from torch import Tensor
 
 from softprompt.encoders import Prompt
 from softprompt.engine.attention import AttentionMetadata, ForwardContext, stack_layers
-from softprompt.engine.cpu import folding
+from softprompt.engine.cpu import folding, unfused_attention
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow, concat_ranges
 from softprompt.engine.read_once import TextStates
@@ -197,6 +197,10 @@ class PackedBatch:
             else:
                 tiling = tile(ranges, positions, device, self._boundaries(ranges, row), sources)
                 metadata[site] = AttentionMetadata(tiling, prefix_layers)
+                if unfused_attention.pays(tiling):
+                    metadata[site] = unfused_attention.UnfusedAttentionMetadata(
+                        layout=tiling, prefixes=prefix_layers
+                    )
 
         # Recomputing a layer would record its keys a second time.
         context = ForwardContext(metadata, checkpoint=checkpoint and not keep_keys)

@@ -35,11 +35,16 @@ def speed_up(patched_model: nn.Module) -> None:
 
 
 def _gelu(module: nn.Module, x: Tensor) -> Tensor:
-    if x.is_cpu and x.dtype == torch.float32:
-        return _SigmoidGELU.apply(x)
-    if x.is_cpu and x.dtype == torch.bfloat16:
-        return _SigmoidGELU.apply(x.float()).bfloat16()
-    return F.gelu(x, approximate="tanh")
+    if not x.is_cpu or x.dtype not in (torch.float32, torch.bfloat16):
+        return F.gelu(x, approximate="tanh")
+    x_fp32 = x.float()
+    if x.requires_grad:
+        return _SigmoidGELU.apply(x_fp32).to(x.dtype)
+    return _gelu_gate(x_fp32).mul_(x_fp32).to(x.dtype)
+
+
+def _gelu_gate(x: Tensor) -> Tensor:
+    return torch.addcmul(GELU_LINEAR, x, x, value=GELU_CUBIC).mul_(x).sigmoid_()
 
 
 class _SigmoidGELU(torch.autograd.Function):
@@ -47,11 +52,7 @@ class _SigmoidGELU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: AutogradContext, x: Tensor) -> Tensor:
-        gate = torch.addcmul(GELU_LINEAR, x, x, value=GELU_CUBIC)
-        gate.mul_(x)
-        gate.sigmoid_()
-        if not ctx.needs_input_grad[0]:
-            return gate.mul_(x)
+        gate = _gelu_gate(x)
         output = x * gate
         # The derivative is `gate + (1 - gate) * output * (GELU_LINEAR + 3 GELU_CUBIC x^2)`.
         derivative = torch.addcmul(GELU_LINEAR, x, x, value=3 * GELU_CUBIC)
