@@ -122,8 +122,8 @@ class GenerationQueue:
             input_keys = self._runner.num_keys(request.generation.row)
             num_keys = input_keys + options.num_beams * options.max_new_tokens
             rows.append(_Row(submission, index, request, num_keys, request.generation.bucket))
-        if rows:  # Rows of like length run together, so that little of the cache is padding.
-            self._waiting[submission] = deque(sorted(rows, key=lambda row: row.num_keys))
+        if rows:
+            self._waiting[submission] = self._in_running_order(rows)
 
     def step(self) -> list[StepOutput]:
         """Give the running rows a token, and start those that there is now room for."""
@@ -148,6 +148,18 @@ class GenerationQueue:
             except Exception as error:
                 self._restart(error, outputs)
         return outputs
+
+    def _in_running_order(self, rows: Sequence[_Row]) -> deque[_Row]:
+        """Rows of like length run together, so that little of the cache is padding.
+
+        The tasks that share a text stay side by side, or it would be read again for each.
+        """
+        rows_of_text: dict[Hashable, list[_Row]] = {}
+        for row in rows:
+            text = self._runner.token_cost(row.request.generation.row).text
+            rows_of_text.setdefault(row if text is None else text, []).append(row)
+        groups = sorted(rows_of_text.values(), key=lambda group: group[0].num_keys)
+        return deque(chain.from_iterable(groups))
 
     def _drop_cancelled(self) -> None:
         for submission in [s for s in self._waiting if s.cancelled]:
