@@ -1,6 +1,7 @@
 """A prefix that reads once, against a plain masked computation, and the work that it saves."""
 
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -8,9 +9,11 @@ import torch
 from mixed import assert_same_gradients, close, inputs_for, mean_loss, record_pass_sizes
 from plain import Plain
 from plain_read_once import PlainReadOnce
+from server import call, serving
 
 import softprompt as sp
 from softprompt import engine
+from softprompt.engine.cpu import cascade
 
 FAMILIES = ["gpt2", "llama", "qwen2", "gemma2", "t5", "bart", "bert", "roberta", "modernbert"]
 LABELS = tiny.MOOD.verbalizer
@@ -65,6 +68,38 @@ def test_each_row_has_its_plain_loss_and_gradient_among_ordinary_prompts(family)
     assert_same_gradients(losses.sum(), sum(expected), parameters)
 
 
+@pytest.mark.parametrize("family", [*FAMILIES, "bare"])
+@torch.no_grad()
+def test_attending_to_texts_and_prefixes_apart_gives_the_plain_loss(family, monkeypatch):
+    model = load(family)
+    names = ["mood", "bare", "pair", "ordinary"]
+    if family != "gemma2":
+        names.append("vectors")
+    monkeypatch.setattr(cascade, "MIN_PREFIXES_PER_TEXT", 1)
+    monkeypatch.setattr(cascade, "_attend_to_part", Mock(wraps=cascade._attend_to_part))
+    expected = []
+    for name in names:
+        plain = reference(model, name)
+        expected += [plain.loss([example]) for example in model.collate(ROWS, name).examples]
+    rows = all_tasks_of_all_rows(model, names)
+    engine.scores(model.runner, rows)  # A pass that caches an opening isn't split.
+    close(engine.losses(rows, engine.scores(model.runner, rows)), torch.stack(expected))
+    # A relative bias, or a cap on scores, is left to ordinary attention.
+    assert cascade._attend_to_part.called == (family not in ("t5", "gemma2"))
+
+
+@pytest.mark.filterwarnings("ignore:.*8-bit")
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_in_int8_a_task_answers_alike_alone_and_among_many(family, folders):
+    model = sp.PromptModel.from_pretrained(folders[family], dtype="int8")
+    for seed in range(cascade.MIN_PREFIXES_PER_TEXT):
+        model.add_task(str(seed), TASKS["mood"], sp.PrefixTuning(3, read_once=True, seed=seed))
+    tiny.jiggle(model)
+    together = [answers["0"]["probabilities"] for answers in model.answer_all(ROWS)]
+    alone = [model.predict_proba([row], "0")[0] for row in ROWS]
+    assert together == [pytest.approx(row, abs=1e-5) for row in alone]
+
+
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "t5", "bart"])
 @pytest.mark.parametrize("num_beams", [1, 2])
 def test_generated_text_is_the_plain_computations(family, num_beams):
@@ -89,6 +124,25 @@ def test_tasks_share_one_reading_of_each_text(family, monkeypatch):
     model.predict_all(ROWS, ["mood", "bare", "vectors"])
     assert sizes[0] == texts_alone
     assert len(sizes) == 1 + len(model.runner.stacks)
+
+
+@pytest.mark.parametrize("route", ["predict", "server"])
+@pytest.mark.parametrize("task", ["mood", "echo"])
+def test_each_text_is_read_once_when_the_rows_take_several_passes(route, task, monkeypatch):
+    model = tiny.model("gpt2")
+    for name in "abc":
+        model.add_task(name, TASKS[task], sp.PrefixTuning(2, read_once=True))
+    texts = [f"{text} {number}" for number in range(8) for text in tiny.TEXTS[:3]]
+    monkeypatch.setattr(type(model.runner), "max_batch_tokens", 256)
+    monkeypatch.setattr(model.runner.text_cache, "put", Mock())
+    if route == "predict":
+        model.predict(texts * 3, [name for name in "abc" for _ in texts], max_new_tokens=2)
+    else:
+        with serving(model) as port:
+            call(port, "/predict", {"rows": texts, "options": {"max_new_tokens": 2}})
+    # A batch of generation may fill up among a text's tasks.
+    readings = model.runner.text_cache.put.call_count
+    assert len(texts) <= readings <= len(texts) + (4 if task == "echo" else 0)
 
 
 @pytest.mark.parametrize("family", [*tiny.KINDS, "bare"])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from softprompt.encoders import Prompt
 from softprompt.engine.attention import AttentionMetadata, ForwardContext, stack_layers
-from softprompt.engine.cpu import folding, unfused_attention
+from softprompt.engine.cpu import cascade, folding, unfused_attention
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow, concat_ranges
 from softprompt.engine.read_once import TextStates
@@ -201,6 +201,8 @@ class PackedBatch:
                     metadata[site] = unfused_attention.UnfusedAttentionMetadata(
                         layout=tiling, prefixes=prefix_layers
                     )
+        if not keep_keys and self._text_nodes:
+            metadata[stack.site] = self._with_cascade(metadata[stack.site], row)
 
         # Recomputing a layer would record its keys a second time.
         context = ForwardContext(metadata, checkpoint=checkpoint and not keep_keys)
@@ -227,6 +229,19 @@ class PackedBatch:
         _, _, head_size = self.stack.sites["cross"]
         num_queries = ranges.last.max()
         return self.stack.folds and folding.pays(encoder.states, ranges, num_queries, head_size)
+
+    def _with_cascade(self, whole: AttentionMetadata, row: PackedRow) -> AttentionMetadata:
+        """Attend to texts and to prefixes apart, if each text has many tasks."""
+        given = self._given[self.stack.site]
+        texts = {node: keys for node, keys in given.items() if node in self._text_nodes}
+        prefixes = {node: keys.key_values for node, keys in given.items() if node not in texts}
+        device = self.stack.device
+        if device.type != "cpu" or not cascade.pays(prefixes, len(texts), row):
+            return whole
+        ranges = _given_ranges(texts, row) + row.key_ranges
+        tiling = tile(ranges, row.key_ranges.positions, device, self._boundaries(ranges, row))
+        to_texts = AttentionMetadata(tiling, [keys.key_values.unbind() for keys in texts.values()])
+        return cascade.split(whole, to_texts, prefixes, row)
 
     def _boundaries(self, ranges: KeyRanges, row: PackedRow) -> Array:
         """A text has many keys and few queries, so a tile that held two would waste most pairs."""
