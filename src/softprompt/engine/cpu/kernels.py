@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from softprompt.engine.cpu import AutogradContext, prepacking
-from softprompt.engine.cpu.linear import is_plain_linear, linear
+from softprompt.engine.cpu.linear import PrepackedCopies, is_plain_linear, linear
 from softprompt.engine.patching import override
 
 # GPT-2's GELU, which is defined with tanh, equals `x * sigmoid(GELU_LINEAR x + GELU_CUBIC x^3)`.
@@ -21,9 +21,11 @@ def speed_up(patched_model: nn.Module) -> None:
     """Make a patched model's linear layers, GELUs and RMS norms call our kernels."""
     linear_layers = [module for module in patched_model.modules() if is_plain_linear(module)]
     weight_bytes = sum(layer.get_parameter("weight").nbytes for layer in linear_layers)
-    prepacks = weight_bytes <= prepacking.MAX_PREPACKED_BYTES
+    max_copies = prepacking.MAX_PREPACKED_BYTES // max(weight_bytes, 1)
     for layer in linear_layers:
-        override(layer, linear, prepacking.PrepackedWeight() if prepacks else None)
+        forward = prepacking.PrepackedWeight() if max_copies >= 1 else None
+        backward = prepacking.PrepackedWeight() if max_copies >= 2 else None
+        override(layer, linear, PrepackedCopies(forward, backward))
     for module in patched_model.modules():
         if type(module) in (NewGELUActivation, FastGELUActivation):
             override(module, _gelu)

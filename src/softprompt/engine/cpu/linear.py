@@ -5,6 +5,7 @@ The choice goes by the processor and not by a timing, so that a run repeats bit 
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +34,15 @@ def linear_weight(module: nn.Linear | Conv1D) -> Tensor:
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
-def linear(module: nn.Linear | Conv1D, prepacked: PrepackedWeight | None, x: Tensor) -> Tensor:
-    """Stands in for a layer's `forward`. `prepacked` may keep a reordered copy of its weight."""
+class PrepackedCopies(NamedTuple):
+    """Where a layer may keep its weight reordered, for the forward pass and for the backward."""
+
+    forward: PrepackedWeight | None = None
+    backward: PrepackedWeight | None = None
+
+
+def linear(module: nn.Linear | Conv1D, copies: PrepackedCopies, x: Tensor) -> Tensor:
+    """Stands in for a layer's `forward`."""
     weight = linear_weight(module)
     bias = module.bias
     if x.is_cpu and torch.is_autocast_enabled("cpu"):
@@ -42,44 +50,48 @@ def linear(module: nn.Linear | Conv1D, prepacked: PrepackedWeight | None, x: Ten
         if bias is not None:
             bias = bias.to(dtype)
         with torch.autocast("cpu", enabled=False):
-            return _frozen_linear(x.to(dtype), weight.to(dtype), bias, None)
-    return _frozen_linear(x, weight, bias, prepacked)
+            return _frozen_linear(x.to(dtype), weight.to(dtype), bias, PrepackedCopies())
+    return _frozen_linear(x, weight, bias, copies)
 
 
 def _frozen_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: PrepackedWeight | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, copies: PrepackedCopies
 ) -> Tensor:
     matmul = choose_matmul(x, weight)
     if matmul is F.linear:
         return F.linear(x, weight, bias)
-    forward_weight = weight
-    if matmul is onednn_matmul and prepacked is not None:
-        forward_weight = prepacked.get(weight)
+    forward_weight = _for_routine(matmul, weight, copies.forward)
     if not x.requires_grad:
         return matmul(x, forward_weight, bias)
-    return _FrozenLinear.apply(x, forward_weight, bias, matmul, weight)
+    return _FrozenLinear.apply(x, (matmul, forward_weight, bias, weight, copies.backward))
+
+
+def _for_routine(matmul: Matmul, weight: Tensor, prepacked: PrepackedWeight | None) -> Tensor:
+    if matmul is onednn_matmul and prepacked is not None:
+        return prepacked.get(weight)
+    return weight
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """With no gradient for the weight, the backward pass is one more product of the same kind."""
+    """With no gradient for the weight, the backward pass is one more product of the same kind.
+
+    The constants are passed as one tuple, since autograd inspects each argument.
+    """
 
     @staticmethod
     def forward(
         ctx: AutogradContext,
         x: Tensor,
-        forward_weight: Tensor,
-        bias: Tensor | None,
-        matmul: Matmul,
-        weight: Tensor,
+        constants: tuple[Matmul, Tensor, Tensor | None, Tensor, PrepackedWeight | None],
     ) -> Tensor:
-        ctx.weight = weight
+        matmul, forward_weight, bias, ctx.weight, ctx.prepacked = constants
         return matmul(x, forward_weight, bias)
 
     @staticmethod
-    def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor, None]:
         transposed = ctx.weight.T
         matmul = choose_matmul(grad_output, transposed)
-        return matmul(grad_output, transposed, None), None, None, None, None
+        return matmul(grad_output, _for_routine(matmul, transposed, ctx.prepacked), None), None
 
 
 def choose_matmul(x: Tensor, weight: Tensor) -> Matmul:
@@ -136,7 +148,7 @@ def _amd_instruction_set() -> str | None:
 
 def onednn_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Multiply with oneDNN. The weight may be a prepacked one."""
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, bias, "none", [], "")
 
 
 def sliced_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,15 +1,30 @@
 """Keep frozen weights in oneDNN's own layout, which it would otherwise rebuild at every call."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 MAX_PREPACKED_BYTES = 2**30
-"""A prepacked weight is a second copy, so a backbone with more in its linear layers has none."""
+"""What the copies may take. The forward pass's has first claim, and then the backward pass's."""
 TYPICAL_ROWS = 64
 """oneDNN chooses the layout for this many rows. It is correct for any number."""
 NUM_SAMPLES = 16
+
+_keeps_copies = ContextVar("keeps_copies", default=True)
+
+
+@contextmanager
+def no_new_copies() -> Iterator[None]:
+    """For a pass that runs once, such as the probe's backward pass on a model that never trains."""
+    token = _keeps_copies.set(False)
+    try:
+        yield
+    finally:
+        _keeps_copies.reset(token)
 
 
 class _Entry(NamedTuple):
@@ -42,7 +57,10 @@ class PrepackedWeight:
             or entry.version != version
             or not entry.sample_view.equal(entry.sample_copy)
         ):
-            entry = self._entry = _pack(weight.detach(), version)
+            if not _keeps_copies.get() and weight.is_floating_point():
+                return weight  # Only the 8-bit routine insists on a packed weight.
+            entry = _pack(weight.detach(), version)
+            self._entry = entry if _keeps_copies.get() else None
         return entry.packed
 
 
