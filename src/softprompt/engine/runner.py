@@ -22,13 +22,13 @@ from softprompt.engine.pooling import pooling_of
 from softprompt.engine.prefix_cache import PrefixCache
 from softprompt.engine.read_once import TextCache, split_text
 from softprompt.engine.transfer import select, to_device
+from softprompt.engine.weight_changes import version_of
 from softprompt.errors import SoftpromptError
 from softprompt.tasks import Example, ModelSpec, TokenIds
 from softprompt.tasks.example import Kind, Objective
 
 MIN_BATCH_TOKENS = 512
 WIDE_HIDDEN_SIZE = 768
-WEIGHT_SAMPLES = 4
 CACHE_BYTES = 4 * 2**30
 """The room for decoding's keys and values, where the free memory can't be asked for."""
 
@@ -264,28 +264,8 @@ class ModelRunner(ABC):
         """The prefix at each of `sites` that acts like `embeddings` between these tokens."""
 
     def weights_version(self) -> int:
-        """A number that changes when the weights are changed in place, replaced, cast or moved.
-
-        torch counts in-place operations, except those on `.data`, by which a LoRA is merged.
-        So a few values of every matrix are read as well.
-        """
-        marks: list[object] = []
-        samples: dict[torch.device, list[Tensor]] = {}
-        with torch.no_grad():
-            for weights in self._weight_dicts:
-                for weight in weights.values():
-                    # Quantised and offloaded weights have no values to compare.
-                    if weight is None or quirks.is_quantized(weight) or weight.is_meta:
-                        continue
-                    marks.append(weight.data_ptr())
-                    if not weight.is_inference():  # Such a tensor has no counter.
-                        marks.append(weight._version)
-                    if weight.ndim > 1 and weight.numel() >= WEIGHT_SAMPLES:
-                        sample = weight.as_strided((WEIGHT_SAMPLES,), (1,))
-                        samples.setdefault(weight.device, []).append(sample)
-            for device, parts in samples.items():
-                marks.append((device, torch.cat(parts).float().cpu().numpy().tobytes()))
-        return hash(tuple(marks))
+        """A number that changes when the weights are changed in place, replaced, cast or moved."""
+        return version_of(weight for weights in self._weight_dicts for weight in weights.values())
 
 
 def num_input_states(kind: Kind, row: ModelInput) -> int:
