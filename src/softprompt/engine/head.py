@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from softprompt.engine import quirks
+from softprompt.engine.cpu import shortlist
 from softprompt.engine.cpu.linear import is_plain_linear
 from softprompt.engine.patching import clone, override
 from softprompt.engine.pooling import Pooling
@@ -32,6 +33,10 @@ class BaseHead(ABC):
     @abstractmethod
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
         """From `[n, hidden]` to fp32 logits: `[n, vocabulary]` or, for some ids, `[n, tokens]`."""
+
+    def generation_logits(self, states: Tensor) -> Tensor:
+        """`[n, vocabulary]` logits to choose tokens by. In int8, only the highest are unrounded."""
+        return self(states)
 
     @abstractmethod
     def against(self, states: Tensor, vectors: Tensor) -> Tensor:
@@ -106,6 +111,10 @@ class Head(BaseHead):
         )
         self.features = projection.in_features
         self._outer_biases = quirks.outer_biases(self._model, self._projection_name)
+        self._generating_model = self._model
+        if shortlist.pays(projection):
+            self._generating_model = clone(self._model)
+            shortlist.use_in(self._generating_model.get_submodule(self._projection_name))
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
         if tokens is None:
@@ -119,6 +128,9 @@ class Head(BaseHead):
         model = self._with_projection(weight, bias)
         self._replace_outer_biases(model, lambda outer_bias: outer_bias[..., tokens])
         return self._run(model, states)
+
+    def generation_logits(self, states: Tensor) -> Tensor:
+        return self._run(self._generating_model, states)
 
     def against(self, states: Tensor, vectors: Tensor) -> Tensor:
         model = self._with_projection(vectors, None)

@@ -105,7 +105,7 @@ class PackedRunner(ModelRunner):
         """Read the inputs of rows to generate for. If one token is enough, keep no keys."""
         self.head.require_vocabulary()
         hidden = self._forward(self._read_texts(rows), keep_keys, checkpoint=False)
-        logits = self.head(hidden.states)[hidden.answer_index]
+        logits = self.head.generation_logits(hidden.states)[hidden.answer_index]
         if not keep_keys:
             return Prefill(logits, {}, {})
         last_tokens = hidden.token_index[hidden.answer_index]  # [rows]
@@ -129,7 +129,8 @@ class PackedRunner(ModelRunner):
             encoder_states = no_encoder_states(embeddings, self.stacks[0].hidden_size)
         context = ForwardContext({site: AttentionMetadata(layouts[site]) for site in decoder.sites})
         positions = positions.to(decoder.device)
-        return self.head(decoder(embeddings, positions, context, encoder_states, None, token_ids))
+        states = decoder(embeddings, positions, context, encoder_states, None, token_ids)
+        return self.head.generation_logits(states)
 
     def num_tokens(self, example: Example) -> int:
         count = -len(self.shared_tokens(example))
