@@ -6,6 +6,7 @@ tile, and so share one copy of their common prefix. Tiles of like shape run as o
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,11 @@ CALL_COST = {"cpu": 4096, "cuda": 2**18}
 """What one more call of attention costs, in pairs of a query and a key."""
 MAX_PADDING = 1.3
 """How many pairs a group of tiles may compute for each pair that its tiles need."""
+ROW_SIZE_STEP = 4
+"""A row's own tile is padded to a multiple of this many queries, so that like rows share a call."""
+MAX_ROW_QUERIES = 256
+MAX_GROUP_KEYS = 512
+"""More keys than this in a group of rows' tiles would not stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,14 @@ class Tiling:
         query_index: `[padded queries]` the token behind each query of each tile.
         key_index: `[padded keys]` the key behind each key of each tile.
         output_index: `[tokens]` where each token is among the padded queries.
+        by_row: Whether each tile holds one row, in a shape that depends on that row alone.
     """
 
     groups: list[TileGroup]
     query_index: Tensor | None
     key_index: Tensor | None
     output_index: Tensor | None
+    by_row: bool = False
 
     def of_queries(self, states: Tensor) -> list[Tensor]:
         """From `[tokens, heads, size]` to each group's `[tiles, heads, queries, size]`."""
@@ -76,6 +84,7 @@ def tile(
     device: torch.device,
     boundaries: Array | None = None,
     key_sources: Array | None = None,
+    by_row: bool = False,
 ) -> Tiling:
     """Plan the attention of a packed row.
 
@@ -87,6 +96,8 @@ def tile(
             By default they are chosen so that few keys are needed in two tiles.
         key_sources: `[keys]` where each key is stored, if one that is stored once has several
             entries in `key_ranges`.
+        by_row: Whether the boundaries are `row_boundaries`. Padding then ignores the other rows,
+            so that a row's result is the same in any batch, to the last bit.
     """
     num_tokens = len(positions)
     if boundaries is None:
@@ -94,16 +105,20 @@ def tile(
     tile_keys, key_starts = _keys_of_tiles(key_ranges, boundaries)
     num_queries = np.diff(boundaries)  # [tiles]
     num_keys = np.diff(key_starts)  # [tiles]
-    call_cost = CALL_COST.get(device.type, CALL_COST["cuda"])
+    if by_row:
+        shapes = _group_rows(num_queries, num_keys)
+    else:
+        shapes = _group_by_shape(num_queries, num_keys, CALL_COST.get(device.type, CALL_COST["cuda"]))
 
     groups = []
     query_indices = []
     key_indices = []
     output_index = np.empty(num_tokens, np.int64)
     num_outputs = 0
-    for tiles in _group_by_shape(num_queries, num_keys, call_cost):
-        queries, is_query = padded_ranges(boundaries[tiles], num_queries[tiles])  # [tiles, queries]
-        slots, is_key = padded_ranges(key_starts[tiles], num_keys[tiles])  # [tiles, keys]
+    for tiles, query_width, key_width in shapes:
+        # [tiles, queries]
+        queries, is_query = padded_ranges(boundaries[tiles], num_queries[tiles], query_width)
+        slots, is_key = padded_ranges(key_starts[tiles], num_keys[tiles], key_width)
         keys = tile_keys[slots]  # [tiles, keys]
         groups.append(_tile_group(key_ranges, positions, queries, keys, is_key, device))
         query_indices.append(queries.ravel())
@@ -125,12 +140,18 @@ def tile(
         unless_identity(np.concatenate(query_indices), num_tokens),
         unless_identity(key_index, num_stored_keys),
         unless_identity(output_index, num_outputs),
+        by_row,
     )
 
 
-def padded_ranges(starts: Array, lengths: Array) -> tuple[Array, NDArray[np.bool_]]:
-    """`[ranges, longest]` indices, padded by repeating each range's last, and which are real."""
-    steps = np.arange(lengths.max())
+def padded_ranges(
+    starts: Array, lengths: Array, width: int | None = None
+) -> tuple[Array, NDArray[np.bool_]]:
+    """`[ranges, width]` indices, padded by repeating each range's last, and which are real.
+
+    By default the width is that of the longest range.
+    """
+    steps = np.arange(width or lengths.max())
     indices = starts[:, None] + np.minimum(steps, lengths[:, None] - 1)
     return indices, steps < lengths[:, None]
 
@@ -175,6 +196,13 @@ def choose_boundaries(key_ranges: KeyRanges, num_tokens: int) -> Array:
     return np.array(boundaries)
 
 
+def row_boundaries(key_ranges: KeyRanges) -> Array:
+    """Cut between an encoder's rows, given their own keys' ranges, and within long rows."""
+    num_tokens = len(key_ranges.first)
+    index_in_row = np.arange(num_tokens) - key_ranges.first  # [tokens]
+    return np.append(np.flatnonzero(index_in_row % MAX_ROW_QUERIES == 0), num_tokens)
+
+
 def _keys_of_tiles(key_ranges: KeyRanges, boundaries: Array) -> tuple[Array, Array]:
     """Every tile's keys end to end, and `[tiles + 1]` where each tile's begin."""
     first_tile = np.searchsorted(boundaries, key_ranges.first, "right") - 1  # [keys]
@@ -189,7 +217,13 @@ def _keys_of_tiles(key_ranges: KeyRanges, boundaries: Array) -> tuple[Array, Arr
     return pair_keys[np.argsort(pair_tiles, kind="stable")], key_starts
 
 
-def _group_by_shape(num_queries: Array, num_keys: Array, call_cost: int) -> Iterator[list[int]]:
+class _GroupShape(NamedTuple):
+    tiles: list[int]
+    num_queries: int
+    num_keys: int
+
+
+def _group_by_shape(num_queries: Array, num_keys: Array, call_cost: int) -> Iterator[_GroupShape]:
     """Group tiles, widest first, until padding would waste more than another call costs."""
     group: list[int] = []
     max_queries = 0
@@ -201,12 +235,25 @@ def _group_by_shape(num_queries: Array, num_keys: Array, call_cost: int) -> Iter
         if group:
             padded_pairs = (len(group) + 1) * max_queries * num_keys[group[0]]
             if padded_pairs > MAX_PADDING * needed_pairs + call_cost:
-                yield group
+                yield _GroupShape(group, num_queries[group].max(), num_keys[group[0]])
                 group = []
                 max_queries = num_queries[index]
                 needed_pairs = pairs
         group.append(index)
-    yield group
+    yield _GroupShape(group, max_queries, num_keys[group[0]])
+
+
+def _group_rows(num_queries: Array, num_keys: Array) -> Iterator[_GroupShape]:
+    """Round each tile's shape up, and group the tiles that then have the same."""
+    padded_queries = (num_queries + -num_queries % ROW_SIZE_STEP).tolist()
+    padded_keys = (num_keys + -num_keys % ROW_SIZE_STEP).tolist()
+    tiles_of: dict[tuple[int, int], list[int]] = {}
+    for index, shape in enumerate(zip(padded_queries, padded_keys, strict=True)):
+        tiles_of.setdefault(shape, []).append(index)
+    for (query_width, key_width), tiles in tiles_of.items():
+        size = max(MAX_GROUP_KEYS // key_width, 1)
+        for start in range(0, len(tiles), size):
+            yield _GroupShape(tiles[start : start + size], query_width, key_width)
 
 
 def _select(states: Tensor, index: Tensor | None) -> Tensor:
