@@ -11,17 +11,22 @@ from mixed import rows_for
 from torch import nn
 
 import softprompt as sp
-from softprompt.engine.cpu import int8
+from softprompt.engine.cpu import int8, int8_matmul
 
 
 def relative_error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
+def in_int8(layers, input_rms, prepack=True):
+    weights = int8.Int8Weights(layers, input_rms, prepack)
+    return [int8.Int8Linear(layer, weights, index) for index, layer in enumerate(layers)]
+
+
 @pytest.fixture(params=[True, False], ids=["this processor", "no fast path"])
 def either_processor(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(int8, "has_fast_int8", lambda: False)
+        monkeypatch.setattr(int8_matmul, "has_fast_int8", lambda: False)
 
 
 def test_a_layer_with_a_huge_channel_is_close_in_both_directions(either_processor):
@@ -33,7 +38,7 @@ def test_a_layer_with_a_huge_channel_is_close_in_both_directions(either_processo
     x.requires_grad_()
     upstream = torch.randn(2, 5, 48)
 
-    smoothed = int8.Int8Linear(layer, x.detach().square().mean((0, 1)).sqrt())
+    [smoothed] = in_int8([layer], x.detach().square().mean((0, 1)).sqrt())
     assert relative_error(smoothed(x), layer(x)) < 0.03
     [found] = torch.autograd.grad(smoothed(x), x, upstream)
     [expected] = torch.autograd.grad(layer(x), x, upstream)
@@ -43,26 +48,40 @@ def test_a_layer_with_a_huge_channel_is_close_in_both_directions(either_processo
 
 @pytest.mark.parametrize("prepack", [False, True])
 def test_a_token_is_rounded_alike_whatever_is_beside_it(prepack, either_processor):
-    layer = int8.Int8Linear(nn.Linear(64, 48), torch.ones(64), prepack)
+    [layer] = in_int8([nn.Linear(64, 48)], torch.ones(64), prepack)
     x = torch.randn(7, 64)
     x[1:] *= 1000
     assert layer(x)[:1].equal(layer(x[:1]))
     assert copy.deepcopy(layer)(x).equal(layer(x))
 
 
-def test_layers_with_one_input_round_it_once_and_never_reuse_a_stale_one(monkeypatch):
-    siblings = [nn.Linear(64, 48) for _ in range(3)]
-    layers = [int8.Int8Linear(layer, torch.ones(64), siblings=siblings) for layer in siblings]
-    rounding = Mock(wraps=int8._round)
-    monkeypatch.setattr(int8, "_round", rounding)
+def test_layers_with_one_input_take_one_product_each_way(monkeypatch):
+    torch.manual_seed(0)
+    full = [nn.Linear(64, 48), nn.Linear(64, 16, bias=False), nn.Linear(64, 16)]
+    rounded = in_int8(full, torch.ones(64))
+    quantize = Mock(wraps=int8_matmul.quantize)
+    monkeypatch.setattr(int8_matmul, "quantize", quantize)
+    x = torch.randn(7, 64, requires_grad=True)
+    upstream = torch.randn(7, 80)
+
+    found = torch.cat([layer(x) for layer in rounded], 1)
+    expected = torch.cat([layer(x) for layer in full], 1)
+    assert relative_error(found, expected) < 0.03
+    [found_gradient] = torch.autograd.grad(found, x, upstream)
+    [expected_gradient] = torch.autograd.grad(expected, x, upstream)
+    assert relative_error(found_gradient, expected_gradient) < 0.03
+    assert quantize.call_count == 2
+
+
+def test_layers_with_one_input_follow_a_change_to_it():
+    torch.manual_seed(0)
+    full = [nn.Linear(64, 48), nn.Linear(64, 48)]
+    rounded = in_int8(full, torch.ones(64))
     x = torch.randn(7, 64)
-    layers[0](x)
-    x.neg_()
-    for rounded, full in zip(layers, siblings, strict=True):
-        assert relative_error(rounded(x), full(x)) < 0.03
-    assert rounding.call_count == 2
-    x.neg_()
-    assert relative_error(layers[2](x), siblings[2](x)) < 0.03
+    for indices in ([0], [0, 1], [1]):
+        x.neg_()
+        for index in indices:
+            assert relative_error(rounded[index](x), full[index](x)) < 0.03
 
 
 @pytest.mark.filterwarnings("ignore:.*8-bit")

@@ -6,10 +6,11 @@ channels are far larger than the rest, and would leave those no precision, so th
 first and their weights up, as in SmoothQuant (Xiao and others, 2023).
 """
 
+import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,15 +20,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from softprompt.engine.cpu import AutogradContext
+from softprompt.engine.cpu.int8_matmul import INT8_MAX, Int8Matmul, has_fast_int8, quantize
 from softprompt.engine.cpu.linear import is_plain_linear, linear_weight
-from softprompt.engine.cpu.prepacking import MAX_PREPACKED_BYTES, PrepackedWeight
+from softprompt.engine.cpu.prepacking import MAX_PREPACKED_BYTES
 from softprompt.errors import SoftpromptWarning
 
-INT8_MAX = 127
-UINT8_ZERO = 128
-"""The unsigned byte that stands for 0."""
-ROUNDER = 1.5 * 2**23
-"""fp32 has no fractions at this size, so adding it rounds a number into the sum's lowest byte."""
 TINY = 1e-20
 """Keeps a scale from being zero."""
 CALIBRATION_TEXT = (
@@ -40,11 +37,63 @@ MAX_CALIBRATION_TOKENS = 64
 _MARK = "softprompt_int8"
 
 
-class _Rounded(NamedTuple):
-    """Vectors in 8 bits, each of which is `codes * largest / INT8_MAX`."""
+class Int8Weights:
+    """The weights of one or more linear layers that read the same input, as one 8-bit matrix.
 
-    codes: Tensor  # [..., width]: int8, or uint8 with `UINT8_ZERO` added
-    largest: Tensor  # [..., 1]: the largest magnitude in each vector
+    The layers for queries, keys and values thus round their input once, and take one product.
+
+    Args:
+        layers: The layers, in the order in which they are called.
+        input_rms: `[inputs]`, the typical size of each input channel.
+        prepack: Whether to keep a reordered copy of the matrix, which is faster, and one of its
+            transpose once there has been a backward pass.
+
+    Attributes:
+        matrix: `[outputs of all layers, inputs]` int8.
+        sizes: Each layer's number of outputs.
+    """
+
+    def __init__(
+        self, layers: Sequence[nn.Linear | Conv1D], input_rms: Tensor, prepack: bool = True
+    ) -> None:
+        weights = [linear_weight(layer).detach().float() for layer in layers]
+        self.sizes = [len(weight) for weight in weights]
+        self._biases = [None if layer.bias is None else layer.bias.detach() for layer in layers]
+        self._input_scale = _smoothing_scale(input_rms, weights)  # [inputs]
+        self.matrix, largest = quantize(torch.cat(weights).contiguous().div_(self._input_scale))
+        # Both the weights' codes and the input's count in steps of `1 / INT8_MAX`.
+        output_scale = largest.squeeze(1) / INT8_MAX**2  # [outputs of all layers]
+        self._output_scales = output_scale.split(self.sizes)
+        self._forward = Int8Matmul(self.matrix, output_scale, prepack)
+        self._backward = Int8Matmul(self.matrix.T, self._input_scale, prepack)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        """From `[..., inputs]` to each layer's `[..., outputs]`, with no gradient."""
+        product, largest = self._forward(x.cpu() * self._input_scale)
+        if len(self.sizes) == 1:
+            return (_rescale(product, largest, self._biases[0], out=product).to(x),)
+        # A model's code may expect contiguous outputs, so these aren't views of the product.
+        parts = zip(product.split_with_sizes(self.sizes, -1), self._biases, strict=True)
+        return tuple(_rescale(part, largest, bias).to(x) for part, bias in parts)
+
+    def backward(self, grad_outputs: Sequence[Tensor]) -> Tensor:
+        """From the gradient of each layer's `[..., outputs]` to that of `[..., inputs]`."""
+        # With the weights' scales folded into the gradient, the same int8 matrix serves again.
+        shape = (*grad_outputs[0].shape[:-1], sum(self.sizes))
+        scaled = self._input_scale.new_empty(shape)
+        parts = scaled.split_with_sizes(self.sizes, -1)
+        for grad, scale, part in zip(grad_outputs, self._output_scales, parts, strict=True):
+            torch.mul(grad.cpu(), scale, out=part)
+        product, largest = self._backward(scaled)
+        return product.mul_(largest).to(grad_outputs[0])
+
+
+def _rescale(
+    product: Tensor, largest: Tensor, bias: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    if bias is None:
+        return torch.mul(product, largest, out=out)
+    return torch.addcmul(bias, product, largest, out=out)
 
 
 class Int8Linear(nn.Linear):
@@ -52,145 +101,43 @@ class Int8Linear(nn.Linear):
 
     Args:
         layer: The layer to take the place of.
-        input_rms: `[inputs]`, the typical size of each input channel.
-        prepack: Whether to keep a reordered copy of the 8-bit weight, which is faster, and one
-            of its transpose once there has been a backward pass.
-        siblings: All the layers that read the same input, `layer` among them, in the order of
-            their calls. That input is then rounded once.
+        weights: Its weights, and those of any other layers that read the same input.
+        index: Which of those layers it is.
     """
 
-    input_scale: Tensor  # [inputs]
-    weight_scale: Tensor  # [outputs]
-
-    def __init__(
-        self,
-        layer: nn.Linear | Conv1D,
-        input_rms: Tensor,
-        prepack: bool = True,
-        siblings: Sequence[nn.Linear | Conv1D] = (),
-    ) -> None:
-        weight = linear_weight(layer).detach().float()  # [outputs, inputs]
+    def __init__(self, layer: nn.Linear | Conv1D, weights: Int8Weights, index: int = 0) -> None:
+        weight = weights.matrix.split(weights.sizes)[index]
         outputs, inputs = weight.shape
         super().__init__(inputs, outputs, bias=False, device="meta")
-        siblings = siblings or [layer]
-        input_scale = _smoothing_scale(input_rms, siblings)
-        codes, largest = _round(weight / input_scale, torch.int8)
-        self.weight = nn.Parameter(codes.contiguous(), requires_grad=False)
+        self.weight = nn.Parameter(weight, requires_grad=False)
         vars(self.weight).update(vars(layer.weight))  # transformers marks what it has loaded.
         self.bias = layer.bias
-        self.register_buffer("input_scale", input_scale)
-        # Both the weight's codes and the input's count in steps of `1 / INT8_MAX`.
-        self.register_buffer("weight_scale", largest.squeeze(1) / INT8_MAX**2)
-        self._prepacked = PrepackedWeight() if prepack else None
-        self._prepacked_transpose = PrepackedWeight() if prepack else None
-        self._sibling_key = f"softprompt_rounded_for_{id(siblings[0])}"
-        self._is_first = layer is siblings[0]
-        self._is_last = layer is siblings[-1]
+        self._weights = weights
+        self._index = index
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad:
-            return _Int8Function.apply(x, self)
-        return self.output(x)
-
-    def output(self, x: Tensor) -> Tensor:
-        """From `[..., inputs]` to `[..., outputs]`, with no gradient."""
-        codes, largest = self._round_input(x)
-        result = _matmul(codes, self.weight, self._prepacked, self.weight_scale)
-        bias = self.bias
-        if bias is None:
-            result.mul_(largest)
-        else:
-            torch.addcmul(bias.detach(), result, largest, out=result)
-        return result.to(x.dtype)
-
-    def input_gradient(self, grad_output: Tensor) -> Tensor:
-        """From `[..., outputs]` to `[..., inputs]`."""
-        prepacked = self._prepacked_transpose
-        # With the weight's scales folded into the gradient, the same int8 matrix serves again.
-        codes, largest = _round(grad_output * self.weight_scale, _code_type(grad_output, prepacked))
-        result = _matmul(codes, self.weight.T, prepacked, self.input_scale)
-        return result.mul_(largest).to(grad_output.dtype)
-
-    def _round_input(self, x: Tensor) -> _Rounded:
-        """The first sibling leaves its result on the tensor, where no other pass can find it."""
-        key = self._sibling_key
-        rounded = None if self._is_first else vars(x).get(key)
-        if rounded is None:
-            rounded = _round(x * self.input_scale, _code_type(x, self._prepacked))
-        if self._is_last:
-            vars(x).pop(key, None)
-        else:
-            vars(x)[key] = rounded
-        return rounded
+        weights = self._weights
+        # The first layer leaves the others' outputs on the input, where no other pass finds them.
+        key = f"softprompt_outputs_{id(weights)}_{threading.get_ident()}"
+        outputs = vars(x).pop(key, None)
+        if outputs is None or self._index == 0:
+            outputs = _Int8Function.apply(x, weights) if x.requires_grad else weights.forward(x)
+        if self._index + 1 < len(outputs):
+            vars(x)[key] = outputs
+        return outputs[self._index]
 
 
 class _Int8Function(torch.autograd.Function):
-    """The gradient is that of the layer with its rounded weights and an unrounded input."""
+    """The gradient is that of the layers with their rounded weights and an unrounded input."""
 
     @staticmethod
-    def forward(ctx: AutogradContext, x: Tensor, layer: Int8Linear) -> Tensor:
-        ctx.layer = layer
-        return layer.output(x)
+    def forward(ctx: AutogradContext, x: Tensor, weights: Int8Weights) -> tuple[Tensor, ...]:
+        ctx.weights = weights
+        return weights.forward(x)
 
     @staticmethod
-    def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor, None]:
-        return ctx.layer.input_gradient(grad_output), None
-
-
-def _round(values: Tensor, code_type: torch.dtype) -> _Rounded:
-    """Round each vector of fp32 `[..., width]` values to 8 bits.
-
-    `values` is overwritten, because filling a new tensor takes longer than this arithmetic. A
-    vector of zeros gets arbitrary codes, which its scale of zero cancels.
-    """
-    largest = torch.maximum(values.amax(-1, True), values.amin(-1, True).neg_())
-    offset = ROUNDER + UINT8_ZERO if code_type == torch.uint8 else ROUNDER
-    offsets = _constant(offset, values.shape[-1], torch.float32, values.device)
-    torch.addcdiv(offsets, values, largest, value=INT8_MAX, out=values)
-    return _Rounded(values.view(torch.int32).to(code_type), largest)
-
-
-def _code_type(x: Tensor, prepacked: PrepackedWeight | None) -> torch.dtype:
-    """Unsigned codes go to the prepacked routine, which is very slow with signed ones."""
-    # A single token gains nothing from prepacking, and that routine takes longer to call.
-    if prepacked is not None and x.numel() > x.shape[-1] and x.is_cpu and has_fast_int8():
-        return torch.uint8
-    return torch.int8
-
-
-def _matmul(
-    codes: Tensor, weight: Tensor, prepacked: PrepackedWeight | None, scale: Tensor
-) -> Tensor:
-    """`F.linear(codes, weight) * scale`, in fp32. Both fast routines give the very same bits."""
-    if prepacked is not None and codes.dtype == torch.uint8:
-        return torch.ops.onednn.qlinear_pointwise.default(
-            qx=codes,
-            x_scale=1.0,
-            x_zero_point=UINT8_ZERO,
-            qw=prepacked.get(weight),
-            w_scale=scale,
-            w_zero_point=_constant(0, len(scale), torch.int64, codes.device),
-            bias=None,
-            output_scale=1.0,
-            output_zero_point=0,
-            output_dtype=torch.float32,
-            post_op_name="none",
-            post_op_args=[],
-            post_op_algorithm="",
-        )
-    if codes.is_cpu and has_fast_int8():
-        product = torch._int_mm(codes.reshape(-1, codes.shape[-1]), weight.T)
-        return product.view(*codes.shape[:-1], len(scale)).float().mul_(scale)
-    # Torch's own fallback is hundreds of times slower than this.
-    with torch.autocast(codes.device.type, enabled=False):
-        return F.linear(codes.float(), weight.float()).mul_(scale)
-
-
-@cache
-@torch.inference_mode(False)
-def _constant(value: float, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A whole vector, since torch vectorises an operation with at most one broadcast number."""
-    return torch.full([width], value, dtype=dtype, device=device)
+    def backward(ctx: AutogradContext, *grad_outputs: Tensor) -> tuple[Tensor, None]:
+        return ctx.weights.backward(grad_outputs), None
 
 
 def convert_to_int8(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -211,13 +158,15 @@ def convert_to_int8(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) 
     layer_names = [name for group in groups for name in group.names]
     weight_bytes = sum(model.get_submodule(name).weight.numel() for name in layer_names)
     prepack = 2 * weight_bytes <= MAX_PREPACKED_BYTES  # There is a copy for each direction.
+    output_layer = model.get_output_embeddings()
     for names, input_rms in groups:
-        siblings = [model.get_submodule(name) for name in names]
-        for name, layer in zip(names, siblings, strict=True):
-            if layer is model.get_output_embeddings():
-                vars(layer)["softprompt_input_rms"] = input_rms
-            else:
-                model.set_submodule(name, Int8Linear(layer, input_rms, prepack, siblings).eval())
+        layers = [model.get_submodule(name) for name in names]
+        if output_layer in layers:
+            vars(output_layer)["softprompt_input_rms"] = input_rms
+            continue
+        weights = Int8Weights(layers, input_rms, prepack)
+        for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
+            model.set_submodule(name, Int8Linear(layer, weights, index).eval())
     for module in model.modules():
         vars(module)[_MARK] = True
 
@@ -259,11 +208,11 @@ def _measure_inputs(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) 
     return list(groups.values())
 
 
-def _smoothing_scale(input_rms: Tensor, layers: Sequence[nn.Linear | Conv1D]) -> Tensor:
+def _smoothing_scale(input_rms: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """`[inputs]` factors that move half of a channel's excess from the input into the weights."""
-    norms = [linear_weight(layer).detach().float().norm(dim=0) for layer in layers]  # [inputs] each
+    norms = torch.stack([weight.square().sum(0).sqrt() for weight in weights])  # [layers, inputs]
     # Each layer counts alike, however large its weights are.
-    weight_rms = F.normalize(torch.stack(norms)).norm(dim=0)  # [inputs]
+    weight_rms = F.normalize(norms).norm(dim=0)  # [inputs]
     # A channel that is quiet on one text may not be on the next, so none is blown up.
     input_rms = input_rms.clamp(min=input_rms.median().item() + TINY)
     weight_rms = weight_rms.clamp(min=weight_rms.median().item() / 4 + TINY)
@@ -273,10 +222,3 @@ def _smoothing_scale(input_rms: Tensor, layers: Sequence[nn.Linear | Conv1D]) ->
 def is_int8(module: nn.Module) -> bool:
     """Whether a module is, or is part of, a model that `convert_to_int8` has changed."""
     return _MARK in vars(module)
-
-
-@cache
-def has_fast_int8() -> bool:
-    """Whether torch has a fast 8-bit product on this processor. It needs AVX-512 with VNNI."""
-    has_vnni = torch.cpu.get_capabilities().get("avx512_vnni", False)
-    return bool(has_vnni) and torch.backends.mkldnn.is_available()
