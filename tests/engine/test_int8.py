@@ -11,6 +11,8 @@ from mixed import rows_for
 from torch import nn
 
 import softprompt as sp
+from softprompt.engine import tiles
+from softprompt.engine.attention import AttentionMetadata
 from softprompt.engine.cpu import int8, int8_matmul
 
 
@@ -120,3 +122,34 @@ def test_a_row_answers_the_same_alone_and_in_a_batch(family, folders):
     texts = [" ".join(words[start : 2 * start + 20]) for start in range(24)]
     for text, together in zip(texts, model.predict_proba(texts), strict=True):
         assert model.predict_proba([text]) == [pytest.approx(together, abs=1e-5)]
+
+
+@pytest.mark.filterwarnings("ignore:.*8-bit")
+@pytest.mark.parametrize("family", ["bert", "modernbert", "t5"])
+def test_an_encoders_states_are_the_same_to_the_bit_in_any_pass(family, monkeypatch):
+    monkeypatch.setattr(tiles, "MAX_ROW_QUERIES", 16)
+    backbone = tiny.model(family)
+    int8.convert_to_int8(backbone.backbone, backbone.tokenizer)
+    model = sp.PromptModel(backbone.backbone, backbone.tokenizer)
+    methods = [sp.PrefixTuning(3), sp.PrefixTuning(5, read_once=True), sp.PromptTuning(2)]
+    for index, method in enumerate(methods):
+        model.add_task(f"task{index}", tiny.MOOD, method)
+    words = tiny.WORDS.split()
+    texts = [" ".join(words[start : 2 * start + 1]) for start in range(24)]
+    names = [f"task{index % 3}" for index in range(len(texts))]
+
+    # The last rounding would hide most differences, so look at what attention itself gives.
+    vectors = []
+    attend = AttentionMetadata.attend
+
+    def record(*args, **options):
+        output = attend(*args, **options)
+        vectors.extend(vector.numpy().tobytes() for vector in output)
+        return output
+
+    monkeypatch.setattr(AttentionMetadata, "attend", record)
+    model.predict(texts, names)
+    together = set(vectors)
+    for text, name in zip(texts, names, strict=True):
+        model.predict([text], name)
+    assert together and set(vectors) == together

@@ -24,10 +24,10 @@ SlidingWindow = Callable[[int, int, Tensor, Tensor], Tensor]
 """A mask function of transformers: from a batch, a head and those positions to what is visible."""
 QueryScale = Callable[[Tensor], Tensor]
 """From queries' positions to a factor for each, as in Llama 4."""
-MAX_DECODING_QUERIES = 8
-"""A row that is being decoded has one query for each beam, and seldom more than this."""
 MAX_UPCAST_KEYS = 256
 """With more keys than this, attention in bf16 is as fast as in fp32."""
+MAX_UNFUSED_KEYS = 576
+"""With more keys than this, the fused kernel gains from never holding all of the scores."""
 
 
 class UnsupportedModel(Exception):
@@ -75,11 +75,14 @@ class AttentionMetadata:
         prefixes: Keys and values that aren't computed: learned prefixes and cached ones. For each
             prefix and layer, `[2, length, heads, size]`. See `stack_layers`.
         recorded: If a list, it receives each layer's keys and values, the prefixes' first.
+        num_row_groups: How many of the layout's groups, at the start, have tiles whose shapes
+            depend only on their own rows.
     """
 
     layout: AttentionLayout
     prefixes: Sequence[Sequence[Tensor]] = ()
     recorded: list[tuple[Tensor, Tensor]] | None = None
+    num_row_groups: int = 0
     _masks: dict[object, tuple[PositionBias | None, Tensor]] = field(default_factory=dict)
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,17 +147,19 @@ class AttentionMetadata:
         key, value = self.keys_and_values(layer, key, value)
         outputs = []
         for index, (q, k, v) in enumerate(self.layout.gather(layer, query, key, value)):
-            dtype = _wider_dtype(module, q, k)
+            dtype = _wider_dtype(module, q, k, by_row=index < self.num_row_groups)
             if dtype is not None:
                 q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
             if query_scale is not None:
                 factors = query_scale(self.layout.groups[index].query_positions)  # [batch, queries]
                 q = (q * factors[:, None, :, None].to(q.device)).to(q.dtype)
             mask = self.mask(index, q, window, position_bias)
-            if softcap is None and s_aux is None:
-                output = _sdpa(q, k, v, mask, scaling)
-            else:
+            if softcap is not None or s_aux is not None:
                 output = _eager(q, k, v, mask, scaling, softcap, s_aux)
+            elif _suits_batched_products(q, k):
+                output = _batched_products(q, k, v, mask, scaling)
+            else:
+                output = _sdpa(q, k, v, mask, scaling)
             outputs.append(output.to(value.dtype))
         return self.layout.join(outputs)
 
@@ -213,22 +218,53 @@ def concat_groups(outputs: Sequence[Tensor]) -> Tensor:
     return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
-def _wider_dtype(module: nn.Module, query: Tensor, key: Tensor) -> torch.dtype | None:
+def _wider_dtype(module: nn.Module, query: Tensor, key: Tensor, by_row: bool) -> torch.dtype | None:
     """The dtype for attention on `[batch, heads, tokens, size]`, if the model's own won't do."""
     if not query.is_cpu or torch.is_autocast_enabled("cpu"):
         return None
-    if is_int8(module) and not torch.is_grad_enabled():
-        # In fp32 the last bit depends on the tile's shape, and so on the batch. Rounding to
-        # 8 bits in the next layers would blow that up to several points of probability.
+    if not by_row and is_int8(module) and not torch.is_grad_enabled():
+        # In fp32 the last bit depends on the tile's shape, which here depends on the batch.
+        # Rounding to 8 bits in the next layers would blow that up to points of probability.
         return torch.float64
     if emulated(query.dtype):
         return torch.float32
     is_short = key.shape[2] <= MAX_UPCAST_KEYS
-    if query.dtype != torch.bfloat16 or not is_short or not has_slow_bf16_attention():
-        return None
-    # It is the backward pass and decoding that are several times slower than in fp32.
-    is_decoding = query.shape[2] <= MAX_DECODING_QUERIES
-    return torch.float32 if query.requires_grad or key.requires_grad or is_decoding else None
+    if query.dtype == torch.bfloat16 and is_short and has_slow_bf16_attention():
+        return torch.float32
+    return None
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """From `[matrices, rows, size]` and `[matrices, keys, size]` to `[matrices, rows, keys]`.
+
+    A matrix holds one tile's heads that share keys. The mask is `AttentionMetadata.mask`'s.
+    """
+    scores = torch.bmm(query, key.mT)
+    tiles, _, num_queries, num_keys = mask.shape
+    by_head = scores.view(tiles, -1, num_queries, num_keys)
+    torch.add(mask, by_head, alpha=scale, out=by_head)
+    return torch.softmax(scores, 2, out=scores)
+
+
+def _suits_batched_products(query: Tensor, key: Tensor) -> bool:
+    """A CPU's fused kernel multiplies one small matrix at a time, which takes longer."""
+    if not query.is_cpu or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return False
+    _, key_heads, num_keys, _ = key.shape
+    # With one head, a lone tile is no batch of matrices, and torch would round it another way.
+    is_batch = key_heads > 1
+    is_small = num_keys <= MAX_UNFUSED_KEYS
+    return is_batch and is_small and query.element_size() >= 4 and key.is_contiguous()
+
+
+def _batched_products(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None
+) -> Tensor:
+    """Attention on `[batch, heads, tokens, size]`, with no gradient."""
+    batch, heads, num_queries, size = query.shape
+    query = query.reshape(batch * key.shape[1], -1, size)
+    weights = attention_weights(query, key.flatten(0, 1), mask, scale or size**-0.5)
+    return torch.bmm(weights, value.flatten(0, 1)).view(batch, heads, num_queries, -1)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:

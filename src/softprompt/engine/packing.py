@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from softprompt.encoders import Prompt
 from softprompt.engine.attention import AttentionMetadata, ForwardContext, stack_layers
-from softprompt.engine.cpu import cascade, folding, unfused_attention
+from softprompt.engine.cpu import cascade, folding
+from softprompt.engine.cpu.int8 import is_int8
+from softprompt.engine.cpu.unfused_attention import choose_metadata
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow, concat_ranges
 from softprompt.engine.read_once import TextStates
 from softprompt.engine.stack import Stack, no_encoder_states
-from softprompt.engine.tiles import choose_boundaries, tile
+from softprompt.engine.tiles import Tiling, choose_boundaries, row_boundaries, tile
 from softprompt.engine.transfer import to_device
 from softprompt.tasks import TokenIds
 
@@ -184,8 +187,8 @@ class PackedBatch:
             prefix_layers = [prefix.unbind() for prefix in prefixes]
             if keep_keys:
                 key_values[site] = KeyValues(ranges, [])
-                tiling = tile(ranges, positions, device, self._boundaries(ranges, row))
-                metadata[site] = AttentionMetadata(tiling, prefix_layers, key_values[site].layers)
+                tiling = self._tile(ranges, row, sources)
+                metadata[site] = choose_metadata(tiling, prefix_layers, key_values[site].layers)
             elif site == "cross" and encoder is not None and self._folds(encoder, computed):
                 one_tile_per_row = np.union1d(computed.first, [len(positions)])
                 tiling = tile(ranges, positions, device, one_tile_per_row, sources)
@@ -195,12 +198,7 @@ class PackedBatch:
                 # The layers project one state of zeros, which yields their biases.
                 encoder_states = no_encoder_states(encoder.states, encoder.states.shape[1])
             else:
-                tiling = tile(ranges, positions, device, self._boundaries(ranges, row), sources)
-                metadata[site] = AttentionMetadata(tiling, prefix_layers)
-                if unfused_attention.pays(tiling):
-                    metadata[site] = unfused_attention.UnfusedAttentionMetadata(
-                        layout=tiling, prefixes=prefix_layers
-                    )
+                metadata[site] = choose_metadata(self._tile(ranges, row, sources), prefix_layers)
         if not keep_keys and self._text_nodes:
             metadata[stack.site] = self._with_cascade(metadata[stack.site], row)
 
@@ -232,6 +230,8 @@ class PackedBatch:
 
     def _with_cascade(self, whole: AttentionMetadata, row: PackedRow) -> AttentionMetadata:
         """Attend to texts and to prefixes apart, if each text has many tasks."""
+        if whole.num_row_groups and is_int8(self.stack.patched_model):
+            return whole  # Those rows must attend in the same way in every pass.
         given = self._given[self.stack.site]
         texts = {node: keys for node, keys in given.items() if node in self._text_nodes}
         prefixes = {node: keys.key_values for node, keys in given.items() if node not in texts}
@@ -242,6 +242,25 @@ class PackedBatch:
         tiling = tile(ranges, row.key_ranges.positions, device, self._boundaries(ranges, row))
         to_texts = AttentionMetadata(tiling, [keys.key_values.unbind() for keys in texts.values()])
         return cascade.split(whole, to_texts, prefixes, row)
+
+    def _tile(self, ranges: KeyRanges, row: PackedRow, key_sources: Array | None) -> Tiling:
+        """When a CPU predicts, each of an encoder's rows has tiles of its own."""
+        device = self.stack.device
+        positions = row.key_ranges.positions
+        boundaries = self._boundaries(ranges, row)
+        if self.forest.causal or device.type != "cpu" or torch.is_grad_enabled():
+            return tile(ranges, positions, device, boundaries, key_sources)
+        # Rows that continue a text still share tiles, or each would copy the text's keys.
+        after_text = np.zeros(len(positions), bool)  # [tokens]
+        for node in self._text_nodes:
+            after_text[row.node_start[node] : row.node_stop[node]] = True
+        row_starts = row_boundaries(row.key_ranges)
+        shared_starts = boundaries[:-1]
+        starts = np.union1d(
+            row_starts[~after_text[row_starts]], shared_starts[after_text[shared_starts]]
+        )
+        boundaries = np.append(starts, len(positions))
+        return tile(ranges, positions, device, boundaries, key_sources, ~after_text[starts])
 
     def _boundaries(self, ranges: KeyRanges, row: PackedRow) -> Array:
         """A text has many keys and few queries, so a tile that held two would waste most pairs."""

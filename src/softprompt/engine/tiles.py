@@ -23,7 +23,7 @@ CALL_COST = {"cpu": 4096, "cuda": 2**18}
 """What one more call of attention costs, in pairs of a query and a key."""
 MAX_PADDING = 1.3
 """How many pairs a group of tiles may compute for each pair that its tiles need."""
-ROW_SIZE_STEP = 4
+ROW_SIZE_STEP = 8
 """A row's own tile is padded to a multiple of this many queries, so that like rows share a call."""
 MAX_ROW_QUERIES = 256
 MAX_GROUP_KEYS = 512
@@ -50,14 +50,14 @@ class Tiling:
         query_index: `[padded queries]` the token behind each query of each tile.
         key_index: `[padded keys]` the key behind each key of each tile.
         output_index: `[tokens]` where each token is among the padded queries.
-        by_row: Whether each tile holds one row, in a shape that depends on that row alone.
+        num_row_groups: How many groups, at the start, are of tiles that `tile` kept `by_row`.
     """
 
     groups: list[TileGroup]
     query_index: Tensor | None
     key_index: Tensor | None
     output_index: Tensor | None
-    by_row: bool = False
+    num_row_groups: int = 0
 
     def of_queries(self, states: Tensor) -> list[Tensor]:
         """From `[tokens, heads, size]` to each group's `[tiles, heads, queries, size]`."""
@@ -84,7 +84,7 @@ def tile(
     device: torch.device,
     boundaries: Array | None = None,
     key_sources: Array | None = None,
-    by_row: bool = False,
+    by_row: NDArray[np.bool_] | None = None,
 ) -> Tiling:
     """Plan the attention of a packed row.
 
@@ -96,8 +96,8 @@ def tile(
             By default they are chosen so that few keys are needed in two tiles.
         key_sources: `[keys]` where each key is stored, if one that is stored once has several
             entries in `key_ranges`.
-        by_row: Whether the boundaries are `row_boundaries`. Padding then ignores the other rows,
-            so that a row's result is the same in any batch, to the last bit.
+        by_row: `[tiles]` which were cut by `row_boundaries`. Their padding ignores the other
+            tiles, so that a row's result is the same in any batch, to the last bit.
     """
     num_tokens = len(positions)
     if boundaries is None:
@@ -105,17 +105,18 @@ def tile(
     tile_keys, key_starts = _keys_of_tiles(key_ranges, boundaries)
     num_queries = np.diff(boundaries)  # [tiles]
     num_keys = np.diff(key_starts)  # [tiles]
-    if by_row:
-        shapes = _group_rows(num_queries, num_keys)
-    else:
-        shapes = _group_by_shape(num_queries, num_keys, CALL_COST.get(device.type, CALL_COST["cuda"]))
+    if by_row is None:
+        by_row = np.zeros(len(num_queries), bool)
+    call_cost = CALL_COST.get(device.type, CALL_COST["cuda"])
+    row_shapes = list(_group_rows(np.flatnonzero(by_row), num_queries, num_keys))
+    other_shapes = list(_group_by_shape(np.flatnonzero(~by_row), num_queries, num_keys, call_cost))
 
     groups = []
     query_indices = []
     key_indices = []
     output_index = np.empty(num_tokens, np.int64)
     num_outputs = 0
-    for tiles, query_width, key_width in shapes:
+    for tiles, query_width, key_width in row_shapes + other_shapes:
         # [tiles, queries]
         queries, is_query = padded_ranges(boundaries[tiles], num_queries[tiles], query_width)
         slots, is_key = padded_ranges(key_starts[tiles], num_keys[tiles], key_width)
@@ -140,7 +141,7 @@ def tile(
         unless_identity(np.concatenate(query_indices), num_tokens),
         unless_identity(key_index, num_stored_keys),
         unless_identity(output_index, num_outputs),
-        by_row,
+        len(row_shapes),
     )
 
 
@@ -197,10 +198,9 @@ def choose_boundaries(key_ranges: KeyRanges, num_tokens: int) -> Array:
 
 
 def row_boundaries(key_ranges: KeyRanges) -> Array:
-    """Cut between an encoder's rows, given their own keys' ranges, and within long rows."""
-    num_tokens = len(key_ranges.first)
-    index_in_row = np.arange(num_tokens) - key_ranges.first  # [tokens]
-    return np.append(np.flatnonzero(index_in_row % MAX_ROW_QUERIES == 0), num_tokens)
+    """Where an encoder's rows start, given their own keys' ranges, and where long rows are cut."""
+    index_in_row = np.arange(len(key_ranges.first)) - key_ranges.first  # [tokens]
+    return np.flatnonzero(index_in_row % MAX_ROW_QUERIES == 0)
 
 
 def _keys_of_tiles(key_ranges: KeyRanges, boundaries: Array) -> tuple[Array, Array]:
@@ -223,12 +223,14 @@ class _GroupShape(NamedTuple):
     num_keys: int
 
 
-def _group_by_shape(num_queries: Array, num_keys: Array, call_cost: int) -> Iterator[_GroupShape]:
+def _group_by_shape(
+    tiles: Array, num_queries: Array, num_keys: Array, call_cost: int
+) -> Iterator[_GroupShape]:
     """Group tiles, widest first, until padding would waste more than another call costs."""
     group: list[int] = []
     max_queries = 0
     needed_pairs = 0
-    for index in np.argsort(-num_keys, kind="stable").tolist():
+    for index in tiles[np.argsort(-num_keys[tiles], kind="stable")].tolist():
         pairs = num_queries[index] * num_keys[index]
         max_queries = max(max_queries, num_queries[index])
         needed_pairs += pairs
@@ -240,20 +242,21 @@ def _group_by_shape(num_queries: Array, num_keys: Array, call_cost: int) -> Iter
                 max_queries = num_queries[index]
                 needed_pairs = pairs
         group.append(index)
-    yield _GroupShape(group, max_queries, num_keys[group[0]])
+    if group:
+        yield _GroupShape(group, max_queries, num_keys[group[0]])
 
 
-def _group_rows(num_queries: Array, num_keys: Array) -> Iterator[_GroupShape]:
+def _group_rows(tiles: Array, num_queries: Array, num_keys: Array) -> Iterator[_GroupShape]:
     """Round each tile's shape up, and group the tiles that then have the same."""
     padded_queries = (num_queries + -num_queries % ROW_SIZE_STEP).tolist()
     padded_keys = (num_keys + -num_keys % ROW_SIZE_STEP).tolist()
     tiles_of: dict[tuple[int, int], list[int]] = {}
-    for index, shape in enumerate(zip(padded_queries, padded_keys, strict=True)):
-        tiles_of.setdefault(shape, []).append(index)
-    for (query_width, key_width), tiles in tiles_of.items():
+    for index in tiles.tolist():
+        tiles_of.setdefault((padded_queries[index], padded_keys[index]), []).append(index)
+    for (query_width, key_width), alike in tiles_of.items():
         size = max(MAX_GROUP_KEYS // key_width, 1)
-        for start in range(0, len(tiles), size):
-            yield _GroupShape(tiles[start : start + size], query_width, key_width)
+        for start in range(0, len(alike), size):
+            yield _GroupShape(alike[start : start + size], query_width, key_width)
 
 
 def _select(states: Tensor, index: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ if each head's tokens are contiguous. The gather that deals tokens into tiles ar
 Here a vector is one head's query, key or value for one token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -21,11 +21,12 @@ from softprompt.engine.attention import (
     AttentionMetadata,
     PositionBias,
     SlidingWindow,
+    attention_weights,
     site_and_layer,
 )
 from softprompt.engine.cpu import AutogradContext
 from softprompt.engine.forest import Array
-from softprompt.engine.tiles import Tiling
+from softprompt.engine.tiles import TileGroup, Tiling
 
 MAX_KEYS = 256
 """The backward pass keeps a weight for each query and key, so longer tiles are left to torch."""
@@ -34,13 +35,67 @@ MIN_QUERIES = 64
 _EXTRAS = ("softcap", "s_aux", "query_scale")
 
 
+def choose_metadata(
+    tiling: Tiling,
+    prefixes: Sequence[Sequence[Tensor]],
+    recorded: list[tuple[Tensor, Tensor]] | None = None,
+) -> AttentionMetadata:
+    """The quickest way to attend in these tiles. The other arguments are the metadata's."""
+    if not pays(tiling):
+        return AttentionMetadata(tiling, prefixes, recorded)
+    if not torch.is_grad_enabled():
+        return AttentionMetadata(HeadMajorLayout(tiling), prefixes, recorded, tiling.num_row_groups)
+    is_small = all(group.visible.shape[2] <= MAX_KEYS for group in tiling.groups)
+    if is_small and recorded is None:
+        return UnfusedAttentionMetadata(layout=tiling, prefixes=prefixes)
+    return AttentionMetadata(tiling, prefixes, recorded)
+
+
 def pays(tiling: Tiling) -> bool:
-    """Whether this is a training pass on a CPU, with enough tiles that are all small."""
-    if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+    """Whether a pass is on a CPU, and gains from making each head's tokens contiguous."""
+    if not tiling.groups[0].visible.is_cpu or torch.is_autocast_enabled("cpu"):
         return False
     num_queries = sum(group.query_positions.numel() for group in tiling.groups)
-    is_small = all(group.visible.shape[2] <= MAX_KEYS for group in tiling.groups)
-    return is_small and num_queries >= MIN_QUERIES and tiling.groups[0].visible.is_cpu
+    # A row's own tiles must be computed in the same way however few the pass has.
+    return num_queries >= MIN_QUERIES or tiling.num_row_groups > 0
+
+
+class HeadMajorLayout:
+    """A tiling's `AttentionLayout` in which each head's tokens are contiguous, for predicting.
+
+    A group is gathered only when its turn comes, so its copies are still in the processor's cache.
+    """
+
+    def __init__(self, tiling: Tiling) -> None:
+        self._tiling = tiling
+        self._plans: dict[int, _Plan] = {}  # By the number of heads, which layers may vary.
+        self._group_indices: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}
+
+    @property
+    def groups(self) -> list[TileGroup]:
+        return self._tiling.groups
+
+    def gather(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor
+    ) -> Iterator[tuple[Tensor, ...]]:
+        heads = (query.shape[1], key.shape[1])
+        if heads not in self._group_indices:
+            plan = _Plan(self._tiling, len(key), *heads)
+            self._plans[query.shape[1]] = plan
+            self._group_indices[heads] = plan.group_indices(*heads)
+        queries, keys, values = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
+        for query_index, key_index in self._group_indices[heads]:
+            yield (
+                torch.embedding(queries, query_index),
+                torch.embedding(keys, key_index),
+                torch.embedding(values, key_index),
+            )
+
+    def join(self, outputs: Sequence[Tensor]) -> Tensor:
+        _, heads, _, size = outputs[0].shape
+        parts = [output.reshape(-1, size) for output in outputs]
+        vectors = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return vectors.index_select(0, self._plans[heads].output_index).view(-1, heads, size)
 
 
 @dataclass(kw_only=True)
@@ -112,6 +167,16 @@ class _Plan:
             inverse_order = inverse_order[output_vectors]
         self.output_index = torch.from_numpy(inverse_order)
 
+    def group_indices(self, heads: int, key_heads: int) -> list[tuple[Tensor, Tensor]]:
+        """Each group's `[tiles, heads, tokens]` parts of `query_index` and of `key_index`."""
+        query_parts = _matrices(self.query_index, self.query_shapes)
+        key_parts = _matrices(self.key_index, self.key_shapes)
+        indices = []
+        for query_part, key_part in zip(query_parts, key_parts, strict=True):
+            tiles = len(key_part) // key_heads
+            indices.append((query_part.view(tiles, heads, -1), key_part.view(tiles, key_heads, -1)))
+        return indices
+
     @cached_property
     def padding_index(self) -> Tensor:
         """The padded query vectors that only repeat another."""
@@ -159,12 +224,8 @@ class _Attention(torch.autograd.Function):
             masks,
             strict=True,
         ):
-            scores = torch.bmm(q, k.mT)  # [matrices, rows, keys]
-            by_head = scores.view(len(mask), -1, *mask.shape[2:])  # [tiles, heads, queries, keys]
-            torch.add(mask, by_head, alpha=scale, out=by_head)
-            torch.softmax(scores, 2, out=scores)
-            torch.bmm(scores, v, out=output)
-            weights.append(scores)
+            weights.append(attention_weights(q, k, mask, scale))
+            torch.bmm(weights[-1], v, out=output)
         ctx.save_for_backward(queries, keys, values, *weights)
         ctx.plan = plan
         ctx.scale = scale
