@@ -105,7 +105,11 @@ class Int8Linear(nn.Linear):
         index: Which of those layers it is.
     """
 
-    def __init__(self, layer: nn.Linear | Conv1D, weights: Int8Weights, index: int = 0) -> None:
+    def __init__(
+        self, layer: nn.Linear | Conv1D, weights: Int8Weights | Tensor, index: int = 0
+    ) -> None:
+        if isinstance(weights, Tensor):
+            weights = Int8Weights([layer], weights)
         weight = weights.matrix.split(weights.sizes)[index]
         outputs, inputs = weight.shape
         super().__init__(inputs, outputs, bias=False, device="meta")
