@@ -10,8 +10,9 @@ import torch
 
 import softprompt as sp
 from softprompt import SoftpromptError, engine, recipes
-from softprompt.recipes.prompt_search import label_words, templates
+from softprompt.recipes.prompt_search import label_words, lm_bff, screening, templates
 from softprompt.tasks import TruncationStats
+from softprompt.training import validate
 from softprompt.training.sampler import Sampler
 
 TASK = sp.Task("{text} it was {mask}", {"up": "good", "down": "bad"})
@@ -103,6 +104,48 @@ def test_searched_words_come_in_order_of_accuracy(family):
     assert len(scores) == 8 and scores == sorted(scores, reverse=True) and scores[0] > 0.5
 
 
+@pytest.mark.parametrize("family", tiny.KINDS)
+def test_a_shortlist_is_ranked_as_by_validating_each_candidate(family, monkeypatch):
+    model, rows = tiny.model(family), tiny.moods()
+    word_sets = [
+        {"up": "good", "down": "bad"},
+        {"down": "good", "up": "bad"},
+        {"up": ["cat", "good"], "down": "dog"},
+        {"up": "the mat", "down": "cat"},
+    ]
+    tasks = [
+        sp.Task(template, words)
+        for template in ("{text} it was {mask}", "a {text} {mask}")
+        for words in word_sets
+    ]
+
+    def loss(task):
+        model.add_task("candidate", task, replace=True)
+        return validate(model, "candidate", rows).metrics["loss"]
+
+    expected = sorted(tasks, key=loss)
+    passes = []
+    predict_proba = model.predict_proba
+    monkeypatch.setattr(model, "predict_proba", lambda *a: passes.append(a) or predict_proba(*a))
+    assert screening.shortlist(model, tasks, rows, 7) == expected[:7]
+    assert len(passes) == 2  # One for each template.
+
+
+def test_a_shortlist_needs_the_same_labels_in_every_candidate():
+    tasks = [TASK, TASK.replace(labels=["good", "bad"])]
+    with pytest.raises(SoftpromptError, match="labels 'up', 'down', but one has 'good', 'bad'"):
+        screening.shortlist(tiny.model("bert"), tasks, tiny.moods())
+
+
+def test_a_search_tries_the_template_that_fits_the_rows_and_not_the_generators_first(monkeypatch):
+    model, rows = tiny.model("bert"), tiny.moods(48)
+    proposals = [TASK.replace(template=f"{{text}} {word} {{mask}}") for word in ("a", "cat", "the")]
+    best_first = screening.shortlist(model, proposals, rows, 3)
+    monkeypatch.setattr(lm_bff, "generate_templates", lambda *_, **__: [TASK, *best_first[::-1]])
+    found = recipes.search(model, "best", TASK, rows[:16], rows[16:], templates=1, words=0)
+    assert [trial.task for trial in found.trials] == [TASK, best_first[0]]
+
+
 def test_one_beam_is_shared_by_all_rows():
     generator = tiny.model("t5")
     first, second = generator.sentinel_ids
@@ -149,7 +192,8 @@ def test_the_winner_of_a_search_is_kept_with_what_it_learned(how, monkeypatch):
     options = {"templates": 2, "words": 2, "draws": 2, "steps": 2, "generator": generator}
     found = recipes.search(model, "best", TASK, rows[:16], rows[16:], **options, **how)
     assert found.trials[0].task == TASK and found.trials[-1].task.draws == 2
-    assert found.trials[1].task.template == "{text} a {mask}"
+    generated = {trial.task.template for trial in found.trials[1:3]}
+    assert generated == {"{text} a {mask}", "a {mask} {text}"}
     assert found.model.tasks == {"best": found.best.task}
     assert (found.model is model) == ("tune" not in how) == bool(model.tasks)
     best = max(trial.scores["accuracy"] for trial in found.trials)

@@ -11,6 +11,7 @@ from softprompt.errors import SoftpromptError, require_count
 from softprompt.model import PromptModel
 from softprompt.recipes.demonstrations import balanced_sample
 from softprompt.recipes.model_tasks import temporary_task, without_demonstrations
+from softprompt.recipes.prompt_search.screening import word_log_probs
 from softprompt.tasks import Task
 
 MAX_ROWS = 512
@@ -45,9 +46,8 @@ def search_label_words(
     require_vocabulary(model)
     rows, row_label_ids = balanced_sample(task, data, MAX_ROWS)
     label_ids = torch.tensor(row_label_ids)  # [rows]
-    zero_shot_task = without_demonstrations(task)
 
-    with temporary_task(model, zero_shot_task) as name:
+    with temporary_task(model, without_demonstrations(task)) as name:
         logits = model.logits(rows, name)  # [rows, vocab]
     pools = []
     for label_id in range(len(task.labels)):
@@ -57,10 +57,8 @@ def search_label_words(
 
     # In the answer's place a word may be another token, as at the start of a line. So the words
     # are scored as labels, and not by the logits above.
-    with temporary_task(model, zero_shot_task.replace(labels=words, regression=False)) as name:
-        row_probs = [list(probs.values()) for probs in model.predict_proba(rows, name)]
-    probs = torch.tensor(row_probs, dtype=torch.float64)  # [rows, words]
-    log_probs = probs.clamp(min=1e-300).log().float().T  # [words, rows]
+    by_word = word_log_probs(model, task, words, rows)
+    log_probs = torch.stack([by_word[word] for word in words])  # [words, rows]
 
     id_of_word = {word: index for index, word in enumerate(words)}
     pool_ids = [torch.tensor([id_of_word[word] for word in pooled]) for pooled in pools]

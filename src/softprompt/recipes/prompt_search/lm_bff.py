@@ -9,8 +9,12 @@ from softprompt.model import PromptModel
 from softprompt.recipes.model_tasks import require_one_label
 from softprompt.recipes.prompt_search.candidates import CandidateSearch, Found
 from softprompt.recipes.prompt_search.label_words import require_vocabulary, search_label_words
+from softprompt.recipes.prompt_search.screening import shortlist
 from softprompt.recipes.prompt_search.templates import GENERATOR, generate_templates
 from softprompt.tasks import Task
+
+MIN_BEAMS = 20
+MIN_WORD_SETS = 100
 
 
 def search(
@@ -29,7 +33,8 @@ def search(
     """Search for a classifier's template and label words, and add the best to the model.
 
     The task itself is tried first, then generated templates, and then other label words on the
-    best template so far.
+    best template so far. About 40 templates and 100 sets of words are proposed, and `shortlist`
+    picks the ones to try by their untrained loss on the training and validation rows together.
 
     Args:
         model: The model to try the candidates on.
@@ -65,7 +70,7 @@ def search(
     if templates:
         mask_last = model.kind in ("decoder", "sentence-encoder")  # Neither fills a mask.
         generated = generate_templates(
-            task, rows, generator, beams=max(templates, 20), mask_last=mask_last
+            task, rows, generator, beams=max(templates, MIN_BEAMS), mask_last=mask_last
         )
         if not generated:
             warnings.warn(
@@ -74,9 +79,15 @@ def search(
                 stacklevel=2,
             )
 
-    candidates.try_tasks([task, *generated[:templates]])
+    # The label words are fitted to the training rows, so those rows alone would misjudge them.
+    all_rows = [*rows, *candidates.validation_rows]
+    candidates.try_tasks([task])
+    if templates:
+        generated = [proposal for proposal in generated if proposal != task]
+        candidates.try_tasks(shortlist(model, generated, all_rows, templates))
     if words:
-        candidates.try_tasks(search_label_words(model, candidates.best_task, rows, words))
+        reworded = search_label_words(model, candidates.best_task, rows, max(words, MIN_WORD_SETS))
+        candidates.try_tasks(shortlist(model, reworded, all_rows, words))
     if few_shot_task is not None:
         best = candidates.best_task
         few_shot_task = few_shot_task.replace(template=best.template, labels=best.verbalizer)
