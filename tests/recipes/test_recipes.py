@@ -114,6 +114,15 @@ def test_samples_vote_and_share_one_reading_of_their_question():
     assert result.votes[result.answer] == max(result.votes.values()) < 100
 
 
+def test_chains_are_sampled_even_if_their_task_decodes_greedily():
+    model = tiny.model("gpt2")
+    worked = {"question": "one", "rationale": "it is", "answer": 1}
+    greedy = {"max_new_tokens": 4, "do_sample": False}
+    model.add_task("t", recipes.chain_of_thought([worked], generation=greedy))
+    [result] = recipes.reason(model, ["a cat"], "t", 8, seed=0)
+    assert len(set(result.chains)) > 1
+
+
 def test_with_no_examples_a_second_call_asks_for_the_answer():
     model = tiny.model("gpt2")
     model.add_task("t", recipes.chain_of_thought(generation={"max_new_tokens": 4}))

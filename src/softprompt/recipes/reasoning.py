@@ -131,7 +131,7 @@ def reason(
     definition = model.get_task(task)
     require_count("samples", samples, 1, 1000)
     if samples > 1:
-        options = {"temperature": 0.7, "top_k": 40, **options}
+        options = {"do_sample": True, "temperature": 0.7, "top_k": 40, **options}
     repeated_rows = [row for row in read_rows(rows, definition.columns) for _ in range(samples)]
     chains = model.generate(repeated_rows, task, **options)
     if not definition.demonstrations:
