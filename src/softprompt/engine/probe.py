@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from softprompt.encoders import Prompt
 from softprompt.engine import quirks
 from softprompt.engine.attention import UnsupportedModel
+from softprompt.engine.cpu import prepacking
 from softprompt.engine.head import has_readable_rows, project_in_fp32
 from softprompt.engine.patching import current_forward, override, override_once, with_attention
 from softprompt.engine.runner import ModelInput, ModelRunner, input_stack
@@ -302,7 +303,8 @@ def _backward(output: Tensor, output_gradient: Tensor, inputs: list[Tensor]) -> 
     """The gradient of each input, which is zero where no backward pass leads to it."""
     if not output.requires_grad:
         return tuple(torch.zeros_like(tensor) for tensor in inputs)
-    return torch.autograd.grad(output, inputs, output_gradient, materialize_grads=True)
+    with prepacking.no_new_copies():
+        return torch.autograd.grad(output, inputs, output_gradient, materialize_grads=True)
 
 
 def _centre(logits: Tensor) -> Tensor:
