@@ -8,6 +8,7 @@ import torch
 from mixed import assert_same_gradients, close, loaded, rows_for
 from plain import Plain
 
+import softprompt as sp
 from softprompt.engine import tiles
 from softprompt.engine.cpu import folding, unfused_attention
 
@@ -49,3 +50,21 @@ def test_unfused_attention(family, checkpointing, monkeypatch):
 def test_folded_attention(family, names, monkeypatch):
     monkeypatch.setattr(folding, "pays", lambda *_: True)
     assert_plain_losses_and_gradients(family, names * 3)
+
+
+@pytest.mark.parametrize("method", [sp.PromptTuning, sp.PrefixTuning])
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_bf16_gives_nearly_the_plain_gradient_of_fp32(family, method, monkeypatch):
+    monkeypatch.setattr(folding, "pays", lambda *_: True)
+    model = tiny.model(family)
+    model.backbone.bfloat16().float()
+    model.add_task("echo", tiny.ECHO, method(3))
+    batch = model.collate(rows_for(family))
+
+    def gradient_of(loss):
+        gradients = torch.autograd.grad(loss, list(model.prompts.parameters()))
+        return torch.cat([gradient.flatten() for gradient in gradients])
+
+    exact = gradient_of(Plain(model, "echo").loss(batch.examples))
+    model.backbone.bfloat16()
+    assert torch.cosine_similarity(gradient_of(model(batch).loss), exact, dim=0) > 0.99

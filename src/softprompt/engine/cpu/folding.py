@@ -17,6 +17,7 @@ from softprompt.engine.attention import (
     SlidingWindow,
     site_and_layer,
 )
+from softprompt.engine.cpu.linear import emulated
 from softprompt.engine.forest import KeyRanges
 from softprompt.engine.tiles import Tiling
 
@@ -25,10 +26,12 @@ CALLS_IN_TOKENS = 48
 
 
 def pays(encoder_states: Tensor, ranges: KeyRanges, num_queries: int, head_size: int) -> bool:
-    """Folding takes less arithmetic but more calls, so it is for a CPU, in full precision."""
-    if not encoder_states.is_cpu or encoder_states.dtype != torch.float32:
+    """Folding takes less arithmetic but more calls, so it is for a CPU."""
+    if not encoder_states.is_cpu or torch.is_autocast_enabled("cpu"):
         return False
-    if torch.is_autocast_enabled("cpu"):
+    if encoder_states.dtype not in (torch.float32, torch.bfloat16) or emulated(
+        encoder_states.dtype
+    ):
         return False
     query_key_pairs = (ranges.last - ranges.first).sum()
     folded_cost = CALLS_IN_TOKENS + num_queries + 2 * query_key_pairs / head_size
@@ -40,6 +43,8 @@ class _FoldedGroup(NamedTuple):
 
     prefix_index: Tensor  # [tiles, prefix keys], or [1, prefix keys] if all tiles have the same
     states: Tensor  # [tiles, states, hidden]
+    # One view serves all layers, so that their gradients add up before they change layout.
+    transposed_states: Tensor  # [tiles, hidden, states]
     mask: Tensor  # [tiles, queries, 1, prefix keys + states], additive
 
 
@@ -48,7 +53,7 @@ class FoldedAttentionMetadata(AttentionMetadata):
     """Cross-attention that reads the encoder's states themselves.
 
     The layers are given one state of zeros to project, so the keys and values that they pass in
-    are only the projections' biases.
+    are only the projections' biases. Between the projections, it computes in fp32.
 
     Attributes:
         memory: `[input tokens, hidden]` the encoder's last hidden states.
@@ -61,8 +66,9 @@ class FoldedAttentionMetadata(AttentionMetadata):
         prefix_length = sum(prefix[0].shape[1] for prefix in self.prefixes)
         all_keys = torch.arange(prefix_length + len(self.memory), device="cpu")
         key_indices = self.layout.of_keys(all_keys[:, None])  # each [tiles, 1, keys]
+        memory = self.memory.float()
         self._groups = [
-            _fold_group(group.visible, key_index[:, 0], prefix_length, self.memory)
+            _fold_group(group.visible, key_index[:, 0], prefix_length, memory)
             for group, key_index in zip(self.layout.groups, key_indices, strict=True)
         ]
 
@@ -85,35 +91,37 @@ class FoldedAttentionMetadata(AttentionMetadata):
         key_weight = key_projection.weight.view(heads, size, -1)  # [heads, size, hidden]
         value_weight = value_projection.weight.view(heads, size, -1)
 
-        query = query * (scaling or size**-0.5)
-        folded_query = _per_head(query, key_weight)  # [queries, heads, hidden]
+        scale = scaling or size**-0.5
+        folded_query = _per_head(query, key_weight).float() * scale  # [queries, heads, hidden]
         folded_queries = self.layout.of_queries(folded_query)
         if not self.prefixes:
             # The keys' bias adds the same to all of a query's scores, which changes nothing.
             mean_states = []
             for group, folded in zip(self._groups, folded_queries, strict=True):
-                weights = (_state_scores(folded, group.states) + group.mask).softmax(3)
+                weights = (_state_scores(folded, group) + group.mask).softmax(3)
                 mean_states.append(_mean_state(weights, group.states))
             return value + _per_head(self.layout.join(mean_states), value_weight.mT)
 
         # The states' keys and values lack their biases, so the prefixes' give theirs up too.
-        prefix_keys, prefix_values = self.keys_and_values(layer, key[:0], value[:0])
+        prefix_keys, prefix_values = self.keys_and_values(layer, key[:0].float(), value[:0])
         prefix_keys = prefix_keys - key  # [prefix keys, heads, size]
         prefix_values = prefix_values - value
         mean_states = []
         mean_values = []
-        queries = self.layout.of_queries(query)
+        queries = self.layout.of_queries(query.float() * scale)
         for group, q, folded in zip(self._groups, queries, folded_queries, strict=True):
             k = _take(prefix_keys, group.prefix_index)  # [tiles or 1, prefix keys, heads, size]
             v = _take(prefix_values, group.prefix_index)
             prefix_scores = torch.einsum("thqs,tkhs->tqhk", q, k)
-            scores = torch.cat([prefix_scores, _state_scores(folded, group.states)], 3)
+            scores = torch.cat([prefix_scores, _state_scores(folded, group)], 3)
             weights = (scores + group.mask).softmax(3)
             prefix_weights, state_weights = weights.split([k.shape[1], group.states.shape[1]], 3)
             mean_values.append(torch.einsum("tqhk,tkhs->thqs", prefix_weights, v))
             mean_states.append(_mean_state(state_weights, group.states))
         mean_value = value + self.layout.join(mean_values)  # [queries, heads, size]
-        return mean_value + _per_head(self.layout.join(mean_states), value_weight.mT)
+        return mean_value.to(value.dtype) + _per_head(
+            self.layout.join(mean_states), value_weight.mT
+        )
 
 
 def _fold_group(
@@ -137,7 +145,8 @@ def _fold_group(
     if (prefix_index == prefix_index[0]).all():
         prefix_index = prefix_index[:1]
     state_index = (key_index[:, state_columns] - prefix_length).clamp(min=0)
-    return _FoldedGroup(prefix_index, _take(memory, state_index), mask)
+    states = _take(memory, state_index)
+    return _FoldedGroup(prefix_index, states, states.mT, mask)
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:
@@ -147,15 +156,14 @@ def _take(rows: Tensor, index: Tensor) -> Tensor:
 
 def _per_head(states: Tensor, weight: Tensor) -> Tensor:
     """From `[queries, heads, inputs]`, by `[heads, inputs, outputs]`, to each head's outputs."""
-    return torch.bmm(states.transpose(0, 1), weight).transpose(0, 1)
+    return torch.bmm(states.to(weight.dtype).transpose(0, 1), weight).transpose(0, 1)
 
 
-def _state_scores(folded: Tensor, states: Tensor) -> Tensor:
+def _state_scores(folded: Tensor, group: _FoldedGroup) -> Tensor:
     """From `[tiles, heads, queries, hidden]` to `[tiles, queries, heads, states]`."""
     queries = folded.transpose(1, 2)
-    # With the states on the left, their gradient comes out in their own layout.
-    scores = torch.bmm(states, queries.flatten(1, 2).mT)  # [tiles, states, queries * heads]
-    return scores.mT.unflatten(1, queries.shape[1:3])
+    scores = torch.bmm(queries.flatten(1, 2), group.transposed_states)
+    return scores.unflatten(1, queries.shape[1:3])
 
 
 def _mean_state(weights: Tensor, states: Tensor) -> Tensor:

@@ -39,9 +39,9 @@ def speed_up(patched_model: nn.Module) -> None:
 def _gelu(module: nn.Module, x: Tensor) -> Tensor:
     if not x.is_cpu or x.dtype not in (torch.float32, torch.bfloat16):
         return F.gelu(x, approximate="tanh")
-    x_fp32 = x.float()
     if x.requires_grad:
-        return _SigmoidGELU.apply(x_fp32).to(x.dtype)
+        return _SigmoidGELU.apply(x)
+    x_fp32 = x.float()
     return _gelu_gate(x_fp32).mul_(x_fp32).to(x.dtype)
 
 
@@ -54,14 +54,16 @@ class _SigmoidGELU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: AutogradContext, x: Tensor) -> Tensor:
+        dtype = x.dtype
+        x = x.float()
         gate = _gelu_gate(x)
         output = x * gate
         # The derivative is `gate + (1 - gate) * output * (GELU_LINEAR + 3 GELU_CUBIC x^2)`.
         derivative = torch.addcmul(GELU_LINEAR, x, x, value=3 * GELU_CUBIC)
         derivative.mul_(output)
         derivative.lerp_(x.new_ones(()), gate)
-        ctx.save_for_backward(derivative)
-        return output
+        ctx.save_for_backward(derivative.to(dtype))
+        return output.to(dtype)
 
     @staticmethod
     def backward(ctx: AutogradContext, grad_output: Tensor) -> Tensor:
@@ -90,10 +92,10 @@ def _rms_norm(module: nn.Module, epsilon: float, epsilon_tensor: Tensor, x: Tens
     assert weight is not None
     if x.dtype != weight.dtype or torch.is_autocast_enabled(x.device.type):
         return type(module).forward(module, x)
+    if x.is_cpu and x.requires_grad and x.dtype != torch.float64:
+        return _RMSNorm.apply(x, weight, epsilon_tensor)
     if not x.is_cpu or x.dtype != torch.float32:
         return F.rms_norm(x, weight.shape, weight, epsilon)
-    if x.requires_grad:
-        return _RMSNorm.apply(x, weight, epsilon_tensor)
     return (x * _inverse_rms(x, epsilon_tensor)).mul_(weight.detach())
 
 
@@ -107,17 +109,19 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, epsilon: Tensor) -> Tensor:
-        inverse_rms = _inverse_rms(x, epsilon)
+        x_fp32 = x.float()
+        inverse_rms = _inverse_rms(x_fp32, epsilon)
         ctx.save_for_backward(x, inverse_rms)
-        ctx.weight = weight
-        return (x * inverse_rms).mul_(weight)
+        ctx.weight = weight.float()
+        return (x_fp32 * inverse_rms).mul_(ctx.weight).to(x.dtype)
 
     @staticmethod
     def backward(ctx: AutogradContext, grad_output: Tensor) -> tuple[Tensor, None, None]:
         x, inverse_rms = ctx.saved_tensors
+        x_fp32 = x.float()
         grad = grad_output * ctx.weight
         # The norm undoes any change along `x`, so that part of the gradient is taken out.
-        along_x = (grad * x).mean(-1, keepdim=True)  # [..., 1]
-        along_x.mul_(inverse_rms.square())
-        grad.addcmul_(x, along_x, value=-1)
-        return grad.mul_(inverse_rms), None, None
+        along_x = torch.linalg.vecdot(grad, x_fp32).unsqueeze_(-1)  # [..., 1]
+        along_x.mul_(inverse_rms).mul_(inverse_rms)
+        grad.addcmul_(x_fp32, along_x, value=-1 / x.shape[-1])
+        return grad.mul_(inverse_rms).to(x.dtype), None, None
