@@ -119,7 +119,7 @@ def test_a_row_may_join_or_end_in_the_middle_of_a_draft(family, steps_before_nex
         ((1, 2, 3, 1, 2, 4, 5, 6), (1, 2), [4, 5, 6, 1]),  # and then the latest.
         ((1, 2, -1, 3, 99, 4, 5, 6), (1, 2), [3, 4, 5, 6]),  # Only what the decoder can embed.
         ((9,), (1, 2, 3, 4, 5, 6, 7, 1, 2, 3), [4]),  # Not past the last token that is allowed.
-        ((1, 2, 3), (4,), []),
+        ((1, 2, 3), (4, 2), []),  # One token is no evidence.
         ((-1,), (4,), []),
     ],
 )

@@ -7,11 +7,13 @@ token is still chosen from the model's own logits, so a draft changes only the n
 import numpy as np
 from torch import Tensor
 
-from softprompt.engine.cpu.linear import choose_matmul, emulated, onednn_matmul
+from softprompt.engine.cpu.linear import emulated
 from softprompt.engine.forest import Array
 from softprompt.engine.sequence import SequenceGroup
 
 MAX_DRAFT_TOKENS = 7
+MIN_MATCH_LENGTH = 2
+"""A draft adds a tenth to a half to a pass, and after one matching token it is too often wrong."""
 DRAFT_TOKENS_PER_MATCH = 2
 """The more tokens match, the likelier it is that the sequence is copying."""
 
@@ -28,19 +30,11 @@ def propose(group: SequenceGroup, embeddings: Tensor) -> list[int]:
     # Learned tokens have negative ids, and an encoder may have a vocabulary of its own.
     history = history[(history >= 0) & (history < len(embeddings))]
     match_end, match_length = _longest_match(history)
-    if match_length < _min_match_length(embeddings):
+    if match_length < MIN_MATCH_LENGTH:
         return []
     room = group.options.max_new_tokens - group.num_new_tokens - 1
     length = min(DRAFT_TOKENS_PER_MATCH * match_length, MAX_DRAFT_TOKENS, room)
     return history[match_end : match_end + length].tolist()
-
-
-def _min_match_length(weight: Tensor) -> int:
-    """With oneDNN a drafted token adds a twentieth to a pass, so even a poor guess pays.
-
-    With torch's other routines, any draft adds about half.
-    """
-    return 1 if choose_matmul(weight[:MAX_DRAFT_TOKENS], weight) is onednn_matmul else 2
 
 
 def _longest_match(history: Array) -> tuple[int, int]:
