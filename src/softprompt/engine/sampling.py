@@ -40,7 +40,7 @@ def _extend_sequences(groups: Sequence[SequenceGroup], logits: Tensor) -> None:
     if len(sampled) == len(groups):
         tokens = _sample(groups, logits)
     else:
-        tokens = logits.argmax(1)
+        tokens = _argmax(logits)
         if sampled:
             drawn = _sample([groups[row] for row in sampled], _select_rows(logits, sampled))
             tokens[to_device(sampled, logits.device)] = drawn
@@ -161,7 +161,14 @@ def _sample(groups: Sequence[SequenceGroup], logits: Tensor) -> Tensor:
     for row, group in enumerate(groups):
         generator.manual_seed(group.rng.getrandbits(63))
         noise[row].uniform_(1e-20, generator=generator)
-    return (logits - noise.log_().neg_().log_()).argmax(1)
+    return _argmax(logits - noise.log_().neg_().log_())
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """Each row's best token. On a CPU, NumPy finds it several times as fast as torch."""
+    if scores.is_cpu:
+        return torch.from_numpy(scores.numpy().argmax(1))
+    return scores.argmax(1)
 
 
 def _keep_top_k(logits: Tensor, top_k: np.ndarray) -> None:
