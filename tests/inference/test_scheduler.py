@@ -4,7 +4,9 @@ import gc
 import random
 import tracemalloc
 import weakref
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -163,11 +165,27 @@ def test_the_cache_gives_back_the_memory_of_rows_and_columns_that_have_left(mode
     prefill = model.runner.prefill(model.inputs(["a " * 50, *["a"] * 15], "echo"))
     key_index = prefill.key_index["decoder"]
     cache = KVCache(num_beams=1, grows=True)
+    lengths = np.array([len(keys) for keys in key_index])
+    cache.reserve(prefill.key_values["decoder"], lengths, max_new_tokens=np.full(16, 8))
     cache.add_rows(prefill.key_values["decoder"], key_index)
     full_size = cache._states[0].numel()
     cache.remove_rows(1, holes=[0], fillers=[15])
     assert cache.visible.shape == (1, 1, len(key_index[15])) and cache.visible.all()
     assert cache._states[0].numel() < full_size / 16
+
+
+def test_the_rows_of_several_passes_share_a_cache_that_is_allocated_once(model, monkeypatch):
+    expected = model.predict(ROWS, "echo", **lengths(30))
+    monkeypatch.setattr(type(model.runner), "max_batch_tokens", 64)
+    monkeypatch.setattr("softprompt.inference.scheduler.TOKENS_PER_BEAM", 1)
+    with (
+        patch.object(model.runner, "prefill", wraps=model.runner.prefill) as prefill,
+        patch.object(
+            KVCache, "_reallocate", autospec=True, side_effect=KVCache._reallocate
+        ) as grow,
+    ):
+        assert model.predict(ROWS, "echo", **lengths(30)) == expected
+    assert prefill.call_count > 2 and grow.call_count == 1
 
 
 @pytest.mark.parametrize("scarce", ["beams", "keys"])
@@ -243,6 +261,7 @@ def test_a_row_that_overflows_while_decoding_spoils_no_row_that_takes_its_place(
     scheduler = Scheduler(model.runner)
     bad = submit(scheduler, model, [tiny.TEXTS[3]], "echo", **lengths(9))
     good = submit(scheduler, model, [tiny.TEXTS[3]] * 2, "echo", **lengths(9))
+    scheduler.step()
     scheduler.step()
     [bucket] = scheduler._generation._batch._buckets.values()
     bucket.caches["decoder"]._states[1][0] = torch.nan

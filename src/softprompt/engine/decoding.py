@@ -3,14 +3,18 @@
 from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Protocol
+from itertools import groupby
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from softprompt.engine import drafts
+from softprompt.engine.forest import Array
 from softprompt.engine.kv_cache import CacheLayout, KVCache
-from softprompt.engine.packed_base import PackedRunner, Prefill
+from softprompt.engine.packed_base import PackedRunner
+from softprompt.engine.packing import KeyValues
 from softprompt.engine.padded.decoding import PaddedDecodeBatch, UncachedDecodeBatch
 from softprompt.engine.padded.runner import PaddedRunner
 from softprompt.engine.runner import ModelRunner
@@ -24,7 +28,7 @@ class DecodeBatch(Protocol):
     def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
         """Read the groups' inputs, and return their first tokens' `[groups, vocabulary]` logits.
 
-        They join the batch at the next `update`. If this fails, the batch is as it was.
+        They run from the `decode` after the next `update`. If this fails, the batch is as it was.
         """
 
     def decode(self) -> tuple[list[SequenceGroup], Tensor]:
@@ -78,7 +82,7 @@ class PackedDecodeBatch:
     def __init__(self, runner: PackedRunner) -> None:
         self._runner = runner
         self._buckets: dict[tuple[int, int, int], _Bucket] = {}
-        self._joining: list[tuple[Sequence[SequenceGroup], Prefill]] = []
+        self._joining: list[_JoiningRow] = []
         # The drafted tokens that are still to be chosen, each with the logits that follow it.
         self._drafted: deque[tuple[int, Tensor]] = deque()
 
@@ -89,10 +93,16 @@ class PackedDecodeBatch:
         # A NaN spreads through a forest's shared tiles, so none of these rows can be trusted.
         if prefill.logits[:, 0].isnan().any():
             raise overflow()
-        self._joining.append((groups, prefill))
+        for index, group in enumerate(groups):
+            key_index = {site: by_row[index] for site, by_row in prefill.key_index.items()}
+            self._joining.append(_JoiningRow(group, prefill.key_values, key_index))
         return prefill.logits
 
     def decode(self) -> tuple[list[SequenceGroup], Tensor]:
+        # Rows join only now, so that a cache is allocated once for the rows of several passes.
+        if self._joining:
+            self._discard_draft()
+            self._join()
         buckets = list(self._buckets.values())
         groups = [group for bucket in buckets for group in bucket.groups]
         if self._drafted:
@@ -129,10 +139,9 @@ class PackedDecodeBatch:
                 del self._buckets[key]
             else:
                 bucket.drop_finished()
-        if self._joining or not self._buckets:
+        if not self._buckets:
             self._discard_draft()
-        while self._joining:
-            self._join(*self._joining.pop(0))
+        self._joining = [row for row in self._joining if not row.group.finished]
 
     def _draft(self, groups: Sequence[SequenceGroup]) -> list[int]:
         """Among other rows, a draft's tokens would cost as much as theirs do."""
@@ -146,15 +155,23 @@ class PackedDecodeBatch:
                 cache.roll_back(len(self._drafted))
         self._drafted.clear()
 
-    def _join(self, groups: Sequence[SequenceGroup], prefill: Prefill) -> None:
-        members: dict[tuple[int, int, int], list[int]] = {}
-        for index, group in enumerate(groups):
-            if not group.finished:
-                members.setdefault(group.request.bucket, []).append(index)
-        for key, indices in members.items():
+    def _join(self) -> None:
+        members: dict[tuple[int, int, int], list[_JoiningRow]] = {}
+        for row in self._joining:
+            members.setdefault(row.group.request.bucket, []).append(row)
+        self._joining = []
+        for key, rows in members.items():
             if key not in self._buckets:
-                self._buckets[key] = _Bucket(groups[indices[0]].num_beams, list(prefill.key_values))
-            self._buckets[key].add(groups, prefill, indices)
+                self._buckets[key] = _Bucket(rows[0].group.num_beams, list(rows[0].key_values))
+            self._buckets[key].add(rows)
+
+
+class _JoiningRow(NamedTuple):
+    """A row that has been read. For each attention site, its pass's keys, and which it saw."""
+
+    group: SequenceGroup
+    key_values: dict[str, KeyValues]
+    key_index: dict[str, Array]
 
 
 class _Bucket:
@@ -164,11 +181,16 @@ class _Bucket:
         self.groups: list[SequenceGroup] = []
         self.caches = {site: KVCache(num_beams, grows=site == "decoder") for site in sites}
 
-    def add(self, groups: Sequence[SequenceGroup], prefill: Prefill, indices: list[int]) -> None:
+    def add(self, rows: Sequence[_JoiningRow]) -> None:
+        max_new_tokens = np.array([row.group.options.max_new_tokens for row in rows])
+        passes = [list(members) for _, members in groupby(rows, lambda row: id(row.key_values))]
         for site, cache in self.caches.items():
-            key_index = [prefill.key_index[site][index] for index in indices]
-            cache.add_rows(prefill.key_values[site], key_index)
-        self.groups += [groups[index] for index in indices]
+            lengths = np.array([len(row.key_index[site]) for row in rows])
+            cache.reserve(rows[0].key_values[site], lengths, max_new_tokens)
+            for members in passes:
+                key_index = [row.key_index[site] for row in members]
+                cache.add_rows(members[0].key_values[site], key_index)
+        self.groups += [row.group for row in rows]
 
     def drop_finished(self) -> None:
         """Move the last rows into the places of those that have finished, which copies least."""

@@ -14,6 +14,8 @@ from softprompt.engine.transfer import to_device
 
 MIN_SPARE_STEPS = 16
 """A cache that grows makes room for at least this many tokens at a time."""
+EXPECTED_STEPS = 64
+"""It makes room for this many, if its rows may write them, since growing copies every key."""
 
 
 def _with_spare(size: int) -> int:
@@ -44,6 +46,7 @@ class KVCache:
         """Where these rows' queries are among the tokens of the current step."""
         self._num_queries = num_beams  # For each row, in the current step.
         self._lengths = np.zeros(0, np.int64)  # [rows]: the columns that each row has.
+        self._max_lengths = np.zeros(0, np.int64)  # [rows]: those that each may come to have.
         self._width = 0  # The longest of those.
         self._end = 0  # The column after every row's last.
         # These have spare rows and columns. `_states` holds each layer's keys, then its values.
@@ -82,22 +85,28 @@ class KVCache:
         """Those that any row uses."""
         return slice(self._end - self._width, self._end)
 
-    def add_rows(self, source: KeyValues, key_index: Sequence[Array]) -> None:
-        """Add a row for each entry of `key_index`, which lists its keys among those of a pass."""
-        assert source.layers is not None
-        sources = [states for layer in source.layers for states in layer]  # [keys, heads, size]
-        lengths = np.array([len(keys) for keys in key_index])
-        width = int(lengths.max())
-        rows = slice(len(self), len(self) + len(key_index))
+    def reserve(self, like: KeyValues, lengths: Array, max_new_tokens: Array) -> None:
+        """Make room for rows that are about to be added. Both arrays are `[new rows]`."""
+        max_lengths = lengths + self.num_beams * max_new_tokens
+        self._max_lengths = np.concatenate([self._max_lengths, max_lengths])
+        num_rows, width = len(self._max_lengths), int(lengths.max())
         if not self._states:
+            sources = [states for layer in like.layers for states in layer]  # [keys, heads, size]
             self._states = [s.new_empty(0, s.shape[1], 0, s.shape[2]) for s in sources]
             self._visible = self._visible.to(sources[0].device)
             self._positions = self._positions.to(sources[0].device)
             self._same_beam = self._same_beam.to(sources[0].device)
-            self._reallocate(rows.stop, width)
-        elif rows.stop > len(self._positions) or width > self._end:
+            self._reallocate(num_rows, width)
+        elif num_rows > len(self._positions) or width > self._end:
             # Where rows have joined late more will, so leave room to copy the cache seldom.
-            self._reallocate(_with_spare(rows.stop), _with_spare(width))
+            self._reallocate(_with_spare(num_rows), _with_spare(width))
+
+    def add_rows(self, source: KeyValues, key_index: Sequence[Array]) -> None:
+        """Fill a reserved row for each entry of `key_index`, which lists its keys in a pass."""
+        sources = [states for layer in source.layers for states in layer]  # [keys, heads, size]
+        lengths = np.array([len(keys) for keys in key_index])
+        width = int(lengths.max())
+        rows = slice(len(self), len(self) + len(key_index))
 
         # Padding repeats the row's first key: a mask hides a finite value, but not a NaN.
         is_real = np.arange(width) >= width - lengths[:, None]  # [new rows, width]
@@ -109,11 +118,11 @@ class KVCache:
         self._visible[rows, :, columns] = to_device(is_real, device)[:, None]
         self._positions[rows] = 0
         self._positions[rows, columns] = to_device(source.positions[index], device)
-        device_index = to_device(index, device)
+        device_index = to_device(index.ravel(), device)
         for states, new_states in zip(self._states, sources, strict=True):
             states[rows, :, : columns.start] = 0  # The row that was here may have left a NaN.
-            picked = new_states[device_index.to(new_states.device)]
-            states[rows, :, columns] = picked.transpose(1, 2)
+            picked = new_states.index_select(0, device_index.to(new_states.device))
+            states[rows, :, columns] = picked.unflatten(0, index.shape).transpose(1, 2)
         self._lengths = np.concatenate([self._lengths, lengths])
         self._width = max(self._width, width)
 
@@ -123,7 +132,9 @@ class KVCache:
             for tensor in (self._visible, self._positions, *self._states):
                 tensor[holes] = tensor[fillers]
             self._lengths[holes] = self._lengths[fillers]
+            self._max_lengths[holes] = self._max_lengths[fillers]
         self._lengths = self._lengths[:num_kept]
+        self._max_lengths = self._max_lengths[:num_kept]
         self._width = int(self._lengths.max(initial=0))
         # The budget counts only the rows that are left, so most of the rest is given back.
         if len(self._positions) > num_kept * 8 // 5:
@@ -185,7 +196,8 @@ class KVCache:
         end = max(used, min_width)
         num_columns = end
         if self.grows:
-            num_columns = max(end + MIN_SPARE_STEPS * self.num_beams, _with_spare(end))
+            expected = min(end + EXPECTED_STEPS * self.num_beams, int(self._max_lengths.max()))
+            num_columns = max(end + MIN_SPARE_STEPS * self.num_beams, _with_spare(end), expected)
         rows, new_columns = slice(len(self)), slice(end - used, end)
 
         def moved(old: Tensor, column_dim: int) -> Tensor:
