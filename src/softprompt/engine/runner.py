@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from softprompt.encoders import Prompt
 from softprompt.engine import quirks
+from softprompt.engine.cpu.allocator import keep_freed_memory
 from softprompt.engine.embedding import device_of
 from softprompt.engine.forest import Array
 from softprompt.engine.head import BaseHead
@@ -146,6 +147,8 @@ class ModelRunner(ABC):
         # Walking the modules at every call would cost more than reading their weights does.
         self._weight_dicts = [m._parameters for m in model.modules() if m._parameters]
         self._checkpointable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
+        if self.device.type == "cpu":
+            keep_freed_memory()
 
     @abstractmethod
     def forward(self, rows: Sequence[ModelInput], checkpoint: bool = False) -> HiddenStates:
