@@ -130,7 +130,7 @@ class Head(BaseHead):
         return self._run(model, states)
 
     def generation_logits(self, states: Tensor) -> Tensor:
-        return self._run(self._generating_model, states)
+        return self._run(self._generating_model if states.is_cpu else self._model, states)
 
     def against(self, states: Tensor, vectors: Tensor) -> Tensor:
         model = self._with_projection(vectors, None)

@@ -35,20 +35,20 @@ class _RoundedCopy:
     """An output layer in 8 bits, which is made again if the layer's weights change."""
 
     def __init__(self) -> None:
-        self._latest: tuple[int, int8.Int8Linear] | None = None
+        self._latest: tuple[int, int8.Int8Weights] | None = None
 
-    def of(self, layer: nn.Linear) -> int8.Int8Linear:
+    def of(self, layer: nn.Linear) -> int8.Int8Weights:
         version = version_of([layer.weight])
         if self._latest is None or self._latest[0] != version:
-            input_rms = vars(layer)[_INPUT_RMS].to(layer.weight.device)
+            input_rms = vars(layer)[_INPUT_RMS]
             with torch.inference_mode(False):
-                self._latest = version, int8.Int8Linear(layer, input_rms)
+                self._latest = version, int8.Int8Weights([layer], input_rms)
         return self._latest[1]
 
 
 def _two_stage_logits(layer: nn.Linear, rounded: _RoundedCopy, states: Tensor) -> Tensor:
     """From `[..., features]` to `[..., vocabulary]`."""
-    logits = rounded.of(layer)(states)
+    [logits] = rounded.of(layer).forward(states)
     highest, token_ids = logits.topk(SHORTLIST_SIZE, sorted=False)  # Each [..., shortlist].
     embeddings = torch.embedding(layer.weight, token_ids)  # [..., shortlist, features]
     exact = embeddings.mul_(states.unsqueeze(-2)).sum(-1).to(logits.dtype)  # [..., shortlist]
