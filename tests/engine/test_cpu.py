@@ -58,6 +58,8 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
     [
         ("AVX512", 1, 400, 512, linear.onednn_matmul),
         ("AVX512", 1, 400, 8, F.linear),
+        ("AVX512", 1, 400, 128, linear.onednn_matmul),
+        ("AVX512", 1, 16, 128, F.linear),
         ("AVX512", 1, 0, 512, F.linear),
         ("AVX2", 2, 16, 512, linear.sliced_matmul),
         ("AVX2", 1, 16, 512, F.linear),

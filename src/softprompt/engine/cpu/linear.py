@@ -19,7 +19,8 @@ Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """A routine with the arguments of `F.linear`: input, `[outputs, inputs]` weight, and bias."""
 
 MIN_WEIGHT_ELEMENTS = 2**17
-"""Below this, the cost of calling another routine outweighs its gain."""
+MIN_MULTIPLICATIONS = 2**23
+"""Below both of these, the cost of calling another routine outweighs its gain."""
 MAX_SLICED_ROWS = 192
 UPCAST_CHUNK_ELEMENTS = 2**22
 
@@ -96,10 +97,11 @@ class _FrozenLinear(torch.autograd.Function):
 
 def choose_matmul(x: Tensor, weight: Tensor) -> Matmul:
     """The fastest routine for this input and `[outputs, inputs]` weight."""
-    if not x.is_cpu or x.dtype != weight.dtype or weight.numel() < MIN_WEIGHT_ELEMENTS:
+    if not x.is_cpu or x.dtype != weight.dtype:
         return F.linear
     rows = x.numel() // x.shape[-1]
-    if rows == 0:
+    is_small = weight.numel() < MIN_WEIGHT_ELEMENTS and rows * weight.numel() < MIN_MULTIPLICATIONS
+    if rows == 0 or is_small:
         return F.linear
     if emulated(x.dtype):
         # Torch has a fast path of its own for a matrix times a vector.
