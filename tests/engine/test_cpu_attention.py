@@ -53,9 +53,10 @@ def test_folded_attention(family, names, monkeypatch):
 
 
 @pytest.mark.parametrize("method", [sp.PromptTuning, sp.PrefixTuning])
-@pytest.mark.parametrize("family", ["t5", "bart"])
+@pytest.mark.parametrize("family", ["t5", "bart", "llama"])
 def test_bf16_gives_nearly_the_plain_gradient_of_fp32(family, method, monkeypatch):
     monkeypatch.setattr(folding, "pays", lambda *_: True)
+    monkeypatch.setattr(unfused_attention, "MIN_QUERIES", 0)
     model = tiny.model(family)
     model.backbone.bfloat16().float()
     model.add_task("echo", tiny.ECHO, method(3))

@@ -25,6 +25,7 @@ from softprompt.engine.attention import (
     site_and_layer,
 )
 from softprompt.engine.cpu import AutogradContext
+from softprompt.engine.cpu.linear import emulated
 from softprompt.engine.forest import Array
 from softprompt.engine.tiles import TileGroup, Tiling
 
@@ -124,13 +125,16 @@ class UnfusedAttentionMetadata(AttentionMetadata):
             )
         _, layer = site_and_layer(module)
         dtype = value.dtype
-        key, value = self.keys_and_values(layer, key.float(), value.float())
-        query = query.float()
+        if dtype != torch.bfloat16 or emulated(dtype):
+            value = value.float()
+        key, value = self.keys_and_values(layer, key.to(value.dtype), value)
+        query = query.to(value.dtype)
+        like_scores = query.new_zeros((), dtype=torch.float32)
         heads = (query.shape[1], key.shape[1])
         if heads not in self._plans:
             self._plans[heads] = _Plan(self.layout, len(key), *heads)
         masks = [
-            self.mask(index, query, window, position_bias).detach()
+            self.mask(index, like_scores, window, position_bias).detach()
             for index in range(len(self.layout.groups))
         ]
         scale = scaling or query.shape[2] ** -0.5
@@ -224,7 +228,8 @@ class _Attention(torch.autograd.Function):
             masks,
             strict=True,
         ):
-            weights.append(attention_weights(q, k, mask, scale))
+            # Scores can be large, so bf16 would round them too coarsely. Weights are at most 1.
+            weights.append(attention_weights(q.float(), k.float(), mask, scale).to(v.dtype))
             torch.bmm(weights[-1], v, out=output)
         ctx.save_for_backward(queries, keys, values, *weights)
         ctx.plan = plan
