@@ -48,8 +48,9 @@ class KeyValues:
         index = to_device(key_index, device)
         selected = []
         for layer in self.layers:
-            # Under a `device_map`, layers are on different devices.
-            selected += [states[index.to(states.device)].to(device) for states in layer]
+            for states in layer:
+                # Under a `device_map`, layers are on different devices.
+                selected.append(states.index_select(0, index.to(states.device)).to(device))
         return stack_layers(selected)
 
 
