@@ -63,9 +63,12 @@ class Int8Matmul:
 
         # The next two routines give the very same bits. The first is quicker for a single token.
         inputs = values.shape[-1]
-        if self._prepacked is None or values.numel() <= inputs:
+        weight = self.weight
+        if self._prepacked is not None and values.numel() > inputs:
+            weight = self._prepacked.get(weight)
+        if not weight.is_mkldnn:
             codes, largest = quantize(values)
-            product = torch._int_mm(codes.reshape(-1, inputs), self.weight.T)
+            product = torch._int_mm(codes.reshape(-1, inputs), weight.T)
             product = product.view(*codes.shape[:-1], product.shape[1])
             return product.float().mul_(self.scale), largest
 
@@ -75,7 +78,7 @@ class Int8Matmul:
             qx=codes,
             x_scale=1.0,
             x_zero_point=UINT8_ZERO,
-            qw=self._prepacked.get(self.weight),
+            qw=weight,
             w_scale=self.scale,
             w_zero_point=_constant(0, self.weight.shape[0], torch.int64),
             bias=None,

@@ -48,7 +48,10 @@ class PrepackedWeight:
         return PrepackedWeight, ()
 
     def get(self, weight: Tensor) -> Tensor:
-        """The packed form of an `[outputs, inputs]` weight as it is now."""
+        """The packed form of an `[outputs, inputs]` weight as it is now.
+
+        Under `no_new_copies`, this may be the weight itself.
+        """
         version = (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
         entry = self._entry
         # A change through `.data`, as when a LoRA is merged, isn't counted, but shows in values.
@@ -57,10 +60,9 @@ class PrepackedWeight:
             or entry.version != version
             or not entry.sample_view.equal(entry.sample_copy)
         ):
-            if not _keeps_copies.get() and weight.is_floating_point():
-                return weight  # Only the 8-bit routine insists on a packed weight.
-            entry = _pack(weight.detach(), version)
-            self._entry = entry if _keeps_copies.get() else None
+            if not _keeps_copies.get():
+                return weight
+            entry = self._entry = _pack(weight.detach(), version)
         return entry.packed
 
 
