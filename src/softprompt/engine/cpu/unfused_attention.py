@@ -25,6 +25,7 @@ from softprompt.engine.attention import (
     site_and_layer,
 )
 from softprompt.engine.cpu import AutogradContext
+from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.cpu.linear import emulated
 from softprompt.engine.forest import Array
 from softprompt.engine.tiles import TileGroup, Tiling
@@ -125,8 +126,10 @@ class UnfusedAttentionMetadata(AttentionMetadata):
             )
         _, layer = site_and_layer(module)
         dtype = value.dtype
-        if dtype != torch.bfloat16 or emulated(dtype):
-            value = value.float()
+        # Next to 8-bit layers, rounding to bf16 adds no error that matters.
+        is_coarse = dtype == torch.bfloat16 or is_int8(module)
+        uses_bf16 = is_coarse and not emulated(torch.bfloat16)
+        value = value.to(torch.bfloat16 if uses_bf16 else torch.float32)
         key, value = self.keys_and_values(layer, key.to(value.dtype), value)
         query = query.to(value.dtype)
         like_scores = query.new_zeros((), dtype=torch.float32)
