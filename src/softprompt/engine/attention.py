@@ -202,7 +202,10 @@ def stack_layers(states: Sequence[Tensor]) -> Tensor:
     """
     heads = max(part.shape[1] for part in states)
     size = max(part.shape[2] for part in states)
-    padded = [F.pad(part, (0, size - part.shape[2], 0, heads - part.shape[1])) for part in states]
+    padded = []
+    for part in states:
+        padding = (0, size - part.shape[2], 0, heads - part.shape[1])
+        padded.append(F.pad(part, padding) if any(padding) else part)
     return torch.stack(padded).unflatten(0, (-1, 2))
 
 
@@ -239,7 +242,8 @@ def attention_weights(query: Tensor, key: Tensor, mask: Tensor, scale: float) ->
 
     A matrix holds one tile's heads that share keys. The mask is `AttentionMetadata.mask`'s.
     """
-    scores = torch.bmm(query, key.mT)
+    # A lone query is quicker on the right.
+    scores = torch.bmm(key, query.mT).mT if query.shape[1] == 1 else torch.bmm(query, key.mT)
     tiles, _, num_queries, num_keys = mask.shape
     by_head = scores.view(tiles, -1, num_queries, num_keys)
     torch.add(mask, by_head, alpha=scale, out=by_head)
@@ -254,7 +258,8 @@ def _suits_batched_products(query: Tensor, key: Tensor) -> bool:
     # With one head, a lone tile is no batch of matrices, and torch would round it another way.
     is_batch = key_heads > 1
     is_small = num_keys <= MAX_UNFUSED_KEYS
-    return is_batch and is_small and query.element_size() >= 4 and key.is_contiguous()
+    heads_are_apart = key.stride(0) == key_heads * key.stride(1)  # Or they would be copied.
+    return is_batch and is_small and heads_are_apart and query.element_size() >= 4
 
 
 def _batched_products(

@@ -28,6 +28,8 @@ def clone(module: M) -> M:
     attributes["_modules"] = {
         name: None if child is None else clone(child) for name, child in module._modules.items()
     }
+    for name in module._modules:
+        attributes.pop(name, None)  # `trim_calls` may have put the original's child there.
     # A forward that was set on the instance is bound to the original, so bind it again.
     for name in ("forward", "_old_forward"):
         forward = attributes.get(name)
@@ -58,6 +60,21 @@ def with_attention(model: M, implementation: str) -> M:
         if "dynamic" in rope_types or "longrope" in rope_types:
             override(module, _rope_with_original_frequencies)
     return patched_model
+
+
+def trim_calls(patched_model: nn.Module) -> None:
+    """Cut the Python around a finished clone's arithmetic, which on few tokens takes as long."""
+    for module in patched_model.modules():
+        if type(module) is nn.Dropout:
+            override(module, _unchanged)
+        # A child is otherwise found by `__getattr__`, after an ordinary look-up has failed.
+        for name, child in module._modules.items():
+            if not hasattr(type(module), name):
+                vars(module)[name] = child
+
+
+def _unchanged(module: nn.Module, x: Tensor) -> Tensor:
+    return x
 
 
 def override(module: nn.Module, forward: Callable[..., Any], *args: object) -> None:

@@ -67,8 +67,12 @@ class Int8Weights:
         self._forward = Int8Matmul(self.matrix, output_scale, prepack)
         self._backward = Int8Matmul(self.matrix.T, self._input_scale, prepack)
 
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        """From `[..., inputs]` to each layer's `[..., outputs]`."""
+        return _Int8Function.apply(x, self) if x.requires_grad else self.forward(x)
+
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        """From `[..., inputs]` to each layer's `[..., outputs]`, with no gradient."""
+        """The same, with no gradient."""
         product, largest = self._forward(x.cpu() * self._input_scale)
         if len(self.sizes) == 1:
             return (_rescale(product, largest, self._biases[0], out=product).to(x),)
@@ -105,11 +109,7 @@ class Int8Linear(nn.Linear):
         index: Which of those layers it is.
     """
 
-    def __init__(
-        self, layer: nn.Linear | Conv1D, weights: Int8Weights | Tensor, index: int = 0
-    ) -> None:
-        if isinstance(weights, Tensor):
-            weights = Int8Weights([layer], weights)
+    def __init__(self, layer: nn.Linear | Conv1D, weights: Int8Weights, index: int = 0) -> None:
         weight = weights.matrix.split(weights.sizes)[index]
         outputs, inputs = weight.shape
         super().__init__(inputs, outputs, bias=False, device="meta")
@@ -121,11 +121,13 @@ class Int8Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weights = self._weights
+        if len(weights.sizes) == 1:
+            return weights(x)[0]
         # The first layer leaves the others' outputs on the input, where no other pass finds them.
         key = f"softprompt_outputs_{id(weights)}_{threading.get_ident()}"
         outputs = vars(x).pop(key, None)
         if outputs is None or self._index == 0:
-            outputs = _Int8Function.apply(x, weights) if x.requires_grad else weights.forward(x)
+            outputs = weights(x)
         if self._index + 1 < len(outputs):
             vars(x)[key] = outputs
         return outputs[self._index]

@@ -13,6 +13,8 @@ UINT8_ZERO = 128
 """The unsigned byte that stands for 0."""
 ROUNDER = 1.5 * 2**23
 """fp32 has no fractions at this size, so adding it rounds a number into the sum's lowest byte."""
+MAX_COPIED_VALUES = 2**15
+"""Up to this many values, it is quicker to copy their magnitudes than to make two more calls."""
 
 
 @cache
@@ -32,9 +34,12 @@ def quantize(values: Tensor, code_type: torch.dtype = torch.int8) -> tuple[Tenso
         largest magnitude. A value is about `code * largest / INT8_MAX`, so it doesn't matter
         which codes a vector of zeros gets.
     """
-    largest = torch.maximum(values.amax(-1, True), values.amin(-1, True).neg_())
+    if values.numel() <= MAX_COPIED_VALUES:
+        largest = values.abs().amax(-1, True)
+    else:
+        largest = torch.maximum(values.amax(-1, True), values.amin(-1, True).neg_())
     offset = ROUNDER + UINT8_ZERO if code_type == torch.uint8 else ROUNDER
-    offsets = _constant(offset, values.shape[-1], torch.float32)
+    offsets = _constant(offset, values.shape[-1])
     torch.addcdiv(offsets, values, largest, value=INT8_MAX, out=values)
     return values.view(torch.int32).to(code_type), largest
 
@@ -49,8 +54,10 @@ class Int8Matmul:
     """
 
     def __init__(self, weight: Tensor, scale: Tensor, prepack: bool) -> None:
-        self.weight = weight
-        self.scale = scale
+        self._weight = weight
+        self._transposed = weight.T
+        self._scale = scale
+        self._zero_points = torch.zeros_like(scale, dtype=torch.int64)
         self._prepacked = PrepackedWeight() if prepack else None
 
     def __call__(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,18 +66,18 @@ class Int8Matmul:
             codes, largest = quantize(values)
             # Torch's own fallback is hundreds of times slower than this.
             with torch.autocast("cpu", enabled=False):
-                return F.linear(codes.float(), self.weight.float()).mul_(self.scale), largest
+                return F.linear(codes.float(), self._weight.float()).mul_(self._scale), largest
 
         # The next two routines give the very same bits. The first is quicker for a single token.
         inputs = values.shape[-1]
-        weight = self.weight
+        weight = self._weight
         if self._prepacked is not None and values.numel() > inputs:
             weight = self._prepacked.get(weight)
         if not weight.is_mkldnn:
             codes, largest = quantize(values)
-            product = torch._int_mm(codes.reshape(-1, inputs), weight.T)
+            product = torch._int_mm(codes.reshape(-1, inputs), self._transposed)
             product = product.view(*codes.shape[:-1], product.shape[1])
-            return product.float().mul_(self.scale), largest
+            return product * self._scale, largest
 
         # With signed codes, this routine is thousands of times slower.
         codes, largest = quantize(values, torch.uint8)
@@ -79,8 +86,8 @@ class Int8Matmul:
             x_scale=1.0,
             x_zero_point=UINT8_ZERO,
             qw=weight,
-            w_scale=self.scale,
-            w_zero_point=_constant(0, self.weight.shape[0], torch.int64),
+            w_scale=self._scale,
+            w_zero_point=self._zero_points,
             bias=None,
             output_scale=1.0,
             output_zero_point=0,
@@ -94,6 +101,6 @@ class Int8Matmul:
 
 @cache
 @torch.inference_mode(False)
-def _constant(value: float, width: int, dtype: torch.dtype) -> Tensor:
+def _constant(value: float, width: int) -> Tensor:
     """A whole vector, since torch vectorises an operation with at most one broadcast number."""
-    return torch.full([width], value, dtype=dtype, device="cpu")
+    return torch.full([width], value, dtype=torch.float32, device="cpu")
