@@ -25,7 +25,7 @@ from softprompt.serve import create_app, http_server
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_PER_REQUEST = 64
-SINGLE_ROWS = 8
+SINGLE_ROWS = 16
 
 
 class Job(NamedTuple):
@@ -120,23 +120,24 @@ def load_model(job):
     return model.requires_grad_(False)
 
 
+def time_route(ask, rows, rounds):
+    """The seconds for all rows in one call, and for each row of some that come one at a time."""
+    single_rows = rows[:SINGLE_ROWS]
+    calls = {"all": partial(ask, rows), "singly": partial(one_at_a_time, ask, single_rows)}
+    seconds = gauges.median_seconds(calls, rounds)
+    return seconds["all"], seconds["singly"] / len(single_rows)
+
+
 def time_job(name, job, rounds):
+    """The routes can't take turns, since a running server's threads would slow the others."""
     model = load_model(job)
-    single_rows = job.rows[:SINGLE_ROWS]
-    with TemporaryDirectory() as folder, serving(model) as ask:
-        together = {
-            "python": partial(model.predict_all, job.rows),
-            "command": command_for(model, job.rows, Path(folder)),
-            "server": partial(ask, job.rows),
-        }
-        singly = {
-            "python": partial(one_at_a_time, model.predict_all, single_rows),
-            "server": partial(one_at_a_time, ask, single_rows),
-        }
-        times = list(gauges.median_seconds(together, rounds).values())
-        if len(job.rows) > 1:
-            times += [t / len(single_rows) for t in gauges.median_seconds(singly, rounds).values()]
-    cells = [f"{1000 * time:,.1f}" for time in times] + [""] * (5 - len(times))
+    python, python_row = time_route(model.predict_all, job.rows, rounds)
+    with TemporaryDirectory() as folder:
+        run = command_for(model, job.rows, Path(folder))
+        [command_line] = gauges.median_seconds({"command": run}, rounds).values()
+    with serving(model) as ask:
+        server, server_row = time_route(ask, job.rows, rounds)
+    cells = [f"{1000 * t:,.1f}" for t in (python, command_line, server, python_row, server_row)]
     print(f"| {name} | {len(job.rows):,} | {' | '.join(cells)} |", flush=True)
 
 

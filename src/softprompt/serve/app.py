@@ -20,6 +20,7 @@ from softprompt.serve.async_engine import AsyncEngine, Job, collect
 from softprompt.serve.folder import PromptFolder
 from softprompt.serve.limits import Limits, RequestError
 from softprompt.serve.monitoring import Metrics, MonitoringMiddleware
+from softprompt.serve.openmp import release_thread_pool
 from softprompt.serve.registry import ModelRegistry, TaskRegistry
 from softprompt.serve.worker import Worker
 
@@ -52,6 +53,7 @@ def create_app(
         folder: Prompt files to serve in place of the model's tasks. The application follows their
             changes while it runs.
     """
+    release_thread_pool()  # This thread has probably loaded the model.
     limits = limits or Limits()
     registry: TaskRegistry = folder or ModelRegistry(model, skipped)
     metrics = Metrics()

@@ -16,6 +16,7 @@ from softprompt.errors import format_list, short_repr
 from softprompt.inference import RequestOutput, StepOutput, Submission
 from softprompt.inference.logprobs import TokenLogprobs
 from softprompt.serve.limits import TOO_LONG, Limits, RequestError
+from softprompt.serve.openmp import release_thread_pool
 from softprompt.serve.registry import ServedTask, TaskRegistry
 from softprompt.serve.worker import Worker
 from softprompt.tasks import GenerationOptions, TruncationStats
@@ -151,6 +152,7 @@ class AsyncEngine:
         for tasks in job.tasks:
             bound_tasks = [task.bound_task for task in tasks]
             requests += inference.map_by_task(job.rows, bound_tasks, render)
+        release_thread_pool()  # Rendering may have run a prompt's encoder, or an embedder.
         # A prompt file has options of its own.
         in_use = {r.generation.options for r in requests if isinstance(r, inference.TextRequest)}
         for task_options in in_use:

@@ -21,6 +21,7 @@ from softprompt.files.prompt_file import (
     prompt_paths,
 )
 from softprompt.model import PromptModel
+from softprompt.serve.openmp import release_thread_pool
 from softprompt.serve.registry import VERSION_LENGTH, ServedTask
 
 log = logging.getLogger("softprompt.serve")
@@ -79,6 +80,7 @@ class PromptFolder:
                 # While the folder is out of reach, as a network drive may be, its tasks stay.
                 with suppress(SoftpromptError, OSError):
                     self.refresh()
+                release_thread_pool()
 
         thread = threading.Thread(target=watch, name="softprompt-folder", daemon=True)
         thread.start()
