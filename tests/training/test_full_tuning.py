@@ -113,6 +113,16 @@ def test_a_held_out_task_reads_as_the_mixtures_rows_do():
     assert mixed.example.tokens == own.example.tokens and lesson["target"] == "no"
 
 
+def test_listed_choices_are_scored_by_their_whole_probability():
+    model, row = tiny.model("gpt2"), {"text": "a cat", "a": "good", "b": "the cat sat on the mat"}
+    listed = recipes.with_options(sp.Task("{text}?", choices=["a", "b"]))
+    model.add_task("listed", listed)
+    model.add_task("summed", sp.Task(listed.template, choices=["a", "b"], normalize=False))
+    model.add_task("averaged", sp.Task(listed.template, choices=["a", "b"]))
+    probs = {name: model.predict_proba([row], name)[0]["good"] for name in model.tasks}
+    assert probs["listed"] == probs["summed"] > probs["averaged"] + 0.1
+
+
 def test_related_clusters_are_held_out_together():
     sources = [source(name, 1, name) for name in ("entailment", "paraphrase", "sentiment")]
     assert recipes.hold_out(sources, "entailment") == (sources[2:], sources[:1])

@@ -50,7 +50,8 @@ def with_options(task: Task) -> Task:
     """Return a copy of the task that lists its labels or choices after the input.
 
     A mixture asks in this way, so use it for any task that you give an instruction-tuned prompt.
-    A task that generates text is returned as it is.
+    Its choices are scored by their whole probability, as with `normalize=False`. A task that
+    generates text is returned as it is.
     """
     if any(isinstance(piece, Mask | Soft) for piece in task.pieces):
         raise SoftpromptError(
@@ -64,7 +65,12 @@ def with_options(task: Task) -> Task:
     if not options:
         return task
     bullets = "".join(f"\n- {option}" for option in options)
-    return task.replace(template=f"{task.template}\nOPTIONS:{bullets}\nANSWER:")
+    listed = task.replace(template=f"{task.template}\nOPTIONS:{bullets}\nANSWER:")
+    if task.choices:
+        # Once a listed option has begun, the rest of it is copied at almost no cost. So a mean
+        # over its tokens would favour the longest option, whatever the question.
+        return listed.replace(normalize=False)
+    return listed
 
 
 def hold_out(sources: Sequence[Source], cluster: str) -> tuple[list[Source], list[Source]]:
