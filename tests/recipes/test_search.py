@@ -10,7 +10,7 @@ import torch
 
 import softprompt as sp
 from softprompt import SoftpromptError, engine, recipes
-from softprompt.recipes.prompt_search import label_words, lm_bff, screening, templates
+from softprompt.recipes.prompt_search import label_words, lm_bff, templates
 from softprompt.tasks import TruncationStats
 from softprompt.training import validate
 from softprompt.training.sampler import Sampler
@@ -127,20 +127,20 @@ def test_a_shortlist_is_ranked_as_by_validating_each_candidate(family, monkeypat
     passes = []
     predict_proba = model.predict_proba
     monkeypatch.setattr(model, "predict_proba", lambda *a: passes.append(a) or predict_proba(*a))
-    assert screening.shortlist(model, tasks, rows, 7) == expected[:7]
+    assert recipes.shortlist(model, tasks, rows, 7) == expected[:7]
     assert len(passes) == 2  # One for each template.
 
 
 def test_a_shortlist_needs_the_same_labels_in_every_candidate():
     tasks = [TASK, TASK.replace(labels=["good", "bad"])]
     with pytest.raises(SoftpromptError, match="labels 'up', 'down', but one has 'good', 'bad'"):
-        screening.shortlist(tiny.model("bert"), tasks, tiny.moods())
+        recipes.shortlist(tiny.model("bert"), tasks, tiny.moods())
 
 
 def test_a_search_tries_the_template_that_fits_the_rows_and_not_the_generators_first(monkeypatch):
     model, rows = tiny.model("bert"), tiny.moods(48)
     proposals = [TASK.replace(template=f"{{text}} {word} {{mask}}") for word in ("a", "cat", "the")]
-    best_first = screening.shortlist(model, proposals, rows, 3)
+    best_first = recipes.shortlist(model, proposals, rows, 3)
     monkeypatch.setattr(lm_bff, "generate_templates", lambda *_, **__: [TASK, *best_first[::-1]])
     found = recipes.search(model, "best", TASK, rows[:16], rows[16:], templates=1, words=0)
     assert [trial.task for trial in found.trials] == [TASK, best_first[0]]

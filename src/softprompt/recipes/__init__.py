@@ -18,6 +18,7 @@ from softprompt.recipes.new_labels import add_labels
 from softprompt.recipes.prompt_search.candidates import Found, Trial, choose
 from softprompt.recipes.prompt_search.label_words import search_label_words
 from softprompt.recipes.prompt_search.lm_bff import search
+from softprompt.recipes.prompt_search.screening import shortlist
 from softprompt.recipes.prompt_search.templates import generate_templates
 from softprompt.recipes.reasoning import chain_of_thought, final_number, final_words, reason
 from softprompt.recipes.reranking import fluency_scorer, label_scorer, rerank, similarity_scorer
@@ -57,6 +58,7 @@ __all__ = [
     "save_backbone",
     "search",
     "search_label_words",
+    "shortlist",
     "similarity_scorer",
     "split",
     "splits",
