@@ -50,6 +50,31 @@ DATA = {
     "stsb": [{"sentence1": "a cat", "sentence2": "a dog", "score": 2.0}],
 }
 DATA["banking77"] = DATA["uci_sentiment"] = DATA["lmbff_sst2/16-13"] = DATA["sst2"]
+WORDS = ["cat", "dog", "mat", "good"]
+INTENTS = [{"text": "a cat", "label": word} for word in WORDS]
+PARAPHRASES = [
+    {"sentence1": "a cat", "sentence2": word, "score": 4.0, "label": "equivalent"} for word in WORDS
+]
+# A multiple-choice question draws its wrong options from other rows, so these have more answers.
+SCRIPT_DATA = {
+    "instruction_tuning": {
+        "banking77": INTENTS,
+        "hwu64": INTENTS,
+        "trec": INTENTS,
+        "stsb": PARAPHRASES,
+        "mrpc": PARAPHRASES,
+        "lama_trex": [{**DATA["lama_trex"][0], "obj_label": word} for word in WORDS],
+        "e2e": [{"source": f"food[{word}]", "target": f"a {word}"} for word in WORDS],
+        "snli": [
+            {**DATA["snli"][0], "label": label}
+            for label in ("entailment", "contradiction", "neutral")
+        ],
+    }
+}
+PUBLISHED = {
+    "auto_templates": {"template": "*cls*_A*mask*_cat.*+sent_0**sep+*"},
+    "auto_label_mappings": {"mapping": {"negative": "bad", "positive": "good"}},
+}
 
 
 SCORE = r"-?\d+(\.\d+)?(e-\d+)?"  # Not nan.
@@ -59,13 +84,13 @@ TRIALS = r"(.*\{mask\}.*'accuracy': .*\n)"
 AGREEMENT = rf"Against a teacher .*\n.*\n([a-z ]+\d+ +{SCORE}% +{SCORE}\n){{3}}"
 # script: (all that it prints, how many prompts it trains)
 EXPECTED = {
-    "chain_of_thought": (rf"((direct|zero-shot|few-shot), [12] of each:{PERCENT}){{4}}", 0),
+    "chain_of_thought": (rf"([a-z2 -]+{PERCENT}){{5}}", 0),
     "code_reasoning": (rf"([a-z-]+{PERCENT}){{6}}", 2),
     "distillation": (rf"{AGREEMENT}The teacher's commonest answer:{PERCENT}", 1),
     "distillation_chat": (rf"{AGREEMENT}The student closes {SCORE}% of the gap .*\n", 1),
     "few_shot": (rf"([a-z -]+{PERCENT}){{7}}", 1),
     "hard_and_learned": (rf"(\w+ +\w+ +hard {SCORE}, learned {SCORE}\n){{6}}", 6),
-    "instruction_tuning": (rf"([a-z ]+{PERCENT}){{4}}", 2),
+    "instruction_tuning": (rf"((banking77|hwu64)[a-z, -]+{PERCENT}){{8}}", 1),
     "mixed_batch": (r"\['[a-z_]+', .*\]\n", 2),
     "own_method": (rf"accuracy {SCORE} on 64 validation rows .*\n", 1),
     "prompt_search": (rf"{TRIALS}{{6}}plain{PERCENT}best{PERCENT}", 6),
@@ -76,7 +101,7 @@ EXPECTED = {
     "ensemble": (rf"mean {SCORE}, best {SCORE}, ensemble {SCORE}\n", 5),
     "lama": (rf"(.*\n){{2}}\| place \| 1 \| 100\.0( \| {SCORE}){{2}} \|\n\| mean .*\n", 1),
     "lmbff_frozen": (SPLITS, 1),
-    "lmbff_search": (rf"({TRIALS}{{4}}{SPLITS}){{2}}", 8),
+    "lmbff_search": (rf"({SCORE} .*\{{mask\}}.*\n){{8}}([a-z, ]+: mean {SCORE}, .*\n){{8}}", 3),
     "lmbff_tuned": (SPLITS, 0),
     "scale": (rf"(\S+ prompt tuning {SCORE} full tuning {SCORE}\n){{2}}", 2),
 }
@@ -87,16 +112,24 @@ pytestmark = pytest.mark.filterwarnings("ignore::softprompt.SoftpromptWarning")
 @pytest.fixture
 def run_example(tmp_path, monkeypatch, capsys, stand_ins):
     """Runs a script's `main` at a small size, and returns what it printed."""
-    for name, rows in DATA.items():
-        (tmp_path / name).mkdir(parents=True)
-        for split in ("train", "validation", "test", "relations"):
-            (tmp_path / name / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def write_data(data_sets):
+        for name, rows in data_sets.items():
+            (tmp_path / name).mkdir(parents=True, exist_ok=True)
+            for split in ("train", "train_10", "validation", "test", "relations"):
+                (tmp_path / name / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    write_data(DATA)
+    for name, row in PUBLISHED.items():
+        line = json.dumps({"seed": 13, "rank": 0, **row})
+        (tmp_path / "lmbff_sst2" / f"{name}.jsonl").write_text(line)
     monkeypatch.chdir(tmp_path)
     small = {"folder": tmp_path, "steps": 2, "rows": 2, "samples": 2, "shots": 2, "splits": 1}
     small["system_file"] = tmp_path / "system.txt"
     small["system_file"].write_text(" ".join(tiny.TEXTS * 2))
 
     def run(path, **options):
+        write_data(SCRIPT_DATA.get(path.stem, {}))
         monkeypatch.syspath_prepend(path.parent)
         script = runpy.run_path(str(path))
         if "WRITING" in script:
@@ -129,8 +162,22 @@ def test_an_example_trains_its_prompts_and_reports_their_scores(example, run_exa
 def test_chains_of_thought_are_marked_by_their_answers(answer, score, run_example, monkeypatch):
     chain = f"1 and 2. The answer is {answer}."
     monkeypatch.setattr(sp.PromptModel, "generate", lambda _, rows, *a, **k: [chain] * len(rows))
-    lines = run_example(ROOT / "examples/chain_of_thought.py").splitlines()
-    assert [line.split()[-1] for line in lines] == [score] * 4
+    lines = run_example(ROOT / "examples/chain_of_thought.py", problems="gsm8k").splitlines()
+    assert [line.split()[-1] for line in lines] == [score] * 5
+
+
+def test_no_made_up_sum_is_both_a_worked_example_and_a_question(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    sums = runpy.run_path(str(ROOT / "examples/chain_of_thought.py"))["make_sums"](81, 2, seed=0)
+    assert len({problem["question"] for problem in sums}) == 81
+    assert {"question": "What is 9 + 4?", "rationale": "9 + 4 = 13.", "answer": 13} in sums
+
+
+def test_a_published_template_is_read_as_ours(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks/papers")
+    convert = runpy.run_path(str(ROOT / "benchmarks/papers/lmbff_search.py"))["convert_template"]
+    assert convert("*cls**sent_0*_It_was*mask*.*sep+*") == "{text} It was {mask}."
+    assert convert(PUBLISHED["auto_templates"]["template"]) == "A {mask} cat. {text}"
 
 
 def test_programs_are_marked_by_what_they_print(run_example, monkeypatch):
