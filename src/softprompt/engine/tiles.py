@@ -26,7 +26,7 @@ MAX_PADDING = 1.3
 ROW_SIZE_STEP = 8
 """A row's own tile is padded to a multiple of this many queries, so that like rows share a call."""
 MAX_ROW_QUERIES = 256
-MAX_GROUP_KEYS = 512
+MAX_GROUP_KEYS = 1024
 """More keys than this in a group of rows' tiles would not stay in the processor's cache."""
 
 

@@ -217,8 +217,8 @@ def _measure_inputs(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) 
 def _smoothing_scale(input_rms: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """`[inputs]` factors that move half of a channel's excess from the input into the weights."""
     norms = torch.stack([weight.square().sum(0).sqrt() for weight in weights])  # [layers, inputs]
-    # Each layer counts alike, however large its weights are.
-    weight_rms = F.normalize(norms).norm(dim=0)  # [inputs]
+    # Layers that share an input share these factors, so the one that a channel fills most decides.
+    weight_rms = F.normalize(norms).amax(0)  # [inputs]
     # A channel that is quiet on one text may not be on the next, so none is blown up.
     input_rms = input_rms.clamp(min=input_rms.median().item() + TINY)
     weight_rms = weight_rms.clamp(min=weight_rms.median().item() / 4 + TINY)
