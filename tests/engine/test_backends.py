@@ -3,7 +3,7 @@
 import torch
 
 from softprompt import engine
-from softprompt.engine import attention
+from softprompt.engine import attention_kernels
 
 CUDA = torch.device("cuda")
 
@@ -40,7 +40,7 @@ def test_on_cuda_attention_gets_neither_cudnn_nor_grouped_keys(monkeypatch):
     for num_queries, mask_heads in [(4, 1), (1, 1), (1, 6)]:
         query = torch.randn(3, 6, num_queries, 8)
         mask = torch.randn(3, mask_heads, num_queries, 5)
-        output = attention._sdpa(query.as_subclass(OnCuda), key, value, mask, None)
+        output = attention_kernels.sdpa(query.as_subclass(OnCuda), key, value, mask, None)
         expected = sdpa(query, key, value, mask, enable_gqa=True)
         torch.testing.assert_close(output.as_subclass(torch.Tensor), expected)
     assert calls == [(False, False)] * 3

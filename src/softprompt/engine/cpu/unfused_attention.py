@@ -21,9 +21,9 @@ from softprompt.engine.attention import (
     AttentionMetadata,
     PositionBias,
     SlidingWindow,
-    attention_weights,
     site_and_layer,
 )
+from softprompt.engine.attention_kernels import attention_weights
 from softprompt.engine.cpu import AutogradContext
 from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.cpu.linear import emulated
