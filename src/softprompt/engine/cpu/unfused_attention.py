@@ -3,6 +3,7 @@
 torch's fused kernel saves memory on long rows, but multiplies one small matrix at a time, and
 computes the weights again in its backward pass. On short rows, batched products take half as long
 if each head's tokens are contiguous. The gather that deals tokens into tiles arranges them so.
+A pass with no gradient needs only that arrangement, which is `HeadMajorLayout`.
 
 Here a vector is one head's query, key or value for one token.
 """
