@@ -72,17 +72,16 @@ def ours(cell, parts, task, splits, seed):
     def fit(steps):
         model.add_task("task", task, OURS[cell.method](seed=seed), replace=True)
         began = clock()
-        history = sp.Trainer(model, "task", steps, seed=seed, progress=False).fit(splits["train"])
-        return clock() - began, history
+        sp.Trainer(model, "task", steps, seed=seed, progress=False).fit(splits["train"])
+        return clock() - began
 
     steps = cell.steps
     if not steps:
-        wall = time.perf_counter()
-        seconds, history = fit(11)
-        stepping = history.steps[-1]["seconds"] - history.steps[0]["seconds"]
-        per_step = stepping / 10 * seconds / (time.perf_counter() - wall)
-        steps = int(0.95 * 60 * cell.minutes / per_step)
-    result = {"steps": steps, "seconds": fit(steps)[0]}
+        fit(1)  # The first run also prepacks the weights.
+        setup_seconds = fit(2)
+        step_seconds = (fit(18) - setup_seconds) / 16
+        steps = int((0.95 * 60 * cell.minutes - setup_seconds) / step_seconds)
+    result = {"steps": steps, "seconds": fit(steps)}
     if task.labels:
         return result | {"score": 100 * model.evaluate(splits["test"])["accuracy"]}
     return result | {"score": model.evaluate(splits["test"], metrics="bleu", num_beams=5)["bleu"]}

@@ -52,10 +52,25 @@ def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
     if not shown and len(unexplained) == len(candidates):
         # No name tells anything, as with `v1,v2`. A lone column of categories is then the answer.
         categorical = [c for c in candidates if c.is_categorical or c.is_annotation]
-        # If its name is one of its values, the line that was taken for a header is a row.
-        if len(categorical) == 1 and categorical[0].key not in categorical[0].counts:
+        if len(categorical) == 1 and _has_header(candidates, categorical[0]):
             return categorical[0].name
     raise _target_doubt(unexplained or candidates)
+
+
+def _has_header(columns: Sequence[Column], answers: Column) -> bool:
+    """Whether names that we don't know are surely names, and not the first row of the table."""
+    if answers.key in answers.counts:
+        return False
+    if len({column.stem for column in columns}) == 1:  # A numbered series, such as `v1,v2`.
+        return True
+    if 1 in answers.counts.values():  # Where some labels come only once, the first row's may too.
+        return False
+    # A row could still have a label of its own, but hardly the shortest text of all as well.
+    for column in without(columns, [answers.name]):
+        fewest_words = min(len(value.split()) for value in column.counts)
+        if len(column.name.split()) < fewest_words:
+            return True
+    return False
 
 
 def _target_doubt(candidates: Sequence[Column]) -> SoftpromptError:
