@@ -177,6 +177,21 @@ def test_hard_prompts_that_open_alike_share_a_text_on_a_decoder(monkeypatch):
     assert together == [pytest.approx(row, abs=1e-4) for rows in alone for row in rows]
 
 
+def test_hard_prompts_share_a_text_on_a_sentence_encoder_in_every_pass(monkeypatch):
+    model = tiny.sentence_encoder("bert")
+    for word in ("film", "food", "cat"):
+        model.add_task(word, sp.Task("{text}", [word, "bad"]))
+    texts = [f"{text} {word}" for text in tiny.TEXTS[:2] for word in tiny.TEXTS[0].split()]
+    monkeypatch.setattr(type(model.runner), "max_batch_tokens", 48)
+    sizes = record_pass_sizes(monkeypatch)
+    alone = model.predict_proba(texts, "food")
+    tokens_alone = sum(sizes)
+    sizes.clear()
+    together = [answers["food"]["probabilities"] for answers in model.answer_all(texts)]
+    assert len(sizes) > 1 and sum(sizes) == tokens_alone
+    assert together == [pytest.approx(row, abs=1e-4) for row in alone]
+
+
 @pytest.mark.parametrize("family", [*tiny.KINDS, "bare"])
 def test_kept_texts_are_not_read_again_until_the_weights_change(family, monkeypatch):
     model = load.__wrapped__(family)

@@ -37,6 +37,9 @@ __all__ = [
     "SentenceEncoderRunner",
 ]
 
+POOLED_STATES_PER_TOKEN = 16
+"""Copying this many last hidden states takes about the memory of computing a token."""
+
 
 class DecoderRunner(PackedRunner):
     """GPT and its kind. Without gradients, each task's shared tokens are kept between passes."""
@@ -205,6 +208,14 @@ class SentenceEncoderRunner(MaskedLMRunner):
 
     KIND = "sentence-encoder"
     NEEDS_TEXT_STATES = True
+
+    def token_cost(self, row: ModelInput) -> TokenCost:
+        cost = super().token_cost(row)
+        if not _is_hard(row.prompt):
+            return cost
+        # Hard prompts with one template read the same input. Each pools a copy of its states.
+        pooling_cost = 1 + cost.other_tokens // POOLED_STATES_PER_TOKEN
+        return TokenCost("hard", (), row.example.tokens, cost.other_tokens, pooling_cost)
 
     def _build_head(self, patched_model: PreTrainedModel) -> BaseHead:
         vocabulary_size = len(self.embedding.weight)
