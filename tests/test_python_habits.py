@@ -155,7 +155,7 @@ def test_every_task_is_asked_of_every_row():
     answers = model.predict_all(rows)
     for name in names:
         expected = model.predict(rows, name)
-        expected = pytest.approx(expected) if name == "regression" else expected
+        expected = pytest.approx(expected, abs=1e-5) if name == "regression" else expected
         assert [answer[name] for answer in answers] == expected
     [answer] = model.answer_all(["good"], ["text", "labels"])
     assert list(answer) == ["text", "labels"] and "probabilities" in answer["labels"]

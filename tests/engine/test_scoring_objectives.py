@@ -134,7 +134,10 @@ def test_a_row_alone_computes_the_tokens_that_were_counted(backbone, monkeypatch
         counter.add(task_rows[0])
         sizes.clear()
         engine.scores(model.runner, task_rows[:1])
-        assert sum(sizes) == counter.total
+        # A hard prompt on a sentence encoder is also charged for pooling its copy of the states.
+        is_hard = not task_rows[0].prompt.without_labels().tensors()
+        pooling_cost = 1 if is_hard and backbone == "bare bert" else 0
+        assert sum(sizes) + pooling_cost == counter.total
 
 
 @pytest.mark.parametrize("objective", ["answers", "multi_label", "tags", "span"])

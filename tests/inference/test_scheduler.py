@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import tiny
 import torch
-import torch.nn.functional as F
 
 import softprompt as sp
 from softprompt import engine, inference
+from softprompt.engine import attention_kernels
 from softprompt.engine.kv_cache import KVCache
 from softprompt.inference import Scheduler, Submission
 from softprompt.inference.generation_queue import STEPS_BETWEEN_JOINS
@@ -77,14 +77,14 @@ def test_staggered_rows_share_one_call_of_attention_in_each_layer(model, monkeyp
         scheduler.step()
     for _ in range(STEPS_BETWEEN_JOINS):
         scheduler.step()
-    attention, batches = F.scaled_dot_product_attention, []
+    attention, batches = attention_kernels.batched_products, []
 
     def counted(query, *args, **kwargs):
         batches.append(len(query))
         return attention(query, *args, **kwargs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(F, "scaled_dot_product_attention", counted)
+        patch.setattr(attention_kernels, "batched_products", counted)
         scheduler.step()
     assert batches == [32, 32]
     results = finish(scheduler)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _ENCODER_OPTIONS = ("length", "seed", "before_bos", "read_once", "label_vectors")
 _MIN_ROWS_FOR_INT8 = 1000
-_MIN_WIDTH_FOR_INT8 = 512
+_MIN_WIDTH_FOR_INT8 = 384
 
 
 def open_prompts(files: Mapping[str, PromptFile], arguments: Namespace) -> "PromptModel":

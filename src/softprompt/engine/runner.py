@@ -29,7 +29,7 @@ from softprompt.tasks import Example, ModelSpec, TokenIds
 from softprompt.tasks.example import Kind, Objective
 
 MIN_BATCH_TOKENS = 512
-WIDE_HIDDEN_SIZE = 768
+WIDE_HIDDEN_SIZE = 896
 CACHE_BYTES = 4 * 2**30
 """The room for decoding's keys and values, where the free memory can't be asked for."""
 
