@@ -17,8 +17,8 @@ METHODS = {
     "prompt": lambda: sp.PromptTuning(4),
     "lstm": lambda: sp.PTuning(5, hidden=8),
     "mlp": lambda: sp.PTuning(5, network="mlp", hidden=8),
-    "prefix": lambda: sp.PrefixTuning(3),
-    "prefix-mlp": lambda: sp.PrefixTuning(2, mlp=True, hidden=8),
+    "prefix": lambda: sp.PrefixTuning(3, init=tiny.task_tokens),
+    "prefix-mlp": lambda: sp.PrefixTuning(2, mlp=True, hidden=8, init=tiny.task_tokens),
 }
 
 

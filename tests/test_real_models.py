@@ -94,3 +94,17 @@ def test_smollm2s_chat_is_tokenised_as_its_template_says():
         messages = [{"role": "user", "content": text}]
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         assert list(row.example.tokens) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "distilbert/distilbert-base-uncased"])
+def test_an_untrained_prefix_answers_nearly_as_the_hard_prompt_does(name):
+    model = load(name)
+    task = sp.Task("{text} It was", ["terrible", "great"])
+    model.add_task("hard", task)
+    model.add_task("neutral", task, sp.PrefixTuning())
+    model.add_task("tokens", task, sp.PrefixTuning(init=tiny.task_tokens))
+    hard, neutral, tokens = (
+        torch.tensor([probs["great"] for probs in model.predict_proba(TEXTS, task_name)])
+        for task_name in ("hard", "neutral", "tokens")
+    )
+    assert hard.dist(neutral) < 0.1 < hard.dist(tokens)

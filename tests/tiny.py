@@ -247,3 +247,8 @@ def write(path, rows):
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
+
+
+def task_tokens(setting, length):
+    """The default start's tokens. A prefix keeps them at full strength, as the user's choice."""
+    return sp.init.task(setting, length)

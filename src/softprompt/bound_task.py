@@ -16,6 +16,7 @@ from softprompt.encoders.label_vectors import LabelHead
 from softprompt.engine import ModelRunner
 from softprompt.engine.embedder import embed
 from softprompt.engine.label_words import independent_bias, num_features, word_vectors
+from softprompt.engine.neutral_prefix import neutral_prefix
 from softprompt.errors import SoftpromptError, short_repr
 from softprompt.tasks import Renderer, Task, Vocabulary
 from softprompt.tasks.answers.scored import MIN_TEMPERATURE
@@ -110,6 +111,14 @@ class BoundTask:
             return False
         with torch.no_grad():
             return self.prompt().without_labels().digest() == encoder.initial_digest
+
+    def choose_start(self, has_few_rows: bool) -> None:
+        """Let a prompt that is still untrained take the start that suits the training data."""
+        if self.encoder is None or not self.is_untrained:
+            return
+        with torch.no_grad():
+            self.encoder.choose_start(has_few_rows)
+            self.encoder.initial_digest = self.prompt().without_labels().digest()
 
     @property
     def temperature(self) -> float:
@@ -277,6 +286,9 @@ def _make_setting(task: Task, runner: ModelRunner, vocabulary: Vocabulary) -> Se
             )
         return runner.activations(embeddings, vocabulary.leading_ids, vocabulary.trailing_ids)
 
+    def neutral_activations(embeddings: Tensor) -> dict[str, Tensor]:
+        return neutral_prefix(runner, embeddings, vocabulary.leading_ids, vocabulary.trailing_ids)
+
     soft_counts = [piece.count for piece in task.pieces if isinstance(piece, Soft)]
     num_placed = None
     if soft_counts and all(soft_counts):
@@ -298,6 +310,7 @@ def _make_setting(task: Task, runner: ModelRunner, vocabulary: Vocabulary) -> Se
         embed_output=lambda ids: runner.head.embed(list(ids)).float().cpu(),
         activations=activations,
         kind=runner.kind,
+        neutral_activations=neutral_activations,
     )
 
 

@@ -276,6 +276,23 @@ def test_a_table_with_no_header_is_read_whole_with_the_options_printed(infer):
     assert summary(task, rows) == ("text", "label", 2, COUNT)
 
 
+@pytest.mark.parametrize(
+    ("first_row", "other_rows"),
+    [
+        ("hello there,greeting", []),
+        ("hello,greeting", ["bye now,farewell"]),
+        ("hello,greeting", ["thanks,up"]),
+    ],
+)
+def test_a_first_row_that_looks_like_names_is_not_lost(infer, first_row, other_rows):
+    lines = [f"{text.split()[0]} again,{mood}" for text, mood in zip(TEXT, MOODS, strict=True)]
+    content = "\n".join([first_row, *lines, *other_rows])
+    with pytest.raises(sp.SoftpromptError, match="no header: name them with --columns"):
+        infer(content, name="data.csv")
+    _, rows, _ = infer(content, "--columns text label --classify", name="data.csv")
+    assert len(rows) == 1 + COUNT + len(other_rows)
+
+
 def test_the_tasks_other_options(infer):
     options = "--max-length 9 --chat-option enable_thinking=False --chat-option effort=low"
     task, _, _ = infer(as_jsonl(text=TEXT, label=MOODS), options)

@@ -92,7 +92,7 @@ def test_a_prompt_means_the_same_in_int8(family, folders, tmp_path, either_proce
     full = sp.PromptModel.from_pretrained(folders[family])
     rounded = sp.PromptModel.from_pretrained(folders[family], dtype="int8")
     assert any(weight.dtype == torch.int8 for weight in rounded.backbone.parameters())
-    rounded.add_task("mood", tiny.MOOD, sp.PrefixTuning(3))
+    rounded.add_task("mood", tiny.MOOD, sp.PrefixTuning(3, init=tiny.task_tokens))
     rounded.save_task("mood", tmp_path / "mood.safetensors")
 
     losses, gradients = [], []

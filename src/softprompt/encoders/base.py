@@ -99,6 +99,8 @@ class Setting:
         embed_output: From ids to their `[tokens, features]` rows of the output layer.
         activations: From embeddings to the keys and values that the backbone computes for them.
         kind: The kind of backbone, such as `"decoder"` or `"sentence-encoder"`.
+        neutral_activations: Like `activations`, but weakened until a prefix of them hardly changes
+            the backbone's answers.
     """
 
     width: int
@@ -114,6 +116,7 @@ class Setting:
     embed_output: Callable[[Sequence[int]], Tensor]
     activations: Callable[[Tensor], dict[str, Tensor]]
     kind: Kind = "decoder"
+    neutral_activations: Callable[[Tensor], dict[str, Tensor]] | None = None
 
 
 class Temperature(NamedTuple):
@@ -204,6 +207,12 @@ class PromptEncoder(nn.Module, ABC):
         for none, it is `usual`, the method's default, or less where the backbone has little room.
         """
         self.length = self.length or setting.placed or min(usual, setting.spare)
+
+    def choose_start(self, has_few_rows: bool) -> None:
+        """Move to the start that suits the data, if the method has more than one.
+
+        The trainer calls this before it trains a prompt that is still as `build` made it.
+        """
 
     def token_parameters(self) -> list[nn.Parameter]:
         """Return the parameters that hold a vector per token, shaped as embeddings or as a prefix.

@@ -1,11 +1,13 @@
 """Prefix tuning (Li and Liang, 2021)."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
 from softprompt.encoders import init as initialisers
 from softprompt.encoders.base import Prompt, PromptEncoder, Setting
-from softprompt.encoders.reparameterization import Reparameterized
+from softprompt.encoders.reparameterization import Reparameterized, rms
 from softprompt.errors import SoftpromptError, require_count
 from softprompt.tasks.verbalizer import MANY_LABELS
 
@@ -15,12 +17,16 @@ SENTENCE_ENCODER_LEARNING_RATE = 0.15
 SENTENCE_ENCODER_SHRINK = 0.1
 """Keys near zero draw little attention, and values near zero add little. So an untrained prefix
 leaves a sentence's embedding nearly as it was."""
+NEUTRAL_STEP_FACTOR = 2.0
+"""A neutral prefix has to grow before it has any effect, so its steps are this much longer."""
 
 
 class PrefixTuning(PromptEncoder):
     """Learn keys and values at every layer of every attention site.
 
-    They start as those that the backbone itself computes for `init`'s tokens.
+    They start from those that the backbone itself computes for `init`'s tokens. With the default
+    `init` they are weakened, so that an untrained task answers nearly as its hard prompt does. The
+    trainer restores them for a run with more than a few rows, which then learns faster.
 
     Args:
         length: The number of keys and values at each layer; by default 32, or 16 on a
@@ -59,6 +65,8 @@ class PrefixTuning(PromptEncoder):
         self.decoder_only = bool(decoder_only)
         self.read_once = bool(read_once)
         self.hidden = hidden
+        self._full_starts: dict[str, Tensor] = {}
+        self._neutral_starts: dict[str, Tensor] = {}
         self.init = initialisers.checked(init)
         if mlp:
             self.learning_rate = 0.002
@@ -73,7 +81,8 @@ class PrefixTuning(PromptEncoder):
             self.choose_length(setting, DEFAULT_LENGTH)
             shrink = 1.0
         self.sites = nn.ModuleDict()
-        starts = setting.activations(self.init(setting, self.length))
+        embeddings = self.init(setting, self.length)  # [length, width]
+        starts = setting.activations(embeddings)
         if self.decoder_only:
             if "decoder" not in starts:
                 raise SoftpromptError(
@@ -87,6 +96,20 @@ class PrefixTuning(PromptEncoder):
                 self.sites[site] = Reparameterized(start, network_input, network, shrink)
             else:
                 self.sites[site] = Reparameterized(start, shrink=shrink)
+
+        # Tokens that the user chose are meant to have their effect.
+        if self.init is initialisers.task and shrink == 1 and setting.neutral_activations:
+            self._full_starts = starts
+            self._neutral_starts = setting.neutral_activations(embeddings)
+            self.choose_start(has_few_rows=True)
+
+    def choose_start(self, has_few_rows: bool) -> None:
+        for site, full_start in self._full_starts.items():
+            prefix = cast(Reparameterized, self.sites[site])
+            if has_few_rows:
+                prefix.restart(self._neutral_starts[site], NEUTRAL_STEP_FACTOR * rms(full_start))
+            else:
+                prefix.restart(full_start, rms(full_start))
 
     def wants_label_vectors(self, setting: Setting) -> bool:
         if self.label_vectors is None:

@@ -31,16 +31,28 @@ class Reparameterized(nn.Module):
         shrink: float = 1.0,
     ) -> None:
         super().__init__()
-        # Vectors have one scale. A prefix has one for each layer's keys and one for its values.
-        scale_dims = (0, 1) if start.ndim == 2 else (2, 3, 4)
-        rms = start.square().mean(scale_dims, keepdim=True).sqrt()
-        self.register_buffer("scale", torch.where(rms > 0, rms, 1.0))
         if network_input is None:
             network_input = torch.zeros_like(start)
+        # Checkpoints hold these tensors, in this order.
+        self.register_buffer("scale", rms(start))
         self.delta = nn.Parameter(network_input)
         self.network = nn.Identity() if network is None else network
-        with torch.no_grad():
-            self.register_buffer("origin", shrink * start - self.scale * self.network(self.delta))
+        self.register_buffer("origin", torch.empty_like(start))
+        self.restart(shrink * start, rms(start))
 
     def forward(self) -> Tensor:
         return torch.addcmul(self.origin, self.scale, self.network(self.delta))
+
+    @torch.no_grad()
+    def restart(self, start: Tensor, scale: Tensor) -> None:
+        """Become `start`, and from now on measure the change in units of `scale`."""
+        self.scale.copy_(scale)
+        self.origin.copy_(start.to(self.origin) - self.scale * self.network(self.delta))
+
+
+def rms(start: Tensor) -> Tensor:
+    """The size of the values, or 1 if they are all zero, in a shape that broadcasts over them."""
+    # Vectors have one scale. A prefix has one for each layer's keys and one for its values.
+    scale_dims = (0, 1) if start.ndim == 2 else (2, 3, 4)
+    size = start.square().mean(scale_dims, keepdim=True).sqrt()
+    return torch.where(size > 0, size, 1.0)

@@ -122,11 +122,15 @@ def _choose_queries(row_nodes: Sequence[list[int]], text_ends: Sequence[int]) ->
     return np.concatenate([closing, others])[:MAX_QUERY_TOKENS]
 
 
+def has_rotary_positions(stack: Stack) -> bool:
+    """Whether the stack turns its queries and keys by their positions."""
+    modules = stack.patched_model.modules()
+    return any("rotary" in type(module).__name__.lower() for module in modules)
+
+
 def _has_relative_positions(stack: Stack, shift: int) -> bool:
     """Whether the model's positions are rotary, and it can read from position `shift` on."""
-    if not any(
-        "rotary" in type(module).__name__.lower() for module in stack.patched_model.modules()
-    ):
+    if not has_rotary_positions(stack):
         return False
     # A model that also scales its queries by a logarithm of their position gives NaN.
     probe = _Pass(stack, (), _AlignedRows((), (), [(0, 1)], [0]), first_position=0)
@@ -195,7 +199,7 @@ class _Recorder(AttentionMetadata):
         _, layer = site_and_layer(module)
         if layer not in self.layers:  # Of layers that share their keys, the first is matched.
             row_index = self._pass.row_index
-            queries = _by_key_head(select(_scaled(query, options), row_index), key.shape[1])
+            queries = by_key_head(select(scaled_queries(query, options), row_index), key.shape[1])
             keys = key[: self._opening_length].transpose(0, 1).float()
             values = value[: self._opening_length].transpose(0, 1).float()
             mask = select(self._pass.window_mask(self._opening_length, window), row_index)
@@ -231,7 +235,7 @@ class _Fitter(AttentionMetadata):
         teacher = self._teacher_layers[layer]
         num_heads = query.shape[1]
         key_heads, length, _ = teacher.keys.shape
-        queries = _scaled(query, options)  # [tokens, heads, size]
+        queries = scaled_queries(query, options)  # [tokens, heads, size]
         row_outputs = super().attend(module, query, key, value, window, **options).float()
         row_scores = self._log_sum_exp(layer, queries, key.float(), window)  # [tokens, heads, 1]
         mask = self._pass.window_mask(length, window).to(queries)  # [tokens, length]
@@ -240,10 +244,10 @@ class _Fitter(AttentionMetadata):
         if layer not in self.prefix:
             row_index = self._pass.row_index
             targets = AttentionTargets(
-                queries=_by_key_head(select(queries, row_index), key_heads),
-                row_scores=_by_key_head(select(row_scores, row_index), key_heads),
-                row_outputs=_by_key_head(select(row_outputs, row_index), key_heads),
-                outputs=_by_key_head(teacher.outputs.float(), key_heads),
+                queries=by_key_head(select(queries, row_index), key_heads),
+                row_scores=by_key_head(select(row_scores, row_index), key_heads),
+                row_outputs=by_key_head(select(row_outputs, row_index), key_heads),
+                outputs=by_key_head(teacher.outputs.float(), key_heads),
                 mask=select(mask, row_index).repeat_interleave(group_size, 0),
             )
             self.prefix[layer] = fit_prefix(targets, teacher.keys, teacher.values)
@@ -269,11 +273,11 @@ class _Fitter(AttentionMetadata):
         return self.layout.join(totals)
 
 
-def _scaled(query: Tensor, options: dict[str, Any]) -> Tensor:
+def scaled_queries(query: Tensor, options: dict[str, Any]) -> Tensor:
     """Queries in fp32, whose product with a key is its attention score."""
     return query.float() * (options.get("scaling") or query.shape[2] ** -0.5)
 
 
-def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
+def by_key_head(states: Tensor, key_heads: int) -> Tensor:
     """From `[tokens, heads, size]` to `[key heads, tokens x heads that share one, size]`."""
     return states.unflatten(1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)

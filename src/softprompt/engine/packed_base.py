@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -23,7 +23,7 @@ from softprompt.engine.packing import (
     PackedBatch,
     takes_positions,
 )
-from softprompt.engine.patching import with_attention
+from softprompt.engine.patching import trim_calls, with_attention
 from softprompt.engine.placement import place
 from softprompt.engine.read_once import Text, TextStates, split_text
 from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner, TokenCost
@@ -88,6 +88,7 @@ class PackedRunner(ModelRunner):
         self.stacks = self._build_stacks(patched_model)
         self.embedding = self.stacks[0].embedding
         self.head = self._build_head(patched_model)
+        trim_calls(patched_model)
         self.input_size = self.stacks[0].hidden_size
         self.sites = {}
         for stack in self.stacks:
@@ -159,7 +160,11 @@ class PackedRunner(ModelRunner):
 
     @torch.no_grad()
     def activations(
-        self, embeddings: Tensor, before: TokenIds, after: TokenIds
+        self,
+        embeddings: Tensor,
+        before: TokenIds,
+        after: TokenIds,
+        make_context: Callable[..., ForwardContext] = ForwardContext,
     ) -> dict[str, Tensor]:
         length = len(embeddings)
         prompt = Prompt(embeddings)
@@ -177,7 +182,7 @@ class PackedRunner(ModelRunner):
             encoder = None
             if encoder_states is not None:
                 encoder = EncoderOutput(encoder_states, np.full(len(encoder_states), nodes[0]))
-            output = batch.run(encoder=encoder, keep_keys=True)
+            output = batch.run(encoder=encoder, keep_keys=True, make_context=make_context)
             encoder_states = output.states
             for site, key_values in output.key_values.items():
                 start = 0 if site == "decoder" else len(before)

@@ -1,6 +1,6 @@
 """Run a batch as one packed row per stack, with no padding and with shared tokens computed once."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from softprompt.encoders import Prompt
 from softprompt.engine import quirks
+from softprompt.engine.attention import ForwardContext
 from softprompt.engine.forest import ROOT, Forest
 from softprompt.engine.head import BaseHead, SentenceHead
 from softprompt.engine.packed_base import PackedRunner, PackedStates, Prefill, ReadRow
@@ -118,9 +119,13 @@ class EncoderDecoderRunner(PackedRunner):
     NEEDS_TEXT_STATES = True
 
     def activations(
-        self, embeddings: Tensor, before: TokenIds, after: TokenIds
+        self,
+        embeddings: Tensor,
+        before: TokenIds,
+        after: TokenIds,
+        make_context: Callable[..., ForwardContext] = ForwardContext,
     ) -> dict[str, Tensor]:
-        prefixes = super().activations(embeddings, before, after)
+        prefixes = super().activations(embeddings, before, after, make_context)
         # Words would put the decoder in mid-sentence. Copies of its start token change nothing,
         # and a trace of the words keeps the copies from all learning the same.
         start_token = prefixes["decoder"][:, :, :1]

@@ -1,6 +1,6 @@
 """Gather rows and their prompts into one packed pass through a stack."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -155,6 +155,7 @@ class PackedBatch:
         encoder: EncoderOutput | None = None,
         keep_keys: bool = False,
         checkpoint: bool = False,
+        make_context: Callable[..., ForwardContext] = ForwardContext,
     ) -> PackedOutput:
         """Run the stack on the forest.
 
@@ -164,6 +165,7 @@ class PackedBatch:
             encoder: What cross-attention reads, on an encoder-decoder's decoder.
             keep_keys: Whether to return every layer's keys and values.
             checkpoint: Whether the backward pass recomputes each layer's activations.
+            make_context: Makes the pass's state. A subclass of it can watch every layer attend.
         """
         stack = self.stack
         device = stack.device
@@ -204,7 +206,7 @@ class PackedBatch:
             metadata[stack.site] = self._with_cascade(metadata[stack.site], row)
 
         # Recomputing a layer would record its keys a second time.
-        context = ForwardContext(metadata, checkpoint=checkpoint and not keep_keys)
+        context = make_context(metadata, checkpoint=checkpoint and not keep_keys)
         output_index = None
         if output_nodes is not None:
             output_index = to_device(row.node_start[output_nodes], device)  # [outputs]

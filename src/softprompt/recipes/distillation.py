@@ -159,7 +159,7 @@ class _CompactedPrefix(PrefixTuning):
         self._start = start
 
     def build(self, setting: Setting) -> None:
-        super().build(replace(setting, activations=self._activations))
+        super().build(replace(setting, activations=self._activations, neutral_activations=None))
 
     def _activations(self, embeddings: Tensor) -> dict[str, Tensor]:
         return {"decoder": self._start}

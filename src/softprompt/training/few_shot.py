@@ -1,10 +1,13 @@
-"""What changes when a sentence encoder learns its labels from a few rows of each.
+"""What changes when a task learns its labels from a few rows of each.
 
-Logistic regression fits so few rows almost perfectly, and leaves the prompt no loss to learn from.
-So the label vectors start from linear discriminant analysis instead, with scores that are soft
-enough for every row to go on pulling the prompt.
+A language model may know much of the task already, which a long move would make it forget. So its
+steps are in proportion to its loss: short from a good start, and long from a bad one.
 
-The prompt could memorise the rows in a few steps. So it takes Adam's steps, which follow what the
+On a sentence encoder, logistic regression fits so few rows almost perfectly, and leaves the prompt
+no loss to learn from. So the label vectors start from linear discriminant analysis instead, with
+scores that are soft enough for every row to go on pulling the prompt.
+
+That prompt could memorise the rows in a few steps. So it takes Adam's steps, which follow what the
 rows have in common, where whitening would amplify what each has alone. The vectors hardly move
 meanwhile, and are fitted to the new embeddings after the last step.
 """
@@ -18,11 +21,17 @@ from torch import Tensor
 
 from softprompt.engine.head import COSINE_SCALE
 from softprompt.tasks import Example, Renderer
+from softprompt.tasks.example import Kind
+from softprompt.tasks.verbalizer import MANY_LABELS
 
 MAX_ROWS_PER_LABEL = 16
 """With more than this on average, the rows are no longer few."""
-ADAM_RATE_FACTOR = 0.5
+SENTENCE_ENCODER_RATE_FACTOR = 0.5
 """Adam's learning rate as a share of the run's, which suits the whitening optimiser."""
+RATE_FACTOR_PER_LOSS = 3.0
+"""On a language model, the learning rate is multiplied by this times the batch's loss."""
+MAX_RATE_FACTOR = 2.0
+"""The limit of that multiplier."""
 VECTOR_RATE_FACTOR = 0.25
 """Vectors that learned at their full rate would take up the loss that the prompt needs."""
 SHRINKAGE = 3.0
@@ -34,11 +43,25 @@ SCALE_RANGE = (5.0, 14.0)
 
 
 def has_few_rows(renderer: Renderer, examples: Sequence[Example]) -> bool:
-    """Whether these are a sentence encoder's examples of one label each, and few of every label."""
+    """Whether these are examples of one label each, and few of every label."""
     num_labels = len(renderer.task.labels)
-    if renderer.kind != "sentence-encoder" or len(examples) > MAX_ROWS_PER_LABEL * num_labels:
+    if len(examples) > MAX_ROWS_PER_LABEL * num_labels:
         return False
+    if renderer.kind != "sentence-encoder" and num_labels > MANY_LABELS:
+        return False  # A language model has too much to learn there to stay near its start.
     return all(example.objective == "answers" and not example.target_probs for example in examples)
+
+
+def uses_adam(kind: Kind) -> bool:
+    """Whether Adam takes the place of whitening. On GPT-2 its long steps wreck the prompt."""
+    return kind == "sentence-encoder"
+
+
+def rate_factor(kind: Kind, loss: float) -> float:
+    """What multiplies the learning rate in a step whose batch had this loss."""
+    if kind == "sentence-encoder":
+        return SENTENCE_ENCODER_RATE_FACTOR
+    return min(RATE_FACTOR_PER_LOSS * loss, MAX_RATE_FACTOR)
 
 
 def discriminant(embeddings: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -116,8 +116,8 @@ class TrainingLoop:
                 raise _diverged(overflowed[0], "loss or gradient")
             self.loss_scale /= 2  # The scale may be to blame, so try the same batch again.
 
-        for state in states:
-            state.take_step(self.loss_scale)
+        for state, loss in zip(states, losses, strict=True):
+            state.take_step(loss, self.loss_scale)
         self.logger.log_step(states, losses, time.perf_counter() - start_time)
 
     def _compute_gradients(

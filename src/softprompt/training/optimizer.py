@@ -54,12 +54,12 @@ class PromptOptimizer:
             gradients.append(parameter.grad)
         return gradients
 
-    def step(self, step: int, loss_scale: float) -> None:
+    def step(self, step: int, loss_scale: float, rate_factor: float = 1.0) -> None:
         """Take step number `step`, from the gradients of a loss that was scaled by `loss_scale`."""
         for gradient in self.gradients():
             gradient /= loss_scale
         torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM)
-        learning_rate = self.learning_rate * schedule(step, self.total_steps)
+        learning_rate = self.learning_rate * rate_factor * schedule(step, self.total_steps)
         for optimizer in self._optimizers.values():
             optimizer.param_groups[0]["lr"] = learning_rate
             optimizer.step()

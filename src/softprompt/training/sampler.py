@@ -45,7 +45,9 @@ class Sampler:
 
     Args:
         balanced: Draw each label equally often, and not each row.
-        check_order: Whether a stream that is grouped by its answers is shuffled whole.
+        format_1: Whether the run began with a checkpoint of format 1, and so ends as it would have
+            then: a stream that is grouped by its answers isn't shuffled whole, and rows are
+            never few.
 
     Attributes:
         size: The number of rows, or None for a long stream.
@@ -62,14 +64,14 @@ class Sampler:
         seed: int,
         stats: TruncationStats,
         balanced: bool = False,
-        check_order: bool = True,
+        format_1: bool = False,
     ) -> None:
         self.balanced = balanced
         self._data = data
         self._renderer = renderer
         self._task = renderer.task
         self._seed = seed
-        self._check_order = check_order
+        self._format_1 = format_1
         self.rows, is_complete = self._read_ahead()
         if not self.rows:
             raise SoftpromptError("The training data has no rows.")
@@ -99,8 +101,8 @@ class Sampler:
 
     @property
     def is_few_shot(self) -> bool:
-        """Whether a sentence encoder has only a few rows of each label to learn from."""
-        return few_shot.has_few_rows(self._renderer, self.all_examples)
+        """Whether there are only a few rows of each label to learn from."""
+        return not self._format_1 and few_shot.has_few_rows(self._renderer, self.all_examples)
 
     def default_steps(self, batch_size: int) -> int:
         """How many steps to take if the user doesn't say."""
@@ -157,7 +159,7 @@ class Sampler:
                 # One change is added, since a rare label may be missing from a window by chance.
                 answers = _answers(rows, self._task, rows_read + 1)
                 change_rate = _change_rate(answers) + 1 / len(rows)
-                if self._check_order and change_rate < first_change_rate / 4:
+                if not self._format_1 and change_rate < first_change_rate / 4:
                     yield from self._epochs(self._whole_stream(rows_read))
                 yield self._render(rows, stats, rows_read + 1)
                 rows_read += len(rows)
@@ -179,7 +181,7 @@ class Sampler:
         first_rows = list(islice(stream, WINDOW))
         if len(first_rows) < WINDOW:
             return first_rows, True
-        if not self._check_order:
+        if self._format_1:
             return first_rows, False
         labels_seen = set().union(*_label_sets(first_rows, task))
         lacks_labels = 0 < len(labels_seen) < len(task.labels)

@@ -64,11 +64,8 @@ class TaskState:
 
     def __post_init__(self) -> None:
         self._is_few_shot = self.sampler.is_few_shot
-        rate = self.learning_rate
-        if self._is_few_shot:
-            rate *= few_shot.ADAM_RATE_FACTOR
-        whiten = not self._is_few_shot
-        self.optimizer = PromptOptimizer(self.encoder, rate, self.steps, whiten)
+        whiten = not (self._is_few_shot and few_shot.uses_adam(self.bound_task.runner.kind))
+        self.optimizer = PromptOptimizer(self.encoder, self.learning_rate, self.steps, whiten)
         self.last_finite_weights = self.copy_weights()
         self._start_is_untrained = self.bound_task.is_untrained
         self._start_rounding = rounding.get_rounding(self.encoder)
@@ -96,10 +93,13 @@ class TaskState:
             self._examples = self.sampler.examples(skip=self.progress.step * self.batch_size)
         return list(islice(self._examples, self.batch_size))
 
-    def take_step(self, loss_scale: float) -> None:
+    def take_step(self, loss: float, loss_scale: float) -> None:
         """Update the prompt from its gradients, which have been found to be finite."""
         self.last_finite_weights = self.copy_weights()
-        self.optimizer.step(self.progress.step, loss_scale)
+        rate_factor = 1.0
+        if self._is_few_shot:
+            rate_factor = few_shot.rate_factor(self.bound_task.runner.kind, loss)
+        self.optimizer.step(self.progress.step, loss_scale, rate_factor)
         self.progress.step += 1
         if self._is_few_shot and self.progress.step == self.steps:
             refit_label_vectors(self.bound_task, self.sampler.all_examples)

@@ -43,8 +43,8 @@ class Trainer:
         model: The model that holds the tasks. Its backbone is never changed.
         tasks: A task's name, or several. Each step takes a batch from each.
         steps: By default three passes over a task's data, or six for labels on a sentence
-            encoder, kept between 100 and 1,000 steps. With up to 16 rows a label, a sentence
-            encoder takes three passes and at least 50 steps.
+            encoder, kept between 100 and 1,000 steps. With up to 16 rows a label, it is three
+            passes and at least 50 steps.
         batch_size: Rows per task and step, over all processes together.
         seed: Fixes the order of the rows.
         output: The prompt file to write or, for several tasks, a folder. Until the run ends, a
@@ -265,7 +265,7 @@ class Trainer:
             self.seed,
             stats,
             self.balanced,
-            check_order=not format_1,
+            format_1,
         )
         steps = self.steps or sampler.default_steps(self.batch_size)
         validation, validate_every = None, steps
@@ -280,6 +280,7 @@ class Trainer:
             affordable = math.ceil(max(steps / MAX_VALIDATIONS, 4 * cost_in_steps))
             validate_every = self.validate_every or affordable
         encoder.float().unfreeze()
+        bound_task.choose_start(sampler.is_few_shot)
         if checkpoint is None:
             examples = list(chain.from_iterable(sampler.row_examples))
             start_label_vectors(self.model.runner, bound_task, examples, steps * self.batch_size)
