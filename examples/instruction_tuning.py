@@ -142,9 +142,9 @@ def main(
     backbone="google-t5/t5-small",
     held_out="intents",
     without="",
-    steps=600,
+    steps=300,
     split="test",
-    rows=600,
+    rows=500,
     seed=0,
     dtype="float32",
 ):
