@@ -23,7 +23,12 @@ from peer import Peer
 
 import softprompt as sp
 
-OURS = {"prefix": sp.PrefixTuning, "prompt": sp.PromptTuning, "p-tuning": sp.PTuning}
+OURS = {
+    "prefix": sp.PrefixTuning,
+    "prompt": sp.PromptTuning,
+    "p-tuning": sp.PTuning,
+    "read-once": partial(sp.PrefixTuning, read_once=True),
+}
 _LORA = partial(peft.LoraConfig, r=8, lora_alpha=16)
 _PREFIX = partial(peft.PrefixTuningConfig, num_virtual_tokens=32)
 # method: {setting: (configuration, learning rate)}. Validation accuracy picks among the settings.
@@ -48,17 +53,24 @@ class Cell(NamedTuple):
     method: str
     steps: int = 0
     minutes: int = 0
+    dtype: str = "float32"
 
     def __str__(self):
         budget = f"{self.steps}steps" if self.steps else f"{self.minutes}min"
-        return f"{self.data}/{self.backbone}/{self.method}/{budget}"
+        return f"{self.data}/{self.backbone}/{self.method}/{budget}/{self.dtype}"
 
 
 THREE = ("roberta-base", "gpt2", "flan-t5-small")
+DTYPES = ("float32", "int8")
 CELLS = [
-    *(Cell("trec", name, "prefix", steps) for name in THREE for steps in (50, 150)),
+    *(Cell("trec", name, "prefix", 100, dtype=dtype) for name in THREE for dtype in DTYPES),
     *(Cell("trec", name, method, 150) for name in THREE for method in PEERS),
     *(Cell("trec", name, method, minutes=5) for name in THREE for method in ("prompt", "p-tuning")),
+    *(
+        Cell(data, "roberta-base", method, minutes=1, dtype="int8")
+        for data in ("trec", "sst2", "banking77")
+        for method in ("prefix", "read-once")
+    ),
     Cell("sst2", "roberta-base", "prefix", minutes=5),
     *(Cell("banking77", "roberta-base", "prefix", minutes=minutes) for minutes in (5, 10, 15)),
     Cell("e2e", "gpt2", "prefix", minutes=30),
@@ -119,7 +131,7 @@ def run(cell, folder, seed, setting):
     names = {"train": "train", "validation": "validation"}
     names["test"] = "validation" if cell.data == "sst2" else "test"
     splits = {role: read(folder, cell.data, name) for role, name in names.items()}
-    parts = load.__wrapped__(cell.backbone, folder)  # Uncached, since LoRA changes the model.
+    parts = load.__wrapped__(cell.backbone, folder, cell.dtype)  # Uncached, as LoRA changes it.
     work = ours if cell.method in OURS else partial(theirs, setting=setting)
     return work(cell, parts, task_for(cell.data, splits["train"]), splits, seed)
 
