@@ -65,7 +65,7 @@ DTYPES = ("float32", "int8")
 CELLS = [
     *(Cell("trec", name, "prefix", 100, dtype=dtype) for name in THREE for dtype in DTYPES),
     *(Cell("trec", name, method, 150) for name in THREE for method in PEERS),
-    *(Cell("trec", name, method, minutes=5) for name in THREE for method in ("prompt", "p-tuning")),
+    *(Cell("trec", name, method, minutes=3) for name in THREE for method in ("prompt", "p-tuning")),
     *(
         Cell(data, "roberta-base", method, minutes=1, dtype="int8")
         for data in ("trec", "sst2", "banking77")

@@ -10,10 +10,15 @@ import softprompt as sp
 LEARNED = sp.Task("{soft:3} {sub_label} {soft:3} {mask} {soft:3}", target="obj_label")
 
 
-def main(folder, backbone="google-bert/bert-base-cased", steps=150, rows=10_000):
+def main(
+    folder, backbone="google-bert/bert-base-cased", steps=150, rows=10_000, only="", validate=1
+):
+    """`only` is one relation's label. With `validate` 0, the last step is scored."""
     model, table = sp.PromptModel.from_pretrained(backbone), []
     print("| Relation | Test rows | Commonest answer | Manual | P-tuning |\n|---|--:|--:|--:|--:|")
     for relation in read(folder, "lama_trex", "relations"):
+        if only and relation["label"] != only:
+            continue
         train, validation, test = (
             [
                 row
@@ -27,8 +32,9 @@ def main(folder, backbone="google-bert/bert-base-cased", steps=150, rows=10_000)
         manual = relation["template"].replace("[X]", "{sub_label}").replace("[Y]", "{mask}")
         model.add_task("manual", LEARNED.replace(template=manual), replace=True)
         model.add_task("learned", LEARNED, sp.PTuning(), replace=True)
-        trainer = sp.Trainer(model, "learned", steps, metrics="exact_match", progress=False)
-        trainer.fit(train, validation)
+        metrics = "exact_match" if validate else None
+        trainer = sp.Trainer(model, "learned", steps, metrics=metrics, progress=False)
+        trainer.fit(train, validation if validate else None)
         [(commonest, _)] = Counter(row["obj_label"] for row in train).most_common(1)
         guesses = [
             [commonest] * len(test),

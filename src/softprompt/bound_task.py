@@ -112,6 +112,11 @@ class BoundTask:
         with torch.no_grad():
             return self.prompt().without_labels().digest() == encoder.initial_digest
 
+    def scale_steps(self) -> None:
+        """Let the encoder fit the size of its steps to the backbone."""
+        if self.encoder is not None:
+            self.encoder.scale_steps(_make_setting(self.task, self.runner, self._vocabulary))
+
     def choose_start(self, has_few_rows: bool) -> None:
         """Let a prompt that is still untrained take the start that suits the training data."""
         if self.encoder is None or not self.is_untrained:

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*for every row")
 
 MOOD = sp.Task("review: {text} it was {mask}", {"up": "good", "down": "bad"})
 ROWS = tiny.moods()
-MANY_ROWS = ROWS * (40 // len(ROWS) + 1)
+MANY_ROWS = ROWS * (256 // len(ROWS) + 1)
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "llama", "gpt2"])
@@ -66,3 +66,35 @@ def test_with_few_rows_a_step_is_in_proportion_to_the_loss(monkeypatch):
     [step] = trainer.fit(ROWS[:6]).steps
     move = model.encoder("t").sites["encoder"].delta.square().mean().sqrt().item()
     assert move == pytest.approx(0.1 * STEP_RMS * 3 * step["loss"], rel=0.05)
+
+
+def test_step_0_of_a_large_run_is_the_prompt_that_it_was_given():
+    model = tiny.model("bert")
+    model.add_task("t", MOOD, sp.PrefixTuning(2))
+    untrained_loss = model(model.collate(ROWS)).loss.item()
+    history = sp.Trainer(model, "t", steps=1, bits=32, progress=False).fit(MANY_ROWS, ROWS)
+    assert history.validations[0]["loss"] == pytest.approx(untrained_loss, rel=1e-4)
+
+
+def test_a_refused_run_leaves_the_prompt_as_it_was():
+    model = tiny.model("bert")
+    for name in ("first", "second"):
+        model.add_task(name, MOOD, sp.PrefixTuning(2))
+    before = model.encoder("first")().digest()
+    with pytest.raises(sp.SoftpromptError, match="no rows"):
+        sp.Trainer(model, ["first", "second"]).fit({"first": MANY_ROWS, "second": []})
+    assert model.encoder("first")().digest() == before
+
+
+def test_a_weak_prefix_from_a_file_takes_steps_as_long_as_a_full_one(tmp_path):
+    model = tiny.model("bert")
+    model.add_task("full", MOOD, sp.PrefixTuning(8, init=tiny.task_tokens))
+    model.add_task("weak", MOOD, sp.PrefixTuning(8))
+    model.save_task("weak", tmp_path / "weak.safetensors")
+    model.load_task(tmp_path / "weak.safetensors", "weak", replace=True)
+    moves = []
+    for name in ("full", "weak"):
+        before = model.encoder(name)().prefixes["encoder"].detach().clone()
+        sp.Trainer(model, name, steps=1, bits=32, progress=False).fit(MANY_ROWS)
+        moves.append(before.dist(model.encoder(name)().prefixes["encoder"]).item())
+    assert moves[1] == pytest.approx(moves[0], rel=0.2)

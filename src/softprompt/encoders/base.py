@@ -214,6 +214,12 @@ class PromptEncoder(nn.Module, ABC):
         The trainer calls this before it trains a prompt that is still as `build` made it.
         """
 
+    def scale_steps(self, setting: Setting) -> None:
+        """Fit the size of the steps to the backbone, if `build` couldn't. The values stay.
+
+        The trainer calls this before every run.
+        """
+
     def token_parameters(self) -> list[nn.Parameter]:
         """Return the parameters that hold a vector per token, shaped as embeddings or as a prefix.
 

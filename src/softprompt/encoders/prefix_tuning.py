@@ -26,7 +26,7 @@ class PrefixTuning(PromptEncoder):
 
     They start from those that the backbone itself computes for `init`'s tokens. With the default
     `init` they are weakened, so that an untrained task answers nearly as its hard prompt does. The
-    trainer restores them for a run with more than a few rows, which then learns faster.
+    trainer restores them unless the rows are few, since a long run then learns faster.
 
     Args:
         length: The number of keys and values at each layer; by default 32, or 16 on a
@@ -100,7 +100,8 @@ class PrefixTuning(PromptEncoder):
         # Tokens that the user chose are meant to have their effect.
         if self.init is initialisers.task and shrink == 1 and setting.neutral_activations:
             self._full_starts = starts
-            self._neutral_starts = setting.neutral_activations(embeddings)
+            neutral_starts = setting.neutral_activations(embeddings)
+            self._neutral_starts = {site: neutral_starts[site] for site in starts}
             self.choose_start(has_few_rows=True)
 
     def choose_start(self, has_few_rows: bool) -> None:

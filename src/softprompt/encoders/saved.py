@@ -1,14 +1,16 @@
 """A prompt that came from a file."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import nn
 
+from softprompt.encoders import init
 from softprompt.encoders.base import LearnedLabels, Prompt, PromptEncoder, Setting
 from softprompt.encoders.label_vectors import LabelHead
-from softprompt.encoders.prefix_tuning import PrefixTuning
+from softprompt.encoders.prefix_tuning import DEFAULT_LENGTH, PrefixTuning
 from softprompt.encoders.prompt_tuning import PromptTuning
-from softprompt.encoders.reparameterization import Reparameterized
+from softprompt.encoders.reparameterization import Reparameterized, rms
 from softprompt.tasks import Label
 
 
@@ -58,6 +60,23 @@ class SavedPrompt(PromptEncoder):
                 self.add_label_head(LabelHead(prompt.label_vectors, prompt.label_bias, is_learned))
             self._make_trainable()
         super().unfreeze()
+
+    def scale_steps(self, setting: Setting) -> None:
+        """Measure a prefix's steps by real keys and values, where its own are smaller.
+
+        A prefix that learned from few rows is still weak, and would otherwise hardly move.
+        """
+        prefixes = {}
+        for name, module in zip(self.tensor_names, self.trainable, strict=False):
+            if name.startswith("prefix."):
+                prefixes[name.removeprefix("prefix.")] = cast(Reparameterized, module)
+        if not prefixes or setting.kind == "sentence-encoder":
+            return
+        real = setting.activations(init.task(setting, min(DEFAULT_LENGTH, setting.spare)))
+        for site, prefix in prefixes.items():
+            if not prefix.delta.any():
+                real_scale = rms(real[site]).to(prefix.scale)
+                prefix.restart(prefix.origin, prefix.scale.maximum(real_scale))
 
     def token_parameters(self) -> list[nn.Parameter]:
         named = zip(self.tensor_names, self.trainable.parameters(), strict=False)

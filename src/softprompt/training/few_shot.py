@@ -1,4 +1,4 @@
-"""What changes when a task learns its labels from a few rows of each.
+"""What changes when a task learns its labels from few rows.
 
 A language model may know much of the task already, which a long move would make it forget. So its
 steps are in proportion to its loss: short from a good start, and long from a bad one.
@@ -25,7 +25,9 @@ from softprompt.tasks.example import Kind
 from softprompt.tasks.verbalizer import MANY_LABELS
 
 MAX_ROWS_PER_LABEL = 16
-"""With more than this on average, the rows are no longer few."""
+"""With more than this on average, a sentence encoder's rows are no longer few."""
+MAX_LANGUAGE_MODEL_ROWS = 256
+"""The same for a language model, in all."""
 SENTENCE_ENCODER_RATE_FACTOR = 0.5
 """Adam's learning rate as a share of the run's, which suits the whitening optimiser."""
 RATE_FACTOR_PER_LOSS = 3.0
@@ -43,12 +45,15 @@ SCALE_RANGE = (5.0, 14.0)
 
 
 def has_few_rows(renderer: Renderer, examples: Sequence[Example]) -> bool:
-    """Whether these are examples of one label each, and few of every label."""
+    """Whether these are examples of one label each, and few enough to be memorised."""
     num_labels = len(renderer.task.labels)
-    if len(examples) > MAX_ROWS_PER_LABEL * num_labels:
+    if renderer.kind == "sentence-encoder":
+        are_few = len(examples) <= MAX_ROWS_PER_LABEL * num_labels
+    else:
+        # With many labels, a language model has too much to learn to stay near its start.
+        are_few = len(examples) <= MAX_LANGUAGE_MODEL_ROWS and 0 < num_labels <= MANY_LABELS
+    if not are_few:
         return False
-    if renderer.kind != "sentence-encoder" and num_labels > MANY_LABELS:
-        return False  # A language model has too much to learn there to stay near its start.
     return all(example.objective == "answers" and not example.target_probs for example in examples)
 
 

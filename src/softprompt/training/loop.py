@@ -168,11 +168,12 @@ class TrainingLoop:
 
     def _validate(self, state: TaskState) -> None:
         assert state.validation is not None
-        with self.autocast(), state.rounded():
-            result = state.validation.run(self.processes)
-        if not math.isfinite(result.metrics["loss"]):
-            raise _diverged(state, "validation loss")
-        is_best = state.record_validation(result)
+        with state.as_given():
+            with self.autocast(), state.rounded():
+                result = state.validation.run(self.processes)
+            if not math.isfinite(result.metrics["loss"]):
+                raise _diverged(state, "validation loss")
+            is_best = state.record_validation(result)
         self.logger.log_validation(state, result.metrics, is_best)
 
     def _save_checkpoint(self) -> bool:

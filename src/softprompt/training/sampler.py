@@ -101,7 +101,7 @@ class Sampler:
 
     @property
     def is_few_shot(self) -> bool:
-        """Whether there are only a few rows of each label to learn from."""
+        """Whether the labels are to be learned from few rows."""
         return not self._format_1 and few_shot.has_few_rows(self._renderer, self.all_examples)
 
     def default_steps(self, batch_size: int) -> int:
@@ -110,7 +110,7 @@ class Sampler:
             return MOST_STEPS
         epochs = EPOCHS
         min_steps = FEWEST_STEPS
-        if self.is_few_shot:
+        if self.is_few_shot and self.size <= few_shot.MAX_ROWS_PER_LABEL * len(self._task.labels):
             min_steps = FEWEST_STEPS // 2
         elif self._renderer.kind == "sentence-encoder" and self._task.scored:
             epochs = SENTENCE_ENCODER_EPOCHS

@@ -98,6 +98,8 @@ def synchronize(processes: Processes, config: RunConfig, states: list[TaskState]
     for state in states:
         weights = {name: tensor.cpu() for name, tensor in state.encoder.state_dict().items()}
         state.encoder.load_state_dict(run_on_main(processes, weights.copy))
+        given_weights = {name: tensor.cpu() for name, tensor in state.given_weights.items()}
+        state.given_weights = run_on_main(processes, given_weights.copy)
 
 
 @contextmanager

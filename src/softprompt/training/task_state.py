@@ -59,6 +59,7 @@ class TaskState:
     patience: int | None
     bits: int
     calibrates: bool
+    given_weights: dict[str, Tensor]
     progress: Progress = field(default_factory=Progress)
     best: BestStep = field(default_factory=BestStep)
 
@@ -77,6 +78,12 @@ class TaskState:
         if self.patience is not None and self.progress.validations_without_gain >= self.patience:
             return False
         return self.progress.step < self.steps
+
+    @property
+    def fits_labels(self) -> bool:
+        """Whether `start_label_vectors` fits the task's label vectors."""
+        head = self.encoder.label_head
+        return head is not None and head.bias is not None
 
     @property
     def needs_validation(self) -> bool:
@@ -114,6 +121,22 @@ class TaskState:
             rounding.set_rounding(self.encoder, self._start_rounding)
         else:
             rounding.round_prompt(self.bound_task, self.bits)
+
+    @contextmanager
+    def as_given(self) -> Iterator[None]:
+        """At step 0, be the prompt that the run was given, though training has another start.
+
+        Label vectors that were fitted to the training start stay with it.
+        """
+        if self.progress.step > 0 or self.fits_labels:
+            yield
+            return
+        training_start = self.copy_weights()
+        self.encoder.load_state_dict(self.given_weights)
+        try:
+            yield
+        finally:
+            self.encoder.load_state_dict(training_start)
 
     @contextmanager
     def rounded(self) -> Iterator[None]:

@@ -49,7 +49,8 @@ class Trainer:
         seed: Fixes the order of the rows.
         output: The prompt file to write or, for several tasks, a folder. Until the run ends, a
             checkpoint lies beside it. Without it nothing is written.
-        learning_rate: By default the method's own.
+        learning_rate: By default the method's own. With few rows, each step takes a multiple of
+            it: a half on a sentence encoder, and elsewhere up to 2, in proportion to the loss.
         balanced: Draw each label equally often, however rare it is, and keep the step with the
             best macro F1.
         bits: The precision that the prompt is rounded to: 8, 4, or 32 for none. The rounded
@@ -163,6 +164,8 @@ class Trainer:
         with ExitStack() as cleanup:
             cleanup.enter_context(self.model.runner.text_cache.keeping())
             cleanup.enter_context(setup.training_mode(self.model, self._names, processes))
+            for name in self._names:  # A run that takes no step leaves a prompt as it was built.
+                cleanup.callback(self.model.bound_task(name).choose_start, has_few_rows=True)
             inputs = [*train_data.values(), *validation_data.values()]
             run_on_main(processes, partial(outputs.reserve, inputs, cleanup))
             checkpoint = None
@@ -280,6 +283,8 @@ class Trainer:
             affordable = math.ceil(max(steps / MAX_VALIDATIONS, 4 * cost_in_steps))
             validate_every = self.validate_every or affordable
         encoder.float().unfreeze()
+        bound_task.scale_steps()
+        given_weights = {key: tensor.clone() for key, tensor in encoder.state_dict().items()}
         bound_task.choose_start(sampler.is_few_shot)
         if checkpoint is None:
             examples = list(chain.from_iterable(sampler.row_examples))
@@ -297,6 +302,7 @@ class Trainer:
             patience=self.patience,
             bits=32 if format_1 else int(self.bits),
             calibrates=not format_1,
+            given_weights=given_weights,
         )
 
     def _note_validation(
@@ -305,7 +311,7 @@ class Trainer:
         """Say what was held out, and note what the scores are to be read against."""
         self.validation_rows = {}
         logger.history.warm_started = [state.name for state in states if state.keeps_start(0)]
-        logger.history.fitted_at_start = [state.name for state in states if _fits_labels(state)]
+        logger.history.fitted_at_start = [state.name for state in states if state.fits_labels]
         for state in states:
             name = state.name
             if splits[name].note:
@@ -317,12 +323,6 @@ class Trainer:
             commonest = state.validation.score_commonest(state.sampler.rows)
             if commonest:
                 logger.history.commonest[name] = commonest
-
-
-def _fits_labels(state: TaskState) -> bool:
-    """Whether `start_label_vectors` fits the task's label vectors."""
-    head = state.encoder.label_head
-    return head is not None and head.bias is not None
 
 
 def _began_in_format_1(checkpoint: Checkpoint | None) -> bool:
