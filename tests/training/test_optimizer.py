@@ -36,8 +36,13 @@ def directions(gradients):
         ((2, 2, 3, 2, 12), lambda t: t.transpose(2, 3).flatten(0, 2)),
     ],
 )
-def test_a_whitened_step_is_the_orthogonalised_white_momentum(shape, as_matrices, monkeypatch):
+@pytest.mark.parametrize("max_inverted_width", [0, 16])
+def test_a_whitened_step_is_the_orthogonalised_white_momentum(
+    shape, as_matrices, max_inverted_width, monkeypatch
+):
     monkeypatch.setattr(whitened, "MAX_BLOCK_WIDTH", 16)
+    monkeypatch.setattr(whitened, "MAX_INVERTED_WIDTH", max_inverted_width)
+    monkeypatch.setattr(whitened, "MAX_UNSPLIT_WIDTH", 2)
     generator = torch.Generator().manual_seed(0)
     gradients = torch.randn(60, *shape, generator=generator) * torch.linspace(0.3, 2, shape[-1])
     parameter = nn.Parameter(torch.zeros(shape))

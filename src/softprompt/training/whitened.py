@@ -19,6 +19,10 @@ DAMPING = 0.5
 """Directions with less than this share of the mean variance are left nearly as they are."""
 MAX_BLOCK_WIDTH = 1024
 """Wider vectors are whitened in blocks, which bounds the state and the time."""
+MAX_INVERTED_WIDTH = 128
+"""For wider matrices, solving with the covariance's root is cheaper than inverting it."""
+MAX_UNSPLIT_WIDTH = 16
+"""LAPACK is quick on matrices up to this width."""
 STEP_RMS = 0.3
 """About that of Adam's steps, so that a learning rate means the same to both."""
 NEWTON_SCHULZ_STEPS = 7
@@ -61,17 +65,54 @@ def _direction(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
     mean_variance = covariance.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
     damped = covariance / (mean_variance + EPSILON**2)  # [matrices, features, features]
     damped.diagonal(dim1=1, dim2=2).add_(DAMPING)
-    # With damped = LL', the direction is orthogonal(nesterov L'^-1) L^-1. Any root L of the matrix
-    # gives the same result, and Cholesky's is the cheapest. The matrix is symmetric, and its
-    # transpose is laid out as LAPACK wants.
-    root = torch.linalg.cholesky_ex(damped.mT).L
-    # The systems are transposed, since MKL's threads make `left=False` up to 15 times slower.
-    whitened = torch.linalg.solve_triangular(root, nesterov.flatten(0, -3).mT, upper=False).mT
-    orthogonal = _orthogonalize(whitened)  # [matrices, tokens, features]
-    direction = torch.linalg.solve_triangular(root.mT, orthogonal.mT, upper=True).mT
+    direction = _orthogonalize_whitened(nesterov.flatten(0, -3), damped)
 
     rms = direction.square().mean().sqrt()
     return direction.mul_(STEP_RMS / (rms + RMS_EPSILON)).view(gradient.shape)
+
+
+def _orthogonalize_whitened(matrices: Tensor, covariance: Tensor) -> Tensor:
+    """Whiten `[matrices, tokens, features]`, orthogonalise them, and whiten them again.
+
+    With `covariance = LL'`, that is `orthogonal(matrices L'^-1) L^-1`. Any root L gives the same
+    result, and Cholesky's is the cheapest.
+    """
+    if covariance.is_cpu and covariance.shape[1] <= MAX_INVERTED_WIDTH:
+        inverse_root = _inverse_root(covariance)
+        return _orthogonalize(matrices @ inverse_root.mT) @ inverse_root
+    root = _root(covariance)
+    # The systems are transposed, since MKL's threads make `left=False` up to 15 times slower.
+    whitened = torch.linalg.solve_triangular(root, matrices.mT, upper=False).mT
+    orthogonal = _orthogonalize(whitened)
+    return torch.linalg.solve_triangular(root.mT, orthogonal.mT, upper=True).mT
+
+
+def _root(covariance: Tensor) -> Tensor:
+    # The matrices are symmetric, and their transposes are laid out as LAPACK wants.
+    return torch.linalg.cholesky_ex(covariance.mT).L
+
+
+def _inverse_root(covariance: Tensor) -> Tensor:
+    """The inverse of `_root`, put together from those of each matrix's two diagonal blocks.
+
+    LAPACK takes one small matrix at a time, on one thread. This leaves most of the arithmetic to
+    batched products, and so takes half as long on a prefix's hundreds of heads.
+    """
+    width = covariance.shape[1]
+    if width <= MAX_UNSPLIT_WIDTH:
+        identity = torch.eye(width, dtype=covariance.dtype, device=covariance.device)
+        return torch.linalg.solve_triangular(_root(covariance), identity, upper=False)
+    half = width // 2
+    top_inverse = _inverse_root(covariance[:, :half, :half])
+    corner = covariance[:, half:, :half] @ top_inverse.mT  # The root's bottom left block.
+    schur_complement = torch.baddbmm(covariance[:, half:, half:], corner, corner.mT, alpha=-1)
+    bottom_inverse = _inverse_root(schur_complement)
+
+    inverse = covariance.new_zeros(covariance.shape)
+    inverse[:, :half, :half] = top_inverse
+    inverse[:, half:, half:] = bottom_inverse
+    inverse[:, half:, :half].sub_(bottom_inverse @ corner @ top_inverse)
+    return inverse
 
 
 def _orthogonalize(matrices: Tensor) -> Tensor:
