@@ -153,3 +153,28 @@ def test_an_encoders_states_are_the_same_to_the_bit_in_any_pass(family, monkeypa
     for text, name in zip(texts, names, strict=True):
         model.predict([text], name)
     assert together and set(vectors) == together
+
+
+@pytest.mark.parametrize("prepare", [lambda layers: layers, copy.deepcopy])
+def test_layers_compute_with_a_state_dict_that_they_load(prepare):
+    def make_layers():
+        full = [nn.Linear(64, 48), nn.Linear(64, 16)]
+        return nn.ModuleList(in_int8(full, torch.rand(64)))
+
+    def output_and_gradient(layers):
+        output = torch.cat([layer(x) for layer in layers], 1)
+        return output, torch.autograd.grad(output.square().sum(), x)
+
+    torch.manual_seed(0)
+    x = torch.randn(7, 64, requires_grad=True)
+    layers, others = prepare(make_layers()), make_layers()
+    output_and_gradient(layers)  # This prepacks the old weights.
+    layers.load_state_dict(others.state_dict())
+    torch.testing.assert_close(output_and_gradient(layers), output_and_gradient(others))
+
+
+def test_a_layer_takes_and_gives_float64():
+    [layer] = in_int8([nn.Linear(64, 48)], torch.ones(64))
+    x = torch.randn(7, 64)
+    expected = layer(x).double()
+    torch.testing.assert_close(layer.double()(x.double()), expected)

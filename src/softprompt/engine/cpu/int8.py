@@ -51,6 +51,9 @@ class Int8Weights:
     Attributes:
         matrix: `[outputs of all layers, inputs]` int8.
         sizes: Each layer's number of outputs.
+        biases: Each layer's `[outputs]` bias, if it has one.
+        input_scale: `[inputs]`, what multiplies the input before it is rounded.
+        output_scales: Each layer's `[outputs]`, what multiplies the product.
     """
 
     def __init__(
@@ -58,14 +61,14 @@ class Int8Weights:
     ) -> None:
         weights = [linear_weight(layer).detach().float() for layer in layers]
         self.sizes = [len(weight) for weight in weights]
-        self._biases = [None if layer.bias is None else layer.bias.detach() for layer in layers]
-        self._input_scale = _smoothing_scale(input_rms, weights)  # [inputs]
-        self.matrix, largest = quantize(torch.cat(weights).contiguous().div_(self._input_scale))
+        self.biases = [None if layer.bias is None else layer.bias.detach() for layer in layers]
+        self.input_scale = _smoothing_scale(input_rms, weights)  # [inputs]
+        self.matrix, largest = quantize(torch.cat(weights).contiguous().div_(self.input_scale))
         # Both the weights' codes and the input's count in steps of `1 / INT8_MAX`.
         output_scale = largest.squeeze(1) / INT8_MAX**2  # [outputs of all layers]
-        self._output_scales = output_scale.split(self.sizes)
+        self.output_scales = output_scale.split(self.sizes)
         self._forward = Int8Matmul(self.matrix, output_scale, prepack)
-        self._backward = Int8Matmul(self.matrix.T, self._input_scale, prepack)
+        self._backward = Int8Matmul(self.matrix.T, self.input_scale, prepack)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         """From `[..., inputs]` to each layer's `[..., outputs]`."""
@@ -73,20 +76,20 @@ class Int8Weights:
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         """The same, with no gradient."""
-        product, largest = self._forward(x.cpu() * self._input_scale)
+        product, largest = self._forward(x.to("cpu", torch.float32) * self.input_scale)
         if len(self.sizes) == 1:
-            return (_rescale(product, largest, self._biases[0], out=product).to(x),)
+            return (_rescale(product, largest, self.biases[0], out=product).to(x),)
         # A model's code may expect contiguous outputs, so these aren't views of the product.
-        parts = zip(product.split_with_sizes(self.sizes, -1), self._biases, strict=True)
+        parts = zip(product.split_with_sizes(self.sizes, -1), self.biases, strict=True)
         return tuple(_rescale(part, largest, bias).to(x) for part, bias in parts)
 
     def backward(self, grad_outputs: Sequence[Tensor]) -> Tensor:
         """From the gradient of each layer's `[..., outputs]` to that of `[..., inputs]`."""
         # With the weights' scales folded into the gradient, the same int8 matrix serves again.
         shape = (*grad_outputs[0].shape[:-1], sum(self.sizes))
-        scaled = self._input_scale.new_empty(shape)
+        scaled = self.input_scale.new_empty(shape)
         parts = scaled.split_with_sizes(self.sizes, -1)
-        for grad, scale, part in zip(grad_outputs, self._output_scales, parts, strict=True):
+        for grad, scale, part in zip(grad_outputs, self.output_scales, parts, strict=True):
             torch.mul(grad.cpu(), scale, out=part)
         product, largest = self._backward(scaled)
         return product.mul_(largest).to(grad_outputs[0])
@@ -118,6 +121,19 @@ class Int8Linear(nn.Linear):
         self.bias = layer.bias
         self._weights = weights
         self._index = index
+        # These share memory with `weights`, so that `load_state_dict` reaches the arithmetic.
+        self.register_buffer("output_scale", weights.output_scales[index])
+        if index == 0:
+            self.register_buffer("input_scale", weights.input_scale)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A deep copy gives each parameter memory of its own, so share it again."""
+        super().__setstate__(state)
+        weights = self._weights
+        matrix = weights.matrix.split(weights.sizes)[self._index]
+        self.weight = nn.Parameter(matrix, requires_grad=False)
+        if self.bias is not None:
+            weights.biases[self._index] = self.bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
         weights = self._weights
