@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from softprompt.engine import quirks
-from softprompt.engine.cpu import shortlist
+from softprompt.engine.cpu import int8_logits
 from softprompt.engine.cpu.linear import is_plain_linear
 from softprompt.engine.patching import clone, override
 from softprompt.engine.pooling import Pooling
@@ -112,9 +112,9 @@ class Head(BaseHead):
         self.features = projection.in_features
         self._outer_biases = quirks.outer_biases(self._model, self._projection_name)
         self._generating_model = self._model
-        if shortlist.pays(projection):
+        if int8_logits.pays(projection):
             self._generating_model = clone(self._model)
-            shortlist.use_in(self._generating_model.get_submodule(self._projection_name))
+            int8_logits.use_in(self._generating_model.get_submodule(self._projection_name))
 
     def __call__(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
         if tokens is None:

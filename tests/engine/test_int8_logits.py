@@ -7,15 +7,15 @@ import tiny
 import torch
 
 import softprompt as sp
-from softprompt.engine.cpu import int8, shortlist
+from softprompt.engine.cpu import int8, int8_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*8-bit")
 
 
 def load(folder, monkeypatch):
-    monkeypatch.setattr(shortlist, "MIN_WEIGHT_ELEMENTS", 0)
+    monkeypatch.setattr(int8_logits, "MIN_WEIGHT_ELEMENTS", 0)
     if not int8.has_fast_int8():
-        monkeypatch.setattr(shortlist, "pays", lambda layer: True)
+        monkeypatch.setattr(int8_logits, "pays", lambda layer: True)
     return sp.PromptModel.from_pretrained(folder, dtype="int8")
 
 

@@ -12,7 +12,7 @@ from softprompt.engine.cpu.linear import is_plain_linear
 from softprompt.engine.patching import override
 from softprompt.engine.weight_changes import version_of
 
-SHORTLIST_SIZE = 64
+NUM_EXACT_LOGITS = 64
 """Enough for the usual values of `top_k`, and for the server's `top_logprobs`."""
 MIN_WEIGHT_ELEMENTS = 2**22
 """A smaller layer stays in the processor's cache, and the second stage would cost more."""
@@ -49,9 +49,9 @@ class _RoundedCopy:
 def _two_stage_logits(layer: nn.Linear, rounded: _RoundedCopy, states: Tensor) -> Tensor:
     """From `[..., features]` to `[..., vocabulary]`."""
     [logits] = rounded.of(layer).forward(states)
-    highest, token_ids = logits.topk(SHORTLIST_SIZE, sorted=False)  # Each [..., shortlist].
-    embeddings = torch.embedding(layer.weight, token_ids)  # [..., shortlist, features]
-    exact = embeddings.mul_(states.unsqueeze(-2)).sum(-1).to(logits.dtype)  # [..., shortlist]
+    highest, token_ids = logits.topk(NUM_EXACT_LOGITS, sorted=False)  # Each [..., exact].
+    embeddings = torch.embedding(layer.weight, token_ids)  # [..., exact, features]
+    exact = embeddings.mul_(states.unsqueeze(-2)).sum(-1).to(logits.dtype)  # [..., exact]
     if layer.bias is not None:
         exact += layer.bias[token_ids]
     # Much of the error is common to all tokens, and would bias sampling for or against the rest.
