@@ -10,7 +10,7 @@ from plain import Plain
 
 import softprompt as sp
 from softprompt.engine import tiles
-from softprompt.engine.cpu import folding, unfused_attention
+from softprompt.engine.cpu import attention_choice, folding, unfused_attention
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def assert_plain_losses_and_gradients(family, names, **options):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "t5", "modernbert"])
 def test_unfused_attention(family, checkpointing, monkeypatch):
-    monkeypatch.setattr(unfused_attention, "MIN_QUERIES", 0)
+    monkeypatch.setattr(attention_choice, "MIN_QUERIES", 0)
     spy = Mock(wraps=unfused_attention._Attention.apply)
     monkeypatch.setattr(unfused_attention._Attention, "apply", spy)
     names = ["mood/prefix", "echo/prompt", "echo/prefix"] * 3
@@ -56,7 +56,7 @@ def test_folded_attention(family, names, monkeypatch):
 @pytest.mark.parametrize("family", ["t5", "bart", "llama"])
 def test_bf16_gives_nearly_the_plain_gradient_of_fp32(family, method, monkeypatch):
     monkeypatch.setattr(folding, "pays", lambda *_: True)
-    monkeypatch.setattr(unfused_attention, "MIN_QUERIES", 0)
+    monkeypatch.setattr(attention_choice, "MIN_QUERIES", 0)
     model = tiny.model(family)
     model.backbone.bfloat16().float()
     model.add_task("echo", tiny.ECHO, method(3))

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import softprompt as sp
 from softprompt import engine
 from softprompt.engine import word_scores
-from softprompt.engine.cpu import folding, unfused_attention
+from softprompt.engine.cpu import attention_choice, folding
 from softprompt.tasks import Example
 
 
@@ -156,7 +156,7 @@ def test_a_step_reads_nothing_back_from_the_device(family, monkeypatch):
             called.add(operator.overloadpacket.__name__)
             return operator(*args, **kwargs or {})
 
-    for cpu_only in (folding, unfused_attention):
+    for cpu_only in (folding, attention_choice):
         monkeypatch.setattr(cpu_only, "pays", lambda *_: False)
     # On a CPU, these reach no operator.
     for method in ("tolist", "numpy", "cpu"):

@@ -11,8 +11,8 @@ from torch import Tensor
 from softprompt.encoders import Prompt
 from softprompt.engine.attention import AttentionMetadata, ForwardContext, stack_layers
 from softprompt.engine.cpu import cascade, folding
+from softprompt.engine.cpu.attention_choice import choose_metadata
 from softprompt.engine.cpu.int8 import is_int8
-from softprompt.engine.cpu.unfused_attention import choose_metadata
 from softprompt.engine.embedding import SoftTokens
 from softprompt.engine.forest import ROOT, Array, Forest, KeyRanges, PackedRow, concat_ranges
 from softprompt.engine.read_once import TextStates
