@@ -23,3 +23,13 @@ def test_only_an_untuned_glibc_is_tuned(libc_name, environment, is_tuned, monkey
     monkeypatch.setattr(allocator.os, "environ", environment)
     allocator.keep_freed_memory.__wrapped__()
     assert libc.mallopt.called == is_tuned
+
+
+def test_a_large_array_is_not_kept_in_the_heap(monkeypatch):
+    settings = {}
+    libc = Mock(mallopt=settings.__setitem__)
+    monkeypatch.setattr(allocator.ctypes, "CDLL", lambda name: libc)
+    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", "1"))
+    monkeypatch.setattr(allocator.os, "environ", {})
+    allocator.keep_freed_memory.__wrapped__()
+    assert settings[allocator._M_MMAP_THRESHOLD] <= 32 * 2**20

@@ -11,10 +11,9 @@ from functools import cache
 
 MAX_KEPT_BYTES = 2**29
 """How much free memory may stay at the top of the heap."""
-MAX_HEAP_ALLOCATION = 2**27
-"""Larger blocks are mapped one by one, and returned when freed."""
-OLD_GLIBC_MAX_HEAP_ALLOCATION = 2**25
-"""Older versions of glibc refuse a higher limit than this."""
+MAX_HEAP_ALLOCATION = 2**25
+"""Larger blocks are mapped one by one, and returned when freed. glibc's own threshold rises to
+this and no higher. Beyond it, the user's large arrays would stay in the heap once freed."""
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -25,8 +24,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] != "glibc" or _is_tuned():
         return
     libc = ctypes.CDLL(None)
-    if not libc.mallopt(_M_MMAP_THRESHOLD, MAX_HEAP_ALLOCATION):
-        libc.mallopt(_M_MMAP_THRESHOLD, OLD_GLIBC_MAX_HEAP_ALLOCATION)
+    libc.mallopt(_M_MMAP_THRESHOLD, MAX_HEAP_ALLOCATION)
     libc.mallopt(_M_TRIM_THRESHOLD, MAX_KEPT_BYTES)
 
 
