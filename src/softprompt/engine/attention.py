@@ -3,7 +3,7 @@
 A prefix enters attention here, in `AttentionMetadata.keys_and_values`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -73,14 +73,13 @@ class AttentionMetadata:
         prefixes: Keys and values that aren't computed: learned prefixes and cached ones. For each
             prefix and layer, `[2, length, heads, size]`. See `stack_layers`.
         recorded: If a list, it receives each layer's keys and values, the prefixes' first.
-        num_row_groups: How many of the layout's groups, at the start, have tiles whose shapes
-            depend only on their own rows.
+        num_invariant_groups: How many of the layout's groups, at the start, are batch-invariant.
     """
 
     layout: AttentionLayout
     prefixes: Sequence[Sequence[Tensor]] = ()
     recorded: list[tuple[Tensor, Tensor]] | None = None
-    num_row_groups: int = 0
+    num_invariant_groups: int = 0
     _masks: dict[object, tuple[PositionBias | None, Tensor]] = field(default_factory=dict)
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,7 +144,7 @@ class AttentionMetadata:
         key, value = self.keys_and_values(layer, key, value)
         outputs = []
         for index, (q, k, v) in enumerate(self.layout.gather(layer, query, key, value)):
-            dtype = _wider_dtype(module, q, k, by_row=index < self.num_row_groups)
+            dtype = _wider_dtype(module, q, k, batch_invariant=index < self.num_invariant_groups)
             if dtype is not None:
                 q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
             if query_scale is not None:
@@ -181,6 +180,11 @@ class ForwardContext:
     def attend(self, module: nn.Module, *args: Any, **options: Any) -> Tensor:
         site, _ = site_and_layer(module)
         return self.metadata[site].attend(module, *args, **options)
+
+
+def has_unusual_options(options: Mapping[str, object]) -> bool:
+    """Whether a layer has capped scores, sinks or scaled queries, which the shortcuts lack."""
+    return any(options.get(name) is not None for name in ("softcap", "s_aux", "query_scale"))
 
 
 def site_and_layer(module: nn.Module) -> tuple[str, int]:
@@ -219,11 +223,13 @@ def concat_groups(outputs: Sequence[Tensor]) -> Tensor:
     return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
-def _wider_dtype(module: nn.Module, query: Tensor, key: Tensor, by_row: bool) -> torch.dtype | None:
+def _wider_dtype(
+    module: nn.Module, query: Tensor, key: Tensor, batch_invariant: bool
+) -> torch.dtype | None:
     """The dtype for attention on `[batch, heads, tokens, size]`, if the model's own won't do."""
     if not query.is_cpu or torch.is_autocast_enabled("cpu"):
         return None
-    if not by_row and is_int8(module) and not torch.is_grad_enabled():
+    if not batch_invariant and is_int8(module) and not torch.is_grad_enabled():
         # In fp32 the last bit depends on the tile's shape, which here depends on the batch.
         # Rounding to 8 bits in the next layers would blow that up to points of probability.
         return torch.float64

@@ -233,7 +233,7 @@ class PackedBatch:
 
     def _with_cascade(self, whole: AttentionMetadata, row: PackedRow) -> AttentionMetadata:
         """Attend to texts and to prefixes apart, if each text has many tasks."""
-        if whole.num_row_groups and is_int8(self.stack.patched_model):
+        if whole.num_invariant_groups and is_int8(self.stack.patched_model):
             return whole  # Those rows must attend in the same way in every pass.
         given = self._given[self.stack.site]
         texts = {node: keys for node, keys in given.items() if node in self._text_nodes}
@@ -247,7 +247,7 @@ class PackedBatch:
         return cascade.split(whole, to_texts, prefixes, row)
 
     def _tile(self, ranges: KeyRanges, row: PackedRow, key_sources: Array | None) -> Tiling:
-        """When a CPU predicts, each of an encoder's rows has tiles of its own."""
+        """When a CPU predicts, an encoder's tiles are batch-invariant: none holds two rows."""
         device = self.stack.device
         positions = row.key_ranges.positions
         boundaries = self._boundaries(ranges, row)

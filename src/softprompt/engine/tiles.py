@@ -24,7 +24,7 @@ CALL_COST = {"cpu": 4096, "cuda": 2**18}
 MAX_PADDING = 1.3
 """How many pairs a group of tiles may compute for each pair that its tiles need."""
 ROW_SIZE_STEP = 8
-"""A row's own tile is padded to a multiple of this many queries, so that like rows share a call."""
+"""A batch-invariant tile is padded to a multiple of this size, so that like rows share a call."""
 MAX_ROW_QUERIES = 256
 MAX_GROUP_KEYS = 1024
 """More keys than this in a group of rows' tiles would not stay in the processor's cache."""
@@ -50,14 +50,14 @@ class Tiling:
         query_index: `[padded queries]` the token behind each query of each tile.
         key_index: `[padded keys]` the key behind each key of each tile.
         output_index: `[tokens]` where each token is among the padded queries.
-        num_row_groups: How many groups, at the start, are of tiles that `tile` kept `by_row`.
+        num_invariant_groups: How many groups, at the start, are of batch-invariant tiles.
     """
 
     groups: list[TileGroup]
     query_index: Tensor | None
     key_index: Tensor | None
     output_index: Tensor | None
-    num_row_groups: int = 0
+    num_invariant_groups: int = 0
 
     def of_queries(self, states: Tensor) -> list[Tensor]:
         """From `[tokens, heads, size]` to each group's `[tiles, heads, queries, size]`."""
@@ -84,7 +84,7 @@ def tile(
     device: torch.device,
     boundaries: Array | None = None,
     key_sources: Array | None = None,
-    by_row: NDArray[np.bool_] | None = None,
+    batch_invariant: NDArray[np.bool_] | None = None,
 ) -> Tiling:
     """Plan the attention of a packed row.
 
@@ -96,8 +96,8 @@ def tile(
             By default they are chosen so that few keys are needed in two tiles.
         key_sources: `[keys]` where each key is stored, if one that is stored once has several
             entries in `key_ranges`.
-        by_row: `[tiles]` which were cut by `row_boundaries`. Their padding ignores the other
-            tiles, so that a row's result is the same in any batch, to the last bit.
+        batch_invariant: `[tiles]` which were cut by `row_boundaries`. Their padding ignores the
+            other tiles, so that a row's result is the same in any batch, to the last bit.
     """
     num_tokens = len(positions)
     if boundaries is None:
@@ -105,18 +105,20 @@ def tile(
     tile_keys, key_starts = _keys_of_tiles(key_ranges, boundaries)
     num_queries = np.diff(boundaries)  # [tiles]
     num_keys = np.diff(key_starts)  # [tiles]
-    if by_row is None:
-        by_row = np.zeros(len(num_queries), bool)
+    if batch_invariant is None:
+        batch_invariant = np.zeros(len(num_queries), bool)
     call_cost = CALL_COST.get(device.type, CALL_COST["cuda"])
-    row_shapes = list(_group_rows(np.flatnonzero(by_row), num_queries, num_keys))
-    other_shapes = list(_group_by_shape(np.flatnonzero(~by_row), num_queries, num_keys, call_cost))
+    invariant_shapes = list(_group_rows(np.flatnonzero(batch_invariant), num_queries, num_keys))
+    other_shapes = list(
+        _group_by_shape(np.flatnonzero(~batch_invariant), num_queries, num_keys, call_cost)
+    )
 
     groups = []
     query_indices = []
     key_indices = []
     output_index = np.empty(num_tokens, np.int64)
     num_outputs = 0
-    for tiles, query_width, key_width in row_shapes + other_shapes:
+    for tiles, query_width, key_width in invariant_shapes + other_shapes:
         # [tiles, queries]
         queries, is_query = padded_ranges(boundaries[tiles], num_queries[tiles], query_width)
         slots, is_key = padded_ranges(key_starts[tiles], num_keys[tiles], key_width)
@@ -141,7 +143,7 @@ def tile(
         unless_identity(np.concatenate(query_indices), num_tokens),
         unless_identity(key_index, num_stored_keys),
         unless_identity(output_index, num_outputs),
-        len(row_shapes),
+        len(invariant_shapes),
     )
 
 

@@ -25,7 +25,9 @@ def choose_metadata(
     if not pays(tiling):
         return AttentionMetadata(tiling, prefixes, recorded)
     if not torch.is_grad_enabled():
-        return AttentionMetadata(HeadMajorLayout(tiling), prefixes, recorded, tiling.num_row_groups)
+        return AttentionMetadata(
+            HeadMajorLayout(tiling), prefixes, recorded, tiling.num_invariant_groups
+        )
     is_small = all(group.visible.shape[2] <= MAX_KEYS for group in tiling.groups)
     if is_small and recorded is None:
         return UnfusedAttentionMetadata(layout=tiling, prefixes=prefixes)
@@ -37,5 +39,5 @@ def pays(tiling: Tiling) -> bool:
     if not tiling.groups[0].visible.is_cpu or torch.is_autocast_enabled("cpu"):
         return False
     num_queries = sum(group.query_positions.numel() for group in tiling.groups)
-    # A row's own tiles must be computed in the same way however few the pass has.
-    return num_queries >= MIN_QUERIES or tiling.num_row_groups > 0
+    # Batch-invariant tiles must be computed in the same way however few the pass has.
+    return num_queries >= MIN_QUERIES or tiling.num_invariant_groups > 0

@@ -13,14 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from softprompt.engine.attention import AttentionMetadata, SlidingWindow, site_and_layer
+from softprompt.engine.attention import (
+    AttentionMetadata,
+    SlidingWindow,
+    has_unusual_options,
+    site_and_layer,
+)
 from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.forest import KeyRanges, PackedRow, concat_ranges
 from softprompt.engine.tiles import tile
 
 MIN_PREFIXES_PER_TEXT = 6
 """With fewer, the second call and the merge cost more than they save."""
-_OPTIONS_OF_WHOLE_ROWS = ("position_bias", "query_scale", "softcap", "s_aux")
 
 
 def pays(prefixes: Mapping[int, Tensor], num_texts: int, row: PackedRow) -> bool:
@@ -56,7 +60,8 @@ class CascadeAttentionMetadata(AttentionMetadata):
         window: SlidingWindow | None,
         **options: Any,
     ) -> Tensor:
-        is_plain = window is None and all(options.get(n) is None for n in _OPTIONS_OF_WHOLE_ROWS)
+        reads_positions = window is not None or options.get("position_bias") is not None
+        is_plain = not reads_positions and not has_unusual_options(options)
         if not is_plain or key.shape != value.shape or not query.is_cpu:
             return super().attend(module, query, key, value, window, **options)
         scale = options.get("scaling")

@@ -34,6 +34,8 @@ CALIBRATION_TEXT = (
 )
 """The large channels are the same on any text, so a short one finds them."""
 MAX_CALIBRATION_TOKENS = 64
+INPUT_RMS = "softprompt_input_rms"
+"""The attribute in which the output layer keeps its input channels' sizes, for `int8_logits.py`."""
 _MARK = "softprompt_int8"
 
 
@@ -139,7 +141,9 @@ class Int8Linear(nn.Linear):
         weights = self._weights
         if len(weights.sizes) == 1:
             return weights(x)[0]
-        # The first layer leaves the others' outputs on the input, where no other pass finds them.
+        # The model calls these layers one by one on the same tensor, and the first call computes
+        # all of their outputs. Those wait in an attribute of that tensor, so that no other pass
+        # can find them and a failed pass leaks nothing. The last layer doesn't put them back.
         key = f"softprompt_outputs_{id(weights)}_{threading.get_ident()}"
         outputs = vars(x).pop(key, None)
         if outputs is None or self._index == 0:
@@ -184,7 +188,7 @@ def convert_to_int8(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) 
     for names, input_rms in groups:
         layers = [model.get_submodule(name) for name in names]
         if output_layer in layers:
-            vars(output_layer)["softprompt_input_rms"] = input_rms
+            vars(output_layer)[INPUT_RMS] = input_rms
             continue
         weights = Int8Weights(layers, input_rms, prepack)
         for index, (name, layer) in enumerate(zip(names, layers, strict=True)):

@@ -16,12 +16,11 @@ NUM_EXACT_LOGITS = 64
 """Enough for the usual values of `top_k`, and for the server's `top_logprobs`."""
 MIN_WEIGHT_ELEMENTS = 2**22
 """A smaller layer stays in the processor's cache, and the second stage would cost more."""
-_INPUT_RMS = "softprompt_input_rms"
 
 
 def pays(layer: nn.Linear) -> bool:
     """Whether this is the large output layer of an int8 model, on a processor that suits it."""
-    if _INPUT_RMS not in vars(layer) or not is_plain_linear(layer):
+    if int8.INPUT_RMS not in vars(layer) or not is_plain_linear(layer):
         return False
     return int8.has_fast_int8() and layer.weight.numel() >= MIN_WEIGHT_ELEMENTS
 
@@ -40,7 +39,7 @@ class _RoundedCopy:
     def of(self, layer: nn.Linear) -> int8.Int8Weights:
         version = version_of([layer.weight])
         if self._latest is None or self._latest[0] != version:
-            input_rms = vars(layer)[_INPUT_RMS]
+            input_rms = vars(layer)[int8.INPUT_RMS]
             with torch.inference_mode(False):
                 self._latest = version, int8.Int8Weights([layer], input_rms)
         return self._latest[1]

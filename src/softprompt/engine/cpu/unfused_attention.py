@@ -15,6 +15,7 @@ from softprompt.engine.attention import (
     AttentionMetadata,
     PositionBias,
     SlidingWindow,
+    has_unusual_options,
     site_and_layer,
 )
 from softprompt.engine.attention_kernels import attention_weights
@@ -23,8 +24,6 @@ from softprompt.engine.cpu.head_major import HeadMajorPlan, as_matrices
 from softprompt.engine.cpu.int8 import is_int8
 from softprompt.engine.cpu.linear import emulated
 from softprompt.engine.tiles import Tiling
-
-_EXTRAS = ("softcap", "s_aux", "query_scale")
 
 
 @dataclass(kw_only=True)
@@ -46,8 +45,7 @@ class UnfusedAttentionMetadata(AttentionMetadata):
         *args: Any,
         **options: Any,
     ) -> Tensor:
-        has_extras = any(options.get(name) is not None for name in _EXTRAS)
-        if args or has_extras or not query.is_cpu or query.dtype == torch.float64:
+        if args or has_unusual_options(options) or not query.is_cpu or query.dtype == torch.float64:
             return super().attend(
                 module, query, key, value, window, scaling, position_bias, *args, **options
             )
