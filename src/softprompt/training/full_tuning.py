@@ -21,7 +21,7 @@ from softprompt.model import PromptModel
 from softprompt.tasks import TruncationStats
 from softprompt.training.distributed import join_processes, run_on_main
 from softprompt.training.options import check_learning_rate
-from softprompt.training.sampler import Sampler
+from softprompt.training.sampler import FEWEST_STEPS, Sampler
 from softprompt.training.validation import BestStep, Validation
 
 RELATIVE_LEARNING_RATE = 4e-4
@@ -74,7 +74,9 @@ def tune_backbone(
         run_on_main(processes, lambda: check_new_folder(Path(output)))
     stats = TruncationStats()
     sampler = Sampler(train, model.bound_task(task).renderer, seed, stats)
-    steps = sampler.default_steps(batch_size) if steps is None else require_count("steps", steps)
+    if steps is None:  # The shorter run on few rows was chosen for prompts.
+        steps = max(sampler.default_steps(batch_size), FEWEST_STEPS)
+    steps = require_count("steps", steps)
 
     trainee = PromptModel(trainable_copy(model.backbone), model.tokenizer)
     trainee.add_task(task, model.tasks[task])
