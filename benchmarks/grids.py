@@ -16,6 +16,7 @@ class Cell(NamedTuple):
     tasks: int = 1
     beams: int = 1
     dtype: str = "float32"
+    decoding: str = "no drafts"
 
     def __str__(self):
         """Only what differs from the defaults."""
@@ -61,6 +62,7 @@ OTHER_SHAPES = [
     train(T5, dtype="bfloat16"),
     generate("gpt2", rows=1, dtype="int8"),
     generate(T5, rows=1, dtype="int8"),
+    generate("gpt2", rows=1, decoding="drafts"),
     train(T5, method="decoder prefix"),
     classify(T5, rows=128, tasks=16),
     classify(T5, rows=1),

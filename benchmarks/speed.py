@@ -90,7 +90,7 @@ def mean_seconds(work, batches, device):
 
 
 def cpu_kernels():
-    """The only use of softprompt's internals, so that `--ours-only` can time any version."""
+    """Imported late, so that `--ours-only` can time any version."""
     from softprompt.engine.cpu import linear
 
     return linear
@@ -99,6 +99,16 @@ def cpu_kernels():
 @contextmanager
 def stock_matrix_routine():
     with patch.object(cpu_kernels(), "choose_matmul", lambda *_: torch.nn.functional.linear):
+        yield
+
+
+@contextmanager
+def without_drafts():
+    """An untrained prompt repeats itself, which suits drafts far better than most real text."""
+    if find_spec("softprompt.engine.drafts") is None:  # A version that has none.
+        yield
+        return
+    with patch("softprompt.engine.drafts.propose", lambda *_: []):
         yield
 
 
@@ -115,6 +125,8 @@ def build_contenders(cell, task, arguments):
     else:
         model.requires_grad_(False)
         ours = partial(our_inference, model, options)
+    if cell.work == "generate" and cell.decoding == "no drafts":
+        ours = without_drafts()(ours)
     if arguments.ours_only:
         return model, {"ours": ours}
 
