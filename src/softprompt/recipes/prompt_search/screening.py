@@ -54,7 +54,7 @@ def shortlist(model: PromptModel, tasks: Iterable[Task], data: Data, count: int 
 
     losses = {}
     for indices in indices_by_input.values():
-        words = []
+        words: list[str] = []
         for index in indices:
             for synonyms in candidates[index].verbalizer.values():
                 words += synonyms
