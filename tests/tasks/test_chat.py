@@ -136,3 +136,26 @@ def test_a_template_that_drops_the_system_message_is_refused():
     dropping = template("{% if m.role == 'user' %}@{% endif %}", "@</s>", "")
     with pytest.raises(sp.SoftpromptError, match="drops the system message"):
         renderer(dropping, system="be good")
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_demonstrations_are_earlier_turns(content):
+    source = template("<|turn|>@<|end|>", "<|turn|>A: @<|end|>", "<|turn|>A:")
+    source = source.replace("m.content", content)
+    shown = [{"text": "a dog ", "target": "no"}, {"text": " the mat", "target": "good"}]
+    row = {"text": " the cat", "target": "yes"}
+    found, _ = taught(source, row, demonstrations=shown, instruction="answer")
+
+    turns = ["answer\n\na dog ", "no", " the mat", "good", " the cat"]
+    roles = ["user", "assistant", "user", "assistant", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
+    assert found == tiny.tokenizer("gpt").apply_chat_template(
+        messages, chat_template=source, tokenize=False, add_generation_prompt=True
+    )
+
+
+def test_a_task_of_format_1_keeps_its_demonstrations_in_one_message():
+    source = template("<|turn|>@<|end|>", "<|turn|>@<|end|>", "<|turn|>")
+    shown = [{"text": "a dog", "target": "no"}]
+    found, _ = taught(source, demonstrations=shown, rendering_version=1)
+    assert found == "<|turn|>a dog no\n\nthe cat<|end|><|turn|>"

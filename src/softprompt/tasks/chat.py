@@ -102,20 +102,31 @@ class ChatFormat:
             return prompt  # A message has changed how the turn opens, as "/no_think" can.
         return prompt.removesuffix(self.after_user_in_prompt) + self.after_user
 
+    def around_earlier_answer(self) -> tuple[str, str]:
+        """The text between a user's message and its answer, and from there to the next message."""
+        assert self.template is not None
+        turns = [("user", USER), ("assistant", ANSWER), ("user", _NEXT_USER)]
+        rendered = self.template.render(turns, add_generation_prompt=True)
+        for marker in (USER, ANSWER, _NEXT_USER):
+            require_once(marker, rendered)
+        before, _, after = rendered.partition(USER)[2].partition(ANSWER)
+        return before, after.partition(_NEXT_USER)[0]
+
     def prepare_answer(self, text: str) -> str:
         """An assistant's message as it is learned after `render_conversation`."""
         self.check_answer(text)
-        if self.trims_user:
-            text = text.strip()
+        text = self.trim(text)
         if self.after_user.rstrip().endswith(_START_OF_THOUGHTS):  # The input has opened them.
             text = text.removeprefix(_START_OF_THOUGHTS).lstrip("\n")
         return _break_matches(self.turn_markers, text)
 
     def wrap(self, text: str) -> str:
         """The model's input, with `text` as the user's message."""
-        if self.trims_user:
-            text = text.strip()
-        return self.before_user + text + self.after_user
+        return self.before_user + self.trim(text) + self.after_user
+
+    def trim(self, text: str) -> str:
+        """A message as the template writes it."""
+        return text.strip() if self.trims_user else text
 
     def check_answer(self, text: str) -> None:
         """Refuse to train on thoughts in a place where the template has already closed them."""

@@ -70,7 +70,12 @@ class Layout:
         if self._row_first and separator == SEPARATOR:
             separator = vocabulary.tokenizer.sep_token or SEPARATOR
         self._separator = vocabulary.literal(separator)
-        self._instruction = [vocabulary.literal(task.instruction)] if task.instruction else []
+        self._instruction = ""
+        if task.instruction:
+            self._instruction = vocabulary.literal(task.instruction) + self._separator
+        self._before_earlier_answer: str | None = None
+        if task.chat and task.demonstrations and task.rules.demonstrates_in_turns:
+            self._before_earlier_answer, self._separator = self.chat.around_earlier_answer()
         self.demonstrations = [
             self._show(pieces, task.fields(row), task.answers.answer_text(row))
             for row in task.demonstrations
@@ -108,10 +113,11 @@ class Layout:
 
     def fill(self, fields: Mapping[str, str], demonstrations: Sequence[str] = ()) -> str:
         """A row's whole input as text: the instruction, demonstrations and filled template."""
-        escape = self.chat.escape
-        row = "".join(p if isinstance(p, str) else escape(fields[p.column]) for p in self._pieces)
+        row = self._fill_template(fields)
+        if demonstrations and self._before_earlier_answer is not None:
+            row = self.chat.trim(row)
         parts = [row, *demonstrations] if self._row_first else [*demonstrations, row]
-        return self.chat.wrap(self._separator.join([*self._instruction, *parts]))
+        return self.chat.wrap(self._instruction + self._separator.join(parts))
 
     def count_uses(self, column: str) -> int:
         """How many times the template shows a column."""
@@ -176,7 +182,17 @@ class Layout:
             text_end=len(tokens) - ending_length,
         )
 
+    def _fill_template(self, fields: Mapping[str, str]) -> str:
+        escape = self.chat.escape
+        return "".join(p if isinstance(p, str) else escape(fields[p.column]) for p in self._pieces)
+
     def _show(self, pieces: Sequence[Piece], fields: Mapping[str, str], answer: str) -> str:
+        """A demonstration's text. In a chat, it runs from the user's message to its answer."""
+        if self._before_earlier_answer is not None:
+            # Learned tokens stand only in the row itself.
+            question = self.chat.trim(self._fill_template(fields).replace(self.vocabulary.soft, ""))
+            answer = self.chat.trim(self.chat.escape(answer))
+            return question + self._before_earlier_answer + answer
         escaped = {column: self.chat.escape(text) for column, text in fields.items()}
         return show(pieces, escaped, self.chat.escape(answer), self.vocabulary.literal)
 

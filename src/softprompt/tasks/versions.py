@@ -41,6 +41,8 @@ class RenderingRules:
     """A label word that is wholly `<unk>` is an error. Otherwise it is a warning."""
     reads_conversations: bool
     """A chat task's lone field may hold a list of messages. Otherwise it is always text."""
+    demonstrates_in_turns: bool
+    """A chat task's demonstrations are earlier turns. Otherwise they are in the user's message."""
 
 
 def _read_chat_format_1(template: ChatTemplate, system: str | None) -> ChatFormat:
@@ -76,6 +78,7 @@ RULES = {
         pools_as_declared=False,
         refuses_unknown_labels=False,
         reads_conversations=False,
+        demonstrates_in_turns=False,
     ),
     2: RenderingRules(
         read_chat_format=read_chat_format,
@@ -87,5 +90,6 @@ RULES = {
         pools_as_declared=True,
         refuses_unknown_labels=True,
         reads_conversations=True,
+        demonstrates_in_turns=True,
     ),
 }
