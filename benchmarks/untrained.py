@@ -17,12 +17,13 @@ BACKBONES = [
 REVIEWS = {"negative": "terrible", "positive": "great"}
 
 
-def main(folder, rows=400, dtype="float32"):
+def main(folder, rows=400, dtype="float32", backbones=""):
     test = read(folder, "sst2", "validation", rows)
     print("| Backbone | Hard prompt | Untrained prefix | Same answer |\n|---|--:|--:|--:|")
-    for backbone in BACKBONES:
+    names = backbones.split(",") if backbones else BACKBONES
+    for backbone in names:
         model = sp.PromptModel.from_pretrained(backbone, dtype)
-        task = sp.Task("{text} It was {mask}.", REVIEWS)
+        task = sp.Task("{text} It was", REVIEWS)
         model.add_task("hard", task)
         model.add_task("untrained", task, sp.PrefixTuning())
         hard = model.predict(test, "hard")

@@ -316,3 +316,9 @@ def test_a_doubt_about_inputs_gives_a_template_for_a_sentence_encoder(infer):
     content = as_jsonl(text=TEXT, stars=cycle(1, 2, 3), label=MOODS)
     with pytest.raises(sp.SoftpromptError, match=r"sentence encoder .* --template '\{text\}'"):
         infer(content)
+
+
+def test_a_second_template_is_refused_and_not_dropped(infer, capsys):
+    with pytest.raises(SystemExit):
+        infer(as_jsonl(text=TEXT, label=MOODS), "--template '{text} a' --template '{text} b'")
+    assert "expected one --template" in capsys.readouterr().err

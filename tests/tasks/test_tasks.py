@@ -220,3 +220,10 @@ def test_any_template_is_parsed_or_refused(template):
         assert "" not in parse(template)
     escaped = template.replace("{", "{{").replace("}", "}}")
     assert parse(f"x{escaped}x") == (f"x{template}x",)
+
+
+def test_a_task_shows_its_label_words_where_they_differ_from_the_names():
+    task = sp.Task("{text}", {"up": "good", "down": ["bad", "poor"]})
+    assert "{'up': 'good', 'down': ['bad', 'poor']}" in repr(task)
+    assert "their words: {'up': 'good'" in str(task)
+    assert "their words" not in str(sp.Task("{text}", ["up", "down"]))

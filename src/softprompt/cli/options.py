@@ -2,7 +2,7 @@
 
 import json
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -74,9 +74,25 @@ def add_prompt_output_option(command: ArgumentParser) -> None:
     )
 
 
+class _OneTemplate(Action):
+    """argparse would keep the last of several, though `compare` takes them all."""
+
+    def __call__(
+        self,
+        parser: ArgumentParser,
+        namespace: Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        if namespace.template is not None:
+            parser.error("expected one --template. To score several, use `softprompt compare`.")
+        namespace.template = values
+
+
 def add_template_option(command: ArgumentParser) -> None:
     command.add_argument(
         "--template",
+        action=_OneTemplate,
         type=typed_text,
         metavar="TEXT",
         help=f"{TEMPLATE} (default: built from the columns)",

@@ -80,6 +80,7 @@ def _search(arguments: Namespace) -> None:
     model = save_backbone(found.model, arguments.tune) if arguments.tune else found.model
     model.save_task(name, arguments.output)
     best = found.best
+    say("The same rows chose this prompt and scored it, so expect less of it on new rows.")
     report(
         {
             "task": name,

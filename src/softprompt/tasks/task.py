@@ -73,7 +73,8 @@ class Task:
         embedder: The sentence encoder that judges that likeness.
         separator: What stands between the instruction, each demonstration and the row.
         calibrate: Divide out the probabilities that the task gives to an input with no content.
-        chat: Send the whole text as the user's turn in the model's chat template.
+        chat: Send the text as the user's turn in the model's chat template. Demonstrations are
+            earlier turns.
         system: The system message of a chat task.
         chat_options: Further arguments for the tokenizer's `apply_chat_template`, such as
             `{"reasoning_effort": "low"}`.
@@ -171,7 +172,7 @@ class Task:
         self._check_size()
 
     def __repr__(self) -> str:
-        options = {**self.to_dict(), "labels": self.labels or None}
+        options = {**self.to_dict(), "labels": self._label_words() or self.labels or None}
         del options["template"]
         arguments = [f"{name}={short_repr(value)}" for name, value in options.items()]
         return f"Task({self.template!r}, {', '.join(arguments)})"
@@ -181,10 +182,22 @@ class Task:
         lines = [f"Task {self.template!r}", f"  answer: {kind}, from the column {self.target!r}"]
         if self.labels:
             lines.append(f"  {len(self.labels)} labels: {format_list(self.labels)}")
+        if self._label_words():
+            lines.append(f"  their words: {short_repr(self._label_words())}")
         for name, value in self.to_dict().items():
             if name not in ("template", "labels", "target"):
                 lines.append(f"  {name}: {short_repr(value)}")
         return "\n".join(lines)
+
+    def _label_words(self) -> dict[Label, str | list[str]]:
+        """Each label's word or synonyms, unless all labels are only their own names."""
+        verbalizer = self.verbalizer
+        if all(list(words) == [str(label)] for label, words in verbalizer.items()):
+            return {}
+        return {
+            label: words[0] if len(words) == 1 else list(words)
+            for label, words in verbalizer.items()
+        }
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Task):
