@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("default::softprompt.SoftpromptWarning")
 
 TRAIN = (
     "train --model gpt2 --data data.csv --validation data.csv --device cpu --steps 8"
-    " --batch-size 5 --bits 32 --output out"
+    " --batch-size 5 --learning-rate 0.02 --bits 32 --output out"
 )
 PREDICT = "predict --prompt out --data data.csv --device cpu --probabilities --output out.jsonl"
 INPUTS = {"gpt2", "data.csv"}
