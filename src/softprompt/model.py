@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,7 +34,6 @@ from softprompt.tasks.example import Kind
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.task import EMBEDDER
 
-T = TypeVar("T")
 Option = float | bool | str | Sequence[str] | None
 """The value of an option for generating, such as `max_new_tokens` or `stop_strings`."""
 
@@ -426,7 +425,7 @@ class PromptModel(nn.Module):
         examples = [example for _, example in batch_inputs(self._tasks, student)]
         return engine.compact_prefix(self.runner, inputs, examples, length)
 
-    def _ask_all(
+    def _ask_all[T](
         self,
         data: Data,
         tasks: str | Iterable[str] | None,

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 CHUNK_SIZE = 1024
 """The rows that each process answers at once, and so the most that an interruption costs it."""
 
-T = TypeVar("T")
 OutputRow = dict[str, Any]
 
 
@@ -300,7 +299,7 @@ def _distinct_names(files: list[PromptFile], stems: list[str]) -> list[str]:
     )
 
 
-def _batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def _batched[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch

@@ -6,7 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from softprompt.data.arrow import read_hub_dataset, read_parquet, read_saved_dataset
 from softprompt.data.conll import looks_like_conll, read_conll
@@ -27,12 +27,12 @@ class DataFrame(Protocol):
     def to_dict(self, orient: str) -> list[dict[str, object]]: ...
 
 
-Data: TypeAlias = (
+type Data = (
     str | os.PathLike[str] | DataFile | Iterable[Row] | Mapping[str, Sequence[object]] | DataFrame
 )
 """A file's path, a `DataFile`, a list of rows, a `Dataset`, a dict of columns or a DataFrame."""
 
-Reader: TypeAlias = Callable[[DataFile, Sequence[str]], Iterator[Row]]
+type Reader = Callable[[DataFile, Sequence[str]], Iterator[Row]]
 """Takes a file and the columns that are wanted of it, and yields rows with their locations."""
 
 READERS: dict[str, Reader] = {

@@ -7,14 +7,11 @@ the user's value comes back when the last of them leaves.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Generic, TypeVar
 
 import torch
 
-T = TypeVar("T")
 
-
-class _GlobalSetting(Generic[T]):
+class _GlobalSetting[T]:
     """One of torch's settings, which has `value` while any thread is inside a `with` block."""
 
     def __init__(self, read: Callable[[], T], write: Callable[[T], None], value: T) -> None:

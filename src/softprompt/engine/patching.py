@@ -8,15 +8,13 @@ import copy
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def clone(module: M) -> M:
+def clone[M: nn.Module](module: M) -> M:
     """Copy a module tree, in eval mode.
 
     The dicts of parameters and buffers are shared, so the copy follows the original to another
@@ -40,7 +38,7 @@ def clone(module: M) -> M:
     return cloned
 
 
-def with_attention(model: M, implementation: str) -> M:
+def with_attention[M: nn.Module](model: M, implementation: str) -> M:
     """A clone of the model that calls another attention function, and no kernel from the Hub."""
     patched_model = clone(model)
     copied_configs: dict[int, Any] = {}  # So that modules that shared a config still do.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -24,10 +23,8 @@ from softprompt.inference.submission import Submission
 from softprompt.tasks import Example, TruncationStats
 from softprompt.tasks.rows import Row
 
-T = TypeVar("T")
 
-
-def run(
+def run[T](
     runner: engine.ModelRunner, requests: Sequence[Request], keep: Callable[[RequestOutput], T]
 ) -> list[T]:
     """Return `keep(output)` for each request, in order, or raise the first request's error.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,8 +15,6 @@ from softprompt.errors import SoftpromptError, error_context
 from softprompt.inference.requests import LabelRequest, Request, TextRequest
 from softprompt.tasks import GenerationOptions, TruncationStats
 from softprompt.tasks.rows import Row
-
-T = TypeVar("T")
 
 
 def prediction_requests(
@@ -92,7 +90,7 @@ def text_requests(
     return map_by_task(rows, bound_tasks, partial(_text_requests, stats=stats, overrides=options))
 
 
-def map_by_task(
+def map_by_task[T](
     rows: Sequence[Row],
     bound_tasks: Sequence[BoundTask],
     render: Callable[[BoundTask, list[Row], list[str]], Sequence[T]],

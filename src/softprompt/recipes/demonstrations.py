@@ -5,7 +5,6 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain, permutations, zip_longest
-from typing import TypeVar
 
 from softprompt.data.records import row_locations
 from softprompt.data.sources import Data, read_labelled_rows, read_rows
@@ -16,7 +15,6 @@ from softprompt.tasks import Task
 from softprompt.tasks.rows import Row, map_rows
 from softprompt.tasks.template import Field
 
-T = TypeVar("T")
 MAX_ORDERS = 10_000
 
 
@@ -133,7 +131,7 @@ def balanced_sample(task: Task, data: Data, max_rows: int) -> tuple[list[Row], l
     return [rows[index] for index in indices], [label_ids[index] for index in indices]
 
 
-def interleave(lists: Iterable[Sequence[T]]) -> list[T]:
+def interleave[T](lists: Iterable[Sequence[T]]) -> list[T]:
     """Return the first item of every list, then the second of every list, and so on."""
     items = chain.from_iterable(zip_longest(*lists))
     return [item for item in items if item is not None]

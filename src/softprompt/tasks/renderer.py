@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import TypeVar
 
 from softprompt.errors import SoftpromptError
 from softprompt.tasks.answers import Scored
@@ -19,8 +18,6 @@ from softprompt.tasks.truncation import FilledTemplate, TruncationStats, Truncat
 from softprompt.tasks.verbalizer import Verbalizer, check_spelling
 from softprompt.tasks.vocabulary import AnswerContext, Vocabulary
 from softprompt.tasks.windows import Window, split_into_windows
-
-Result = TypeVar("Result")
 
 CHARACTERS_PER_TOKEN = 64
 """Text is clipped at this rate before it is tokenised, so that a huge cell costs little."""
@@ -39,7 +36,7 @@ class FilledRows:
     locations: Sequence[str]
     stats: TruncationStats
 
-    def map(self, function: Callable[[Row, FilledTemplate], Result]) -> list[Result]:
+    def map[Result](self, function: Callable[[Row, FilledTemplate], Result]) -> list[Result]:
         """Call `function` on each row and its input, and say in an error which row it was."""
         pairs = zip(self.rows, self.inputs, strict=True)
         return map_rows(lambda pair: function(*pair), pairs, self.locations)
@@ -252,7 +249,7 @@ class Renderer:
         return [replace(example, absolute=True) for example in examples]
 
 
-def _split(items: Sequence[Result], counts: Sequence[int]) -> list[list[Result]]:
+def _split[Result](items: Sequence[Result], counts: Sequence[int]) -> list[list[Result]]:
     """Consecutive groups of `items`, of the given sizes."""
     remaining = iter(items)
     return [list(islice(remaining, count)) for count in counts]

@@ -5,14 +5,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from softprompt.errors import SoftpromptError, format_list, short_repr
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 Row = Mapping[str, Any] | str
 """A dict of cells or, for a template with one field, that field's text."""
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
@@ -21,7 +19,7 @@ _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?e\+0\d")
 _ABSENT = object()
 
 
-def map_rows(
+def map_rows[Item, Result](
     read: Callable[[Item], Result], rows: Iterable[Item], row_locations: Iterable[str]
 ) -> list[Result]:
     """Call `read` on every row, and say in an error which row it was."""

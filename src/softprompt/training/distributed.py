@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -21,9 +21,6 @@ from torch import Tensor
 
 from softprompt.errors import SoftpromptError, first_line
 from softprompt.training import network
-
-T = TypeVar("T")
-Item = TypeVar("Item")
 
 PEER_TIMEOUT = timedelta(minutes=10)
 """How long to wait for a process that is slow or stuck. One that has died is noticed at once, and
@@ -48,7 +45,7 @@ class Processes:
     def is_main_process(self) -> bool:
         return self.process_index == 0
 
-    def shard(self, items: Sequence[T]) -> list[T]:
+    def shard[T](self, items: Sequence[T]) -> list[T]:
         """Return this process's part of the items."""
         return list(items[self.process_index :: self.num_processes])
 
@@ -94,7 +91,7 @@ def _runs_on_cpu(device: torch.device | str | None) -> bool:
     return str(device).startswith("cpu")
 
 
-def run_on_main(processes: Processes, work: Callable[[], T]) -> T:
+def run_on_main[T](processes: Processes, work: Callable[[], T]) -> T:
     """Do some work in the main process only, and give every process its result or its error."""
     if processes.num_processes == 1:
         return work()
@@ -111,7 +108,7 @@ def run_on_main(processes: Processes, work: Callable[[], T]) -> T:
     return cast(T, outcome[0])
 
 
-def all_gather(processes: Processes, value: T) -> list[T]:
+def all_gather[T](processes: Processes, value: T) -> list[T]:
     """Return every process's `value`, in the order of the processes."""
     values = [value] * processes.num_processes
     if processes.num_processes > 1:
@@ -120,7 +117,7 @@ def all_gather(processes: Processes, value: T) -> list[T]:
     return values
 
 
-def distributed_map(
+def distributed_map[Item, T](
     processes: Processes, items: Sequence[Item], work: Callable[[list[Item]], list[T]]
 ) -> list[T]:
     """Let each process `work` on its shard, and give all of them every result, in order.

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import TypeAlias
 
 from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
@@ -19,7 +18,7 @@ from softprompt.training.distributed import Processes, run_on_main
 from softprompt.training.history import History, Record
 from softprompt.training.task_state import TaskState
 
-Trackers: TypeAlias = str | GeneralTracker | Sequence[str | GeneralTracker]
+type Trackers = str | GeneralTracker | Sequence[str | GeneralTracker]
 _ACCELERATE_LOCK = threading.Lock()  # Making an `Accelerator` fills in global state, bit by bit.
 
 

@@ -4,15 +4,13 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from accelerate import Accelerator
 
 from softprompt.errors import SoftpromptError, format_list, short_repr
 from softprompt.model import PromptModel
-
-T = TypeVar("T")
 
 AUTOCAST_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP16_LOSS_SCALE = 2.0**10
@@ -23,7 +21,9 @@ def check_learning_rate(rate: object) -> None:
         raise SoftpromptError(f"learning_rate must be a number above 0, but is {short_repr(rate)}.")
 
 
-def data_by_task(data: T | Mapping[str, T] | None, names: Sequence[str], role: str) -> dict[str, T]:
+def data_by_task[T](
+    data: T | Mapping[str, T] | None, names: Sequence[str], role: str
+) -> dict[str, T]:
     """Return `{name: data}` for the tasks that have any. `role` names the data in an error."""
     if data is None:
         return {}

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from softprompt.errors import SoftpromptError, error_context
 from softprompt.tasks.answers.text import Text
@@ -16,7 +16,6 @@ from softprompt.tasks.rows import Row, as_text, find_cell, find_column, get_cell
 if TYPE_CHECKING:
     from softprompt.tasks.renderer import FilledRows, Renderer
 
-Encoded = TypeVar("Encoded")
 
 CONVERSATION_COLUMNS = ("messages", "conversation", "conversations")
 """In these a table's text may spell out a list of messages. In any other, text stays text."""
@@ -97,7 +96,7 @@ class Conversation(Text):
             batch, encode_messages, lambda texts: encode_texts(renderer, texts, new_tokens)
         )
 
-    def _encode_each(
+    def _encode_each[Encoded](
         self,
         batch: "FilledRows",
         encode_messages: Callable[[Row, list[Message]], Encoded],
