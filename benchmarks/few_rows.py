@@ -54,7 +54,7 @@ def train_logistic(backbone, rows):
     encoder = SentenceTransformer(backbone)
     texts, labels = columns(rows)
     # The embeddings have unit length, for which the default penalty is far too strong.
-    head = LogisticRegression(C=100, max_iter=1000).fit(encoder.encode(texts), labels)
+    head = LogisticRegression(alpha=0.01, max_iter=1000).fit(encoder.encode(texts), labels)
     return lambda texts: head.predict(encoder.encode(texts))
 
 

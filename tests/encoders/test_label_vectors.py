@@ -68,7 +68,7 @@ def test_step_0_on_a_sentence_encoder_is_level_with_logistic_regression():
     start(model, "t", rows)
     features = plain_embeddings(model, [row["text"] for row in rows]).numpy()
     labels = [row["label"] for row in rows]
-    baseline = LogisticRegression(C=10).fit(features, labels).score(features, labels)
+    baseline = LogisticRegression(alpha=0.1).fit(features, labels).score(features, labels)
     assert model.evaluate(rows)["accuracy"] >= baseline > 0.5
 
 

@@ -59,7 +59,7 @@ def test_bf16_gives_nearly_the_plain_gradient_of_fp32(family, method, monkeypatc
     monkeypatch.setattr(attention_choice, "MIN_QUERIES", 0)
     model = tiny.model(family)
     model.backbone.bfloat16().float()
-    model.add_task("echo", tiny.ECHO, method(3))
+    model.add_task("echo", tiny.ECHO, method(3, init=tiny.task_tokens))
     batch = model.collate(rows_for(family))
 
     def gradient_of(loss):

@@ -57,6 +57,20 @@ def test_a_token_is_rounded_alike_whatever_is_beside_it(prepack, either_processo
     assert copy.deepcopy(layer)(x).equal(layer(x))
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 processor")
+@pytest.mark.parametrize("prepack", [False, True])
+def test_the_fast_routines_give_the_plain_product_on_any_x86(prepack, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    # Without VNNI, oneDNN sums pairs of products in 16 bits, which 7-bit weights can't overflow.
+    weight = torch.randint(-63, 64, (48, 64), dtype=torch.int8, generator=generator)
+    scale = torch.rand(48, generator=generator)
+    x = torch.randn(5, 64, generator=generator)
+    monkeypatch.setattr(int8_matmul, "has_fast_int8", lambda: True)
+    product, _ = int8_matmul.Int8Matmul(weight, scale, prepack)(x.clone())
+    codes, _ = int8_matmul.quantize(x)
+    torch.testing.assert_close(product, F.linear(codes.float(), weight.float()) * scale)
+
+
 def test_layers_with_one_input_take_one_product_each_way(monkeypatch):
     torch.manual_seed(0)
     full = [nn.Linear(64, 48), nn.Linear(64, 16, bias=False), nn.Linear(64, 16)]

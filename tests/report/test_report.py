@@ -35,7 +35,7 @@ def test_label_scores_and_confusion_are_scikit_learns():
     report, rows, probabilities = random_report(labels, 200)
     right = [row["label"] for row in rows]
     predicted = [max(probs, key=probs.get) for probs in probabilities]
-    expected = zip(*precision_recall_fscore_support(right, predicted), strict=True)
+    expected = zip(*precision_recall_fscore_support(right, predicted, average=None), strict=True)
     for score, values in zip(report.labels.values(), expected, strict=True):
         assert (score.precision, score.recall, score.f1, score.support) == pytest.approx(values)
     assert report.confusion_matrix() == (labels, confusion_matrix(right, predicted).tolist())

@@ -48,7 +48,7 @@ def test_a_change_counts_once_it_has_settled_and_a_bad_one_never(model, versions
     assert prompts.find("mood").version == first
     path.write_bytes(second_path.read_bytes()[:-9])
     assert settled() == settled() == ({"mood": first}, 1)
-    [warning] = caplog.messages
+    [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert str(path) in warning and f"{first} is still served" in warning
 
     other = tiny.model("t5")

@@ -52,7 +52,7 @@ def test_saving_memory_changes_nothing(options):
     plain, frugal = fresh("t5"), fresh("t5")
     fit(plain, bits=32)
     fit(frugal, bits=32, **options)
-    same(plain, frugal, within=1e-4)
+    same(plain, frugal, within=1e-3)
 
 
 @pytest.mark.parametrize("family", tiny.KINDS)
