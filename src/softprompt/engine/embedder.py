@@ -31,7 +31,7 @@ def embed(embedder: str, texts: Sequence[str], declared_pooling: bool = True) ->
     vectors = np.empty((len(texts), num_features), np.float32)
     by_length = np.argsort([len(text) for text in texts])  # So that little of a batch is padding.
     for start in range(0, len(texts), BATCH_SIZE):
-        indices = by_length[start : start + BATCH_SIZE]
+        indices = by_length[start : start + BATCH_SIZE].tolist()
         input_ids = []
         for ids in tokenizer([texts[index][:MAX_CHARACTERS] for index in indices]).input_ids:
             kept = ids[:max_tokens]

@@ -228,7 +228,7 @@ class PackedBatch:
     def _folds(self, encoder: EncoderOutput, ranges: KeyRanges) -> bool:
         """Whether cross-attention is cheaper with its projections applied to the queries."""
         _, _, head_size = self.stack.sites["cross"]
-        num_queries = ranges.last.max()
+        num_queries = int(ranges.last.max())
         return self.stack.folds and folding.pays(encoder.states, ranges, num_queries, head_size)
 
     def _with_cascade(self, whole: AttentionMetadata, row: PackedRow) -> AttentionMetadata:

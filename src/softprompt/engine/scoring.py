@@ -47,7 +47,7 @@ def scores(runner: ModelRunner, rows: Sequence[ModelInput], checkpoint: bool = F
 def to_table(flat_scores: Tensor, rows: Sequence[ModelInput], order: Sequence[int]) -> Tensor:
     """From the scores of the rows `order`, end to end, to `[rows, columns]` padded with -inf."""
     sizes = np.array([math.prod(rows[index].example.scores_shape) for index in order])
-    num_columns = max(sizes.max(), 1)
+    num_columns = max(int(sizes.max()), 1)
     cell_index = concat_ranges(np.array(order) * num_columns, sizes)
     table = flat_scores.new_full((len(rows) * num_columns,), -torch.inf)
     table = table.index_copy(0, to_device(cell_index, table.device), flat_scores)

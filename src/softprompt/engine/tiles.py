@@ -133,7 +133,7 @@ def tile(
     num_stored_keys = len(key_ranges.first)
     if key_sources is not None:
         key_index = key_sources[key_index]
-        num_stored_keys = key_sources.max() + 1
+        num_stored_keys = int(key_sources.max()) + 1
 
     def unless_identity(index: Array, size: int) -> Tensor | None:
         return None if np.array_equal(index, np.arange(size)) else to_device(index, device)
@@ -189,7 +189,7 @@ def choose_boundaries(key_ranges: KeyRanges, num_tokens: int) -> Array:
     while boundaries[-1] < num_tokens:
         start = boundaries[-1]
         # Every tile copies its keys, so many keys call for many queries.
-        max_size = min(max(2 * MIN_QUERIES, visible[start]), MAX_QUERIES)
+        max_size = min(max(2 * MIN_QUERIES, int(visible[start])), MAX_QUERIES)
         earliest = start + max(MIN_QUERIES, max_size // 4)
         latest = start + max_size
         if latest >= num_tokens:
@@ -239,7 +239,7 @@ def _group_by_shape(
         if group:
             padded_pairs = (len(group) + 1) * max_queries * num_keys[group[0]]
             if padded_pairs > MAX_PADDING * needed_pairs + call_cost:
-                yield _GroupShape(group, num_queries[group].max(), num_keys[group[0]])
+                yield _GroupShape(group, int(num_queries[group].max()), num_keys[group[0]])
                 group = []
                 max_queries = num_queries[index]
                 needed_pairs = pairs

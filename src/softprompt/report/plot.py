@@ -74,7 +74,7 @@ def _draw_confusion(axes: "Axes", report: "Report", weakest: list[Label]) -> Non
         sharing.tick_params("y", labelsize=font_size)
     axes.set(title="Confusion (darker: more of the row)", xlabel="predicted label")
     if is_small:
-        for row, column in zip(*counts.nonzero(), strict=True):
+        for row, column in np.argwhere(counts).tolist():
             color = "white" if shades[row, column] > 0.6 else "black"
             count = str(counts[row, column])
             axes.text(column, row, count, ha="center", va="center", color=color, fontsize=7)

@@ -120,7 +120,7 @@ def _spread_sample(examples: Sequence[Example], max_rows: int, num_features: int
     count = max(min(len(examples), max_rows, fitting), 1)
     # Even strides would miss labels in data that repeats them in turn.
     indices = np.random.default_rng(0).permutation(len(examples))[:count]
-    return [examples[index] for index in sorted(indices)]
+    return [examples[index] for index in sorted(indices.tolist())]
 
 
 def _fit(

@@ -29,11 +29,10 @@ def pays(encoder_states: Tensor, ranges: KeyRanges, num_queries: int, head_size:
     """Folding takes less arithmetic but more calls, so it is for a CPU."""
     if not encoder_states.is_cpu or torch.is_autocast_enabled("cpu"):
         return False
-    if encoder_states.dtype not in (torch.float32, torch.bfloat16) or emulated(
-        encoder_states.dtype
-    ):
+    dtype = encoder_states.dtype
+    if dtype not in (torch.float32, torch.bfloat16) or emulated(dtype):
         return False
-    query_key_pairs = (ranges.last - ranges.first).sum()
+    query_key_pairs = int((ranges.last - ranges.first).sum())
     folded_cost = CALLS_IN_TOKENS + num_queries + 2 * query_key_pairs / head_size
     return folded_cost < 0.7 * len(encoder_states)
 

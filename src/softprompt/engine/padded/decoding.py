@@ -17,7 +17,7 @@ from softprompt.engine.padded.runner import PaddedRunner
 from softprompt.engine.padded.stack import Encoded, Mask
 from softprompt.engine.runner import ModelInput
 from softprompt.engine.sequence import SequenceGroup
-from softprompt.engine.transfer import to_device
+from softprompt.engine.transfer import select, to_device
 from softprompt.tasks import TokenIds
 
 FREE_PADDING = 4096
@@ -106,7 +106,7 @@ class PaddedDecodeBatch:
             joining.append(_CachedRows(members, decoded.cache, decoded.mask, encoded))
             order += indices
             states.append(decoded.states[:, -1].clone())  # A view would keep the rest alive.
-        logits = runner.head(torch.cat(states)[np.argsort(order)])
+        logits = runner.head(select(torch.cat(states), np.argsort(order)))
         self._joining += joining
         return logits
 
@@ -179,7 +179,7 @@ class UncachedDecodeBatch:
         for batch in batches(self._runner, rows):
             logits.append(self._runner.first_token_logits([rows[index] for index in batch]))
             order += batch
-        return groups, torch.cat(logits)[np.argsort(order)]
+        return groups, select(torch.cat(logits), np.argsort(order))
 
     def update(self) -> None:
         self._running = [group for group in self._running + self._joining if not group.finished]
