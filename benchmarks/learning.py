@@ -67,7 +67,7 @@ CELLS = [
     *(Cell("trec", name, method, 150) for name in THREE for method in PEERS),
     *(Cell("trec", name, method, minutes=3) for name in THREE for method in ("prompt", "p-tuning")),
     *(
-        Cell(data, "roberta-base", method, minutes=1, dtype="int8")
+        Cell(data, "roberta-base", method, minutes=3)
         for data in ("trec", "sst2", "banking77")
         for method in ("prefix", "read-once")
     ),
