@@ -60,6 +60,12 @@ def infer(tmp_path, monkeypatch):
         ({"class": MOODS, "message": TEXT}, "message", "class", ["down", "up"]),
         ({"v1": MOODS, "v2": TEXT}, "v2", "v1", ["down", "up"]),
         (
+            {"备注": [f"第{n}号水泵坏了" for n in range(COUNT)], "部门": MOODS},
+            "备注",
+            "部门",
+            ["down", "up"],
+        ),
+        (
             {"Quality": cycle(0, 1), "#1 ID": TEXT, "#1 String": TEXT, "#2 String": prose("b")},
             "#1 String,#2 String",
             "Quality",
@@ -279,9 +285,9 @@ def test_a_table_with_no_header_is_read_whole_with_the_options_printed(infer):
 @pytest.mark.parametrize(
     ("first_row", "other_rows"),
     [
-        ("hello there,greeting", []),
+        ("hello over there,greeting", []),
         ("hello,greeting", ["bye now,farewell"]),
-        ("hello,greeting", ["thanks,up"]),
+        ("hello,greeting", ["ok,up"]),
     ],
 )
 def test_a_first_row_that_looks_like_names_is_not_lost(infer, first_row, other_rows):

@@ -67,8 +67,7 @@ def _has_header(columns: Sequence[Column], answers: Column) -> bool:
         return False
     # A row could still have a label of its own, but hardly the shortest text of all as well.
     for column in without(columns, [answers.name]):
-        fewest_words = min(len(value.split()) for value in column.counts)
-        if len(column.name.split()) < fewest_words:
+        if len(column.key) < min(map(len, column.counts)):
             return True
     return False
 
