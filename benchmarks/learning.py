@@ -43,6 +43,7 @@ PEERS = {
     },
 }
 START = "Say whether the question asks for a description, entity, human, location or number. " * 2
+LENGTH_PENALTIES = (0.4, 0.7, 1.0)
 # On one thread, the processor's time is a clock that other programs don't disturb.
 clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
@@ -96,7 +97,19 @@ def ours(cell, parts, task, splits, seed):
     result = {"steps": steps, "seconds": fit(steps)}
     if task.labels:
         return result | {"score": 100 * model.evaluate(splits["test"])["accuracy"]}
-    return result | {"score": model.evaluate(splits["test"], metrics="bleu", num_beams=5)["bleu"]}
+    return result | beam_search_bleu(model, splits)
+
+
+def beam_search_bleu(model, splits):
+    """The test score, with the length penalty that is best on some validation rows."""
+
+    def bleu(rows, penalty):
+        return model.evaluate(rows, metrics="bleu", num_beams=5, length_penalty=penalty)["bleu"]
+
+    rows = random.Random(0).sample(splits["validation"], 120)
+    scores = {penalty: bleu(rows, penalty) for penalty in LENGTH_PENALTIES}
+    best = max(scores, key=scores.get)
+    return {"length_penalties": scores, "score": bleu(splits["test"], best)}
 
 
 def theirs(cell, parts, task, splits, seed, setting):
