@@ -285,7 +285,10 @@ def test_a_table_with_no_header_is_read_whole_with_the_options_printed(infer):
 @pytest.mark.parametrize(
     ("first_row", "other_rows"),
     [
+        ("hi,greeting", []),
+        ("hello there,greeting", []),
         ("hello over there,greeting", []),
+        ("hello,greeting", ["thanks,up"]),
         ("hello,greeting", ["bye now,farewell"]),
         ("hello,greeting", ["ok,up"]),
     ],
@@ -297,6 +300,14 @@ def test_a_first_row_that_looks_like_names_is_not_lost(infer, first_row, other_r
         infer(content, name="data.csv")
     _, rows, _ = infer(content, "--columns text label --classify", name="data.csv")
     assert len(rows) == 1 + COUNT + len(other_rows)
+
+
+def test_a_header_of_unknown_names_is_read_once_the_answer_is_named(infer):
+    content = "备注,部门\n" + "".join(f"第{n}号水泵坏了,{mood}\n" for n, mood in enumerate(MOODS))
+    with pytest.raises(sp.SoftpromptError, match="--target '部门'"):
+        infer(content, name="data.csv")
+    task, rows, _ = infer(content, "--target 部门", name="data.csv")
+    assert summary(task, rows) == ("备注", "部门", 2, COUNT)
 
 
 def test_the_tasks_other_options(infer):

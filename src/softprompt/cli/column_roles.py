@@ -16,8 +16,12 @@ from softprompt.errors import SoftpromptError, format_list
 _FALLBACK_ANSWER_NAMES = ("references", "prediction")
 
 
-def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
-    """Return the name of the answer's column. `shown` are those that options give to the model."""
+def choose_target(columns: Sequence[Column], shown: Sequence[str], names_from_row: bool) -> str:
+    """Return the name of the answer's column.
+
+    `shown` are those that options give to the model. `names_from_row` says that the names come
+    from a table's first row, and not from keys or options.
+    """
     unseen = without(columns, shown)
     named = with_names(unseen, ANSWER_NAMES) or with_names(unseen, _FALLBACK_ANSWER_NAMES)[:1]
     if named and len(columns) > 1:
@@ -49,27 +53,15 @@ def choose_target(columns: Sequence[Column], shown: Sequence[str]) -> str:
         if column is candidates[-1] or column.is_short or column.is_annotation:
             return column.name
         raise _target_doubt(candidates)
-    if not shown and len(unexplained) == len(candidates):
+    # Unless they are numbered, unknown names could be the first row of a table with no header.
+    is_series = len({column.stem for column in candidates}) == 1
+    are_surely_names = is_series or not names_from_row
+    if not shown and len(unexplained) == len(candidates) and are_surely_names:
         # No name tells anything, as with `v1,v2`. A lone column of categories is then the answer.
         categorical = [c for c in candidates if c.is_categorical or c.is_annotation]
-        if len(categorical) == 1 and _has_header(candidates, categorical[0]):
+        if len(categorical) == 1 and categorical[0].key not in categorical[0].counts:
             return categorical[0].name
     raise _target_doubt(unexplained or candidates)
-
-
-def _has_header(columns: Sequence[Column], answers: Column) -> bool:
-    """Whether names that we don't know are surely names, and not the first row of the table."""
-    if answers.key in answers.counts:
-        return False
-    if len({column.stem for column in columns}) == 1:  # A numbered series, such as `v1,v2`.
-        return True
-    if 1 in answers.counts.values():  # Where some labels come only once, the first row's may too.
-        return False
-    # A row could still have a label of its own, but hardly the shortest text of all as well.
-    for column in without(columns, [answers.name]):
-        if len(column.key) < min(map(len, column.counts)):
-            return True
-    return False
 
 
 def _target_doubt(candidates: Sequence[Column]) -> SoftpromptError:

@@ -29,8 +29,14 @@ from softprompt.cli.nested_kinds import (
     infer_nested_kind,
 )
 from softprompt.cli.templates import as_words, bare_template, build_template
+from softprompt.data.data_file import DataFile
 from softprompt.data.records import row_locations
-from softprompt.data.sources import drop_unlabelled, read_labelled_rows, read_rows
+from softprompt.data.sources import (
+    drop_unlabelled,
+    read_labelled_rows,
+    read_rows,
+    takes_names_from_a_row,
+)
 from softprompt.errors import SoftpromptError, format_list
 from softprompt.tasks import Label, Task
 from softprompt.tasks.rows import Row, map_rows
@@ -52,10 +58,11 @@ def read_examples(
     if arguments.extract:
         shown.append(arguments.extract)
     wanted = [*shown, arguments.target] if arguments.target else shown
-    rows = read_rows(options.data_file(arguments, path), wanted)
+    file = options.data_file(arguments, path)
+    rows = read_rows(file, wanted)
     if not rows:
         raise SoftpromptError(f"{path} has no rows.")
-    target = arguments.target or _find_target(arguments, collect_columns(rows), shown)
+    target = arguments.target or _find_target(arguments, file, collect_columns(rows), shown)
     if target is None:
         return rows, None
     rows = list(drop_unlabelled(rows, target, arguments.unlabelled))
@@ -168,13 +175,13 @@ def _template_columns(template: str | None) -> list[str]:
 
 
 def _find_target(
-    arguments: Namespace, columns: Sequence[Column], shown: Sequence[str]
+    arguments: Namespace, file: DataFile, columns: Sequence[Column], shown: Sequence[str]
 ) -> str | None:
     if _label_columns(arguments, columns):
         return None
     if choose_conversation(columns, shown):
         return None
-    return choose_target(columns, shown)
+    return choose_target(columns, shown, takes_names_from_a_row(file))
 
 
 def _label_columns(arguments: Namespace, columns: Sequence[Column]) -> list[Column]:

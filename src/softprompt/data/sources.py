@@ -54,6 +54,12 @@ READERS: dict[str, Reader] = {
 _HUB_NAME = re.compile(r"([\w-]+/)?[\w-][\w.-]*")
 
 
+def takes_names_from_a_row(file: DataFile) -> bool:
+    """Whether the columns' names come from a table's row, which might be data and no header."""
+    is_table = READERS.get(format_suffix(file)) in (read_table, read_workbook)
+    return is_table and not file.columns
+
+
 def read_rows(data: Data, wanted: Sequence[str] = ()) -> list[Row]:
     """Return all of the rows. The arguments are those of `stream_rows`."""
     return list(stream_rows(data, wanted))
