@@ -49,10 +49,11 @@ def test_tasks_trained_together_learn_what_they_would_apart(tmp_path):
 
 @pytest.mark.parametrize("options", [{"accumulation": 3}, {"gradient_checkpointing": True}])
 def test_saving_memory_changes_nothing(options):
-    plain, frugal = fresh("t5"), fresh("t5")
+    plain = fresh("t5", sp.PrefixTuning(3, init=tiny.task_tokens))
+    frugal = fresh("t5", sp.PrefixTuning(3, init=tiny.task_tokens))
     fit(plain, bits=32)
     fit(frugal, bits=32, **options)
-    same(plain, frugal, within=1e-3)
+    same(plain, frugal, within=1e-4)
 
 
 @pytest.mark.parametrize("family", tiny.KINDS)
