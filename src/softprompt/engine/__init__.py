@@ -9,15 +9,16 @@ from softprompt.engine.loading import load, wrap
 from softprompt.engine.objectives import losses
 from softprompt.engine.packed_runner import PackedRunner
 from softprompt.engine.padded.runner import PaddedRunner
-from softprompt.engine.runner import ModelInput, ModelRunner
+from softprompt.engine.runner import HiddenStates, ModelInput, ModelRunner
 from softprompt.engine.sampling import choose_next_tokens
-from softprompt.engine.scoring import scores
+from softprompt.engine.scoring import scores, scores_of_states
 from softprompt.engine.sequence import GenerationRequest, SequenceGroup
 from softprompt.engine.token_distributions import token_log_probs
 
 __all__ = [
     "DecodeBatch",
     "GenerationRequest",
+    "HiddenStates",
     "LabelFeatures",
     "ModelInput",
     "ModelRunner",
@@ -36,6 +37,7 @@ __all__ = [
     "losses",
     "new_decode_batch",
     "scores",
+    "scores_of_states",
     "sharing_order",
     "split_rows",
     "token_log_probs",

@@ -13,11 +13,11 @@ from torch import Tensor
 from softprompt.engine import drafts
 from softprompt.engine.forest import Array
 from softprompt.engine.kv_cache import CacheLayout, KVCache
-from softprompt.engine.packed_base import PackedRunner
+from softprompt.engine.packed_base import PackedRunner, Prefill
 from softprompt.engine.packing import KeyValues
 from softprompt.engine.padded.decoding import PaddedDecodeBatch, UncachedDecodeBatch
 from softprompt.engine.padded.runner import PaddedRunner
-from softprompt.engine.runner import ModelRunner
+from softprompt.engine.runner import ModelInput, ModelRunner
 from softprompt.engine.sequence import SequenceGroup
 from softprompt.errors import overflow
 
@@ -87,16 +87,22 @@ class PackedDecodeBatch:
         self._drafted: deque[tuple[int, Tensor]] = deque()
 
     def prefill(self, groups: Sequence[SequenceGroup]) -> Tensor:
+        return self.prefill_with(groups, rows_to_score=()).logits
+
+    def prefill_with(
+        self, groups: Sequence[SequenceGroup], rows_to_score: Sequence[ModelInput]
+    ) -> Prefill:
+        """`prefill`, in one pass with rows to score that share the groups' texts."""
         needs_cache = any(group.options.max_new_tokens > 1 for group in groups)
         rows = [group.request.row for group in groups]
-        prefill = self._runner.prefill(rows, keep_keys=needs_cache)
+        prefill = self._runner.prefill(rows, keep_keys=needs_cache, rows_to_score=rows_to_score)
         # A NaN spreads through a forest's shared tiles, so none of these rows can be trusted.
         if prefill.logits[:, 0].isnan().any():
             raise overflow()
         for index, group in enumerate(groups):
             key_index = {site: by_row[index] for site, by_row in prefill.key_index.items()}
             self._joining.append(_JoiningRow(group, prefill.key_values, key_index))
-        return prefill.logits
+        return prefill
 
     def decode(self) -> tuple[list[SequenceGroup], Tensor]:
         # Rows join only now, so that a cache is allocated once for the rows of several passes.

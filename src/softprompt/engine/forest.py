@@ -34,6 +34,9 @@ class KeyRanges:
     last: Array
     positions: Array
 
+    def __getitem__(self, key_index: Array) -> "KeyRanges":
+        return KeyRanges(self.first[key_index], self.last[key_index], self.positions[key_index])
+
     def __add__(self, other: "KeyRanges") -> "KeyRanges":
         return KeyRanges(
             np.concatenate([self.first, other.first]),

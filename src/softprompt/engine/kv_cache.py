@@ -118,7 +118,7 @@ class KVCache:
         self._visible[rows, :, columns] = to_device(is_real, device)[:, None]
         self._positions[rows] = 0
         self._positions[rows, columns] = to_device(source.positions[index], device)
-        device_index = to_device(index.ravel(), device)
+        device_index = to_device(source.stored_index(index.ravel()), device)
         for states, new_states in zip(self._states, sources, strict=True):
             states[rows, :, : columns.start] = 0  # The row that was here may have left a NaN.
             picked = new_states.index_select(0, device_index.to(new_states.device))

@@ -39,13 +39,22 @@ class Prefill:
 
     Attributes:
         logits: `[rows, vocabulary]` for each row's first new token.
-        key_values: The keys and values of the whole pass, at each of the decoder's sites.
+        key_values: The pass's keys and values, at each of the decoder's sites.
         key_index: For each site and row, which of those keys the row's last token saw.
+        scored_states: The hidden states of the rows to score that shared the pass, if any did.
     """
 
     logits: Tensor
     key_values: dict[str, KeyValues]
     key_index: dict[str, list[Array]]
+    scored_states: HiddenStates | None = None
+
+    def drop_unseen_keys(self) -> None:
+        """Free the keys that no generating row saw, since the rest wait to join the KV cache."""
+        for site, by_row in self.key_index.items():
+            seen = np.unique(np.concatenate(by_row))
+            self.key_values[site] = self.key_values[site].subset(seen)
+            self.key_index[site] = [np.searchsorted(seen, keys) for keys in by_row]
 
 
 @dataclass(kw_only=True)
@@ -102,18 +111,37 @@ class PackedRunner(ModelRunner):
         checkpoint = checkpoint or self.checkpointing_enabled
         return self._forward(self._read_texts(rows), False, checkpoint)
 
-    def prefill(self, rows: Sequence[ModelInput], keep_keys: bool = True) -> Prefill:
-        """Read the inputs of rows to generate for. If one token is enough, keep no keys."""
+    def prefill(
+        self,
+        rows: Sequence[ModelInput],
+        keep_keys: bool = True,
+        rows_to_score: Sequence[ModelInput] = (),
+    ) -> Prefill:
+        """Read the inputs of rows to generate for.
+
+        Args:
+            rows: The rows to generate for.
+            keep_keys: False if one new token is enough.
+            rows_to_score: Rows that join the pass because they share those rows' texts.
+        """
         self.head.require_vocabulary()
-        hidden = self._forward(self._read_texts(rows), keep_keys, checkpoint=False)
-        logits = self.head.generation_logits(hidden.states)[hidden.answer_index]
-        if not keep_keys:
-            return Prefill(logits, {}, {})
-        last_tokens = hidden.token_index[hidden.answer_index]  # [rows]
-        key_index = {}
-        for site, key_values in hidden.key_values.items():
-            key_index[site] = [key_values.ranges.seen_by(token) for token in last_tokens]
-        return Prefill(logits, hidden.key_values, key_index)
+        all_rows = [*rows, *rows_to_score]
+        hidden = self._forward(self._read_texts(all_rows), keep_keys, checkpoint=False)
+        state_index = hidden.answer_index[: len(rows)]  # [rows]: each generates from one state
+        distinct, row_index = np.unique(state_index, return_inverse=True)
+        logits = self.head.generation_logits(select(hidden.states, distinct))[row_index]
+
+        prefill = Prefill(logits, {}, {})
+        if keep_keys:
+            last_tokens = hidden.token_index[state_index]  # [rows]
+            for site, key_values in hidden.key_values.items():
+                prefill.key_values[site] = key_values
+                prefill.key_index[site] = [key_values.ranges.seen_by(last) for last in last_tokens]
+        if rows_to_score:
+            scored_index = range(len(rows), len(all_rows))
+            prefill.scored_states = hidden.of_rows(self.kind, all_rows, scored_index)
+            prefill.drop_unseen_keys()
+        return prefill
 
     def decode(
         self, token_ids: Sequence[int], positions: Tensor, layouts: Mapping[str, AttentionLayout]

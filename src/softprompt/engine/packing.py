@@ -31,27 +31,38 @@ class KeyValues:
 
     Attributes:
         ranges: Which tokens of the packed row saw each key.
-        layers: For each layer, its `[keys, heads, size]` keys and values.
+        layers: For each layer, its `[stored keys, heads, size]` keys and values.
+        sources: `[keys]` where each key is stored, if a prefix that follows several texts is
+            stored only once.
     """
 
     ranges: KeyRanges
     layers: list[tuple[Tensor, Tensor]]
+    sources: Array | None = None
 
     @property
     def positions(self) -> Array:
         """`[keys]` position ids."""
         return self.ranges.positions
 
+    def stored_index(self, key_index: Array) -> Array:
+        """Where some keys are in `layers`."""
+        return key_index if self.sources is None else self.sources[key_index]
+
+    def subset(self, key_index: Array) -> "KeyValues":
+        """A copy of only these keys and their values."""
+        index = to_device(self.stored_index(key_index), self.layers[0][0].device)
+        layers = []
+        for keys, values in self.layers:
+            layer_index = index.to(keys.device)  # Under a `device_map`, layers' devices differ.
+            layers.append((keys.index_select(0, layer_index), values.index_select(0, layer_index)))
+        return KeyValues(self.ranges[key_index], layers)
+
     def select(self, key_index: Array) -> Tensor:
         """Some keys and their values, in a prefix's shape: `[layers, 2, keys, heads, size]`."""
         device = self.layers[0][0].device
-        index = to_device(key_index, device)
-        selected = []
-        for layer in self.layers:
-            for states in layer:
-                # Under a `device_map`, layers are on different devices.
-                selected.append(states.index_select(0, index.to(states.device)).to(device))
-        return stack_layers(selected)
+        layers = self.subset(key_index).layers
+        return stack_layers([states.to(device) for layer in layers for states in layer])
 
 
 class EncoderOutput(NamedTuple):
@@ -185,11 +196,10 @@ class PackedBatch:
         for site, computed in key_ranges.items():
             given = self._given.get(site, {})
             ranges = _given_ranges(given, row) + computed
-            # Recorded keys are looked up by their ranges, so each range then needs its own copy.
-            prefixes, sources = _stored_keys(given, len(computed.first), deduplicate=not keep_keys)
+            prefixes, sources = _stored_keys(given, len(computed.first))
             prefix_layers = [prefix.unbind() for prefix in prefixes]
             if keep_keys:
-                key_values[site] = KeyValues(ranges, [])
+                key_values[site] = KeyValues(ranges, [], sources)
                 tiling = self._tile(ranges, row, sources)
                 metadata[site] = choose_metadata(tiling, prefix_layers, key_values[site].layers)
             elif site == "cross" and encoder is not None and self._folds(encoder, computed):
@@ -297,7 +307,7 @@ def _given_ranges(given: Mapping[int, _GivenKeys], row: PackedRow) -> KeyRanges:
 
 
 def _stored_keys(
-    given: Mapping[int, _GivenKeys], num_computed: int, deduplicate: bool
+    given: Mapping[int, _GivenKeys], num_computed: int
 ) -> tuple[list[Tensor], Array | None]:
     """The tensors that go before the computed keys, and `tile`'s `key_sources`.
 
@@ -305,7 +315,7 @@ def _stored_keys(
     """
     prefixes = [keys.key_values for keys in given.values()]
     distinct = list(dict.fromkeys(prefixes))  # Tensors hash by identity.
-    if not deduplicate or len(distinct) == len(prefixes):
+    if len(distinct) == len(prefixes):
         return prefixes, None
     starts = np.cumsum([0] + [prefix.shape[2] for prefix in distinct])
     start_of = dict(zip(distinct, starts, strict=False))

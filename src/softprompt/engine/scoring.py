@@ -31,7 +31,13 @@ def scores(runner: ModelRunner, rows: Sequence[ModelInput], checkpoint: bool = F
         `[rows, columns]`: each row's scores, flattened from its example's `scores_shape`, and then
         -inf. Scores that go into a softmax may all be off by one constant.
     """
-    hidden = runner.forward(rows, checkpoint)
+    return scores_of_states(runner, rows, runner.forward(rows, checkpoint))
+
+
+def scores_of_states(
+    runner: ModelRunner, rows: Sequence[ModelInput], hidden: HiddenStates
+) -> Tensor:
+    """`scores`, for rows whose pass has already run."""
     groups: dict[Scorer, list[int]] = {}
     for index, (_, example) in enumerate(rows):
         groups.setdefault(_scorer_for(example), []).append(index)

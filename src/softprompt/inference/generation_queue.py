@@ -1,19 +1,20 @@
 """The scheduler's rows that are being generated, or wait to be."""
 
 import math
-import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from torch import Tensor
 
 from softprompt import engine
 from softprompt.errors import overflow
-from softprompt.inference.logprobs import StepLogprobs, TokenLogprobs
+from softprompt.inference.decode_budget import DecodeBudget, DecodeLoad, GeneratingRow
+from softprompt.inference.logprobs import StepLogprobs
 from softprompt.inference.requests import TextRequest
+from softprompt.inference.scoring_queue import PendingInput, ScoringQueue
 from softprompt.inference.submission import OnBatch, StepOutput, Submission, fail, succeed
 
 MIN_SHARE = 8
@@ -22,108 +23,73 @@ STEPS_BETWEEN_JOINS = 4
 """Joining costs a pass, so rows that arrive in quick succession wait to share one."""
 
 
-@dataclass(frozen=True)
-class DecodeBudget:
-    """How much may be decoded at once.
+class _Pass(NamedTuple):
+    """Rows to prefill together, and the inputs that are scored from the same reading."""
 
-    Attributes:
-        beams: The size of a full batch. Submissions' minimum shares may double it.
-        keys: The tokens that the KV cache may hold, with prefixes, shared tokens and padding.
-            Only a row that is larger than this by itself exceeds it, and that row runs alone.
-        reserved_keys: Those of them that are kept for submissions' minimum shares.
-    """
-
-    beams: int
-    keys: int
-    reserved_keys: int = 0
-
-
-@dataclass(eq=False)
-class _Row:
-    submission: Submission
-    index: int
-    request: TextRequest
-    num_keys: int
-    """The most that it can come to hold."""
-    bucket: Hashable
-    """Rows of one bucket share a cache, in which each is padded to the longest."""
-    max_batch_rows: int = sys.maxsize
-    """After a step has failed, the most rows that it may run among."""
-    logprobs: tuple[TokenLogprobs, ...] = ()
-
-    @property
-    def num_beams(self) -> int:
-        return self.request.generation.options.num_beams
-
-
-class _Load:
-    """What the admitted rows take of the budget."""
-
-    def __init__(self, rows: Sequence[_Row]) -> None:
-        self.rows = self.beams = self.keys = 0
-        self.max_rows = sys.maxsize
-        self.beams_of: Counter[Submission] = Counter()
-        self._bucket_shapes: dict[Hashable, tuple[int, int]] = {}  # Rows, and keys for each.
-        for row in rows:
-            self.add(row)
-
-    def add(self, row: _Row) -> None:
-        self.rows += 1
-        self.beams += row.num_beams
-        self.keys += self._added_keys(row)
-        height, width = self._bucket_shapes.get(row.bucket, (0, 0))
-        self._bucket_shapes[row.bucket] = (height + 1, max(width, row.num_keys))
-        self.max_rows = min(self.max_rows, row.max_batch_rows)
-        self.beams_of[row.submission] += row.num_beams
-
-    def has_room(self, row: _Row, max_beams: int, max_keys: int) -> bool:
-        if self.rows == 0:
-            return True
-        return (
-            self.rows < min(self.max_rows, row.max_batch_rows)
-            and self.beams + row.num_beams <= max_beams
-            and self.keys + self._added_keys(row) <= max_keys
-        )
-
-    def _added_keys(self, row: _Row) -> int:
-        """A row is padded to its bucket's width or, if it is longer, widens the others."""
-        height, width = self._bucket_shapes.get(row.bucket, (0, 0))
-        return (height + 1) * max(width, row.num_keys) - height * width
+    rows: list[GeneratingRow]
+    to_score: list[PendingInput]
 
 
 class GenerationQueue:
-    """Continuous batching: a row waits, is admitted, is prefilled, and runs until it ends."""
+    """Continuous batching: a row waits, is admitted, is prefilled, and runs until it ends.
+
+    Inputs to score that share a row's text join its prefill, so that the text is read only once.
+    Those that the pass has no room for, or whose pass fails, go to `scoring`.
+    """
 
     def __init__(
         self,
         runner: engine.ModelRunner,
         budget: DecodeBudget,
         new_batch: Callable[[], engine.DecodeBatch],
+        scoring: ScoringQueue,
         on_batch: OnBatch,
     ) -> None:
+        self._scoring = scoring
         self._on_batch = on_batch
         self._runner = runner
         self._budget = budget
         self._new_batch = new_batch
         self._batch = new_batch()
-        self._waiting: dict[Submission, deque[_Row]] = {}
-        self._prefills: deque[list[_Row]] = deque()  # Admitted rows, in passes.
-        self._running: dict[engine.SequenceGroup, _Row] = {}
+        self._waiting: dict[Submission, deque[GeneratingRow]] = {}
+        self._prefills: deque[_Pass] = deque()  # Admitted rows, in passes.
+        self._running: dict[engine.SequenceGroup, GeneratingRow] = {}
         self._steps_since_join = 0
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._prefills or self._running)
 
-    def add(self, submission: Submission, requests: Sequence[tuple[int, TextRequest]]) -> None:
-        """Queue requests, each with its index in the submission."""
-        rows = []
+    def add(
+        self,
+        submission: Submission,
+        requests: Sequence[tuple[int, TextRequest]],
+        to_score: Sequence[PendingInput],
+    ) -> list[PendingInput]:
+        """Queue requests, each with its index in the submission.
+
+        Of the submission's inputs `to_score`, return those that share no request's text.
+        """
+        rows_of_text: dict[Hashable, list[GeneratingRow]] = {}
         for index, request in requests:
             options = request.generation.options
             input_keys = self._runner.num_keys(request.generation.row)
             num_keys = input_keys + options.num_beams * options.max_new_tokens
-            rows.append(_Row(submission, index, request, num_keys, request.generation.bucket))
-        if rows:
-            self._waiting[submission] = self._in_running_order(rows)
+            row = GeneratingRow(submission, index, request, num_keys, request.generation.bucket)
+            text = self._runner.token_cost(request.generation.row).text
+            rows_of_text.setdefault(row if text is None else text, []).append(row)
+        # Rows of like length run together, so that little of the cache is padding. The tasks that
+        # share a text stay side by side, or it would be read again for each.
+        groups = sorted(rows_of_text.values(), key=lambda group: group[0].num_keys)
+        self._waiting[submission] = deque(chain.from_iterable(groups))
+
+        unshared = []
+        for pending in to_score:
+            text = self._runner.token_cost(pending.model_input).text
+            if text in rows_of_text:
+                rows_of_text[text][0].to_score.append(pending)
+            else:
+                unshared.append(pending)
+        return unshared
 
     def step(self) -> list[StepOutput]:
         """Give the running rows a token, and start those that there is now room for."""
@@ -140,26 +106,14 @@ class GenerationQueue:
         passes = self._passes_to_join()
         if not passes and not self._prefills:
             return outputs
-        earlier = self._prefills.popleft() if self._prefills else []
+        earlier = [self._prefills.popleft()] if self._prefills else []
         self._prefills += passes[1:]
-        for rows in (*passes[:1], earlier):
+        for prefill_pass in (*passes[:1], *earlier):
             try:
-                self._prefill(rows, outputs)
+                self._prefill(prefill_pass, outputs)
             except Exception as error:
                 self._restart(error, outputs)
         return outputs
-
-    def _in_running_order(self, rows: Sequence[_Row]) -> deque[_Row]:
-        """Rows of like length run together, so that little of the cache is padding.
-
-        The tasks that share a text stay side by side, or it would be read again for each.
-        """
-        rows_of_text: dict[Hashable, list[_Row]] = {}
-        for row in rows:
-            text = self._runner.token_cost(row.request.generation.row).text
-            rows_of_text.setdefault(row if text is None else text, []).append(row)
-        groups = sorted(rows_of_text.values(), key=lambda group: group[0].num_keys)
-        return deque(chain.from_iterable(groups))
 
     def _drop_cancelled(self) -> None:
         for submission in [s for s in self._waiting if s.cancelled]:
@@ -171,14 +125,17 @@ class GenerationQueue:
         if cancelled:
             self._batch.update()
 
+    def _rows_to_prefill(self) -> list[GeneratingRow]:
+        return [row for prefill_pass in self._prefills for row in prefill_pass.rows]
+
     def _should_decode(self) -> bool:
         """A submission's rows wait for each other's prefill, and then decode as a larger batch."""
-        prefilling = {row.submission for rows in self._prefills for row in rows}
+        prefilling = {row.submission for row in self._rows_to_prefill()}
         if len(prefilling) != 1:
             return bool(self._running)
         return any(row.submission not in prefilling for row in self._running.values())
 
-    def _passes_to_join(self) -> list[list[_Row]]:
+    def _passes_to_join(self) -> list[_Pass]:
         """Admit rows, if it is time to, and split them into prefill passes."""
         self._steps_since_join += 1
         too_soon = self._running and self._steps_since_join < STEPS_BETWEEN_JOINS
@@ -187,15 +144,35 @@ class GenerationQueue:
         admitted = self._admit()
         if admitted:
             self._steps_since_join = 0
-        inputs = [row.request.generation.row for row in admitted]
-        return [[admitted[n] for n in batch] for batch in engine.batches(self._runner, inputs)]
+        return self._split_into_passes(admitted)
 
-    def _admit(self) -> list[_Row]:
+    def _split_into_passes(self, rows: list[GeneratingRow]) -> list[_Pass]:
+        """The inputs that share the rows' texts count towards each pass's tokens."""
+        to_score: list[PendingInput] = []
+        for row in rows:
+            to_score += row.to_score
+            row.to_score = []  # A row that has to start again mustn't have them scored twice.
+        inputs = [row.request.generation.row for row in rows]
+        inputs += [pending.model_input for pending in to_score]
+
+        passes = []
+        left_over: list[PendingInput] = []
+        for batch in engine.batches(self._runner, inputs):
+            pass_rows = [rows[index] for index in batch if index < len(rows)]
+            pass_inputs = [to_score[index - len(rows)] for index in batch if index >= len(rows)]
+            if pass_rows:
+                passes.append(_Pass(pass_rows, pass_inputs))
+            else:
+                left_over += pass_inputs
+        self._scoring.add(left_over)
+        return passes
+
+    def _admit(self) -> list[GeneratingRow]:
         """Take as many waiting rows as the budget allows."""
         budget = self._budget
-        load = _Load([*self._running.values(), *chain.from_iterable(self._prefills)])
+        load = DecodeLoad([*self._running.values(), *self._rows_to_prefill()])
         worth_filling = self._worth_filling(load)
-        admitted: list[_Row] = []
+        admitted: list[GeneratingRow] = []
 
         def take(submission: Submission) -> None:
             row = self._waiting[submission].popleft()
@@ -222,33 +199,54 @@ class GenerationQueue:
             take(submission)
         return admitted
 
-    def _worth_filling(self, load: _Load) -> bool:
+    def _worth_filling(self, load: DecodeLoad) -> bool:
         """A batch that is over half full waits until it has room for many rows, or for all."""
         num_waiting = sum(map(len, self._waiting.values()))
         if load.beams > self._budget.beams // 2 and load.beams + num_waiting > self._budget.beams:
             return False
         return load.keys <= self._budget.keys // 2 or num_waiting <= MIN_SHARE
 
-    def _prefill(self, rows: list[_Row], outputs: list[StepOutput]) -> None:
-        rows = [row for row in rows if not row.submission.cancelled]
+    def _prefill(self, prefill_pass: _Pass, outputs: list[StepOutput]) -> None:
+        rows = [row for row in prefill_pass.rows if not row.submission.cancelled]
+        to_score = [item for item in prefill_pass.to_score if not item.submission.cancelled]
         if not rows:
+            self._scoring.add(to_score)
             return
         self._on_batch("prefill", len(rows))
         try:
             groups = [engine.SequenceGroup(row.request.generation) for row in rows]
-            logits = self._batch.prefill(groups)  # [rows, vocabulary]
+            logits, scored_states = self._read(groups, to_score)
         except Exception as error:
-            # Halving finds the row that is at fault, or a size that fits in memory.
-            if len(rows) == 1:
-                outputs.append(fail(rows[0].submission, rows[0].index, error))
-            else:
-                middle = len(rows) // 2
-                self._prefills.extendleft([rows[middle:], rows[:middle]])
+            self._retry_or_fail(_Pass(rows, to_score), error, outputs)
             return
+        if to_score:
+            outputs += self._scoring.score(to_score, scored_states)
         self._running.update(zip(groups, rows, strict=True))
         if any(row.num_beams > 1 for row in rows):
             logits = logits[[n for n, row in enumerate(rows) for _ in range(row.num_beams)]]
         self._choose_tokens(groups, logits, outputs)
+
+    def _read(
+        self, groups: Sequence[engine.SequenceGroup], to_score: Sequence[PendingInput]
+    ) -> tuple[Tensor, engine.HiddenStates | None]:
+        """Run a pass, for the groups' `[groups, vocabulary]` logits and the inputs' states."""
+        if not to_score:
+            return self._batch.prefill(groups), None
+        assert isinstance(self._batch, engine.PackedDecodeBatch)  # No other runner shares texts.
+        prefill = self._batch.prefill_with(groups, [pending.model_input for pending in to_score])
+        return prefill.logits, prefill.scored_states
+
+    def _retry_or_fail(self, failed: _Pass, error: Exception, outputs: list[StepOutput]) -> None:
+        """Smaller passes find the row that is at fault, or a size that fits in memory."""
+        rows = failed.rows
+        if failed.to_score:
+            self._scoring.add(failed.to_score)
+            self._prefills.appendleft(_Pass(rows, []))
+        elif len(rows) == 1:
+            outputs.append(fail(rows[0].submission, rows[0].index, error))
+        else:
+            middle = len(rows) // 2
+            self._prefills.extendleft([_Pass(rows[middle:], []), _Pass(rows[:middle], [])])
 
     def _choose_tokens(
         self, groups: Sequence[engine.SequenceGroup], logits: Tensor, outputs: list[StepOutput]
@@ -296,7 +294,7 @@ class GenerationQueue:
             self._waiting.setdefault(row.submission, deque()).appendleft(row)
 
 
-def _requested_logprobs(rows: Sequence[_Row], logits: Tensor) -> StepLogprobs | None:
+def _requested_logprobs(rows: Sequence[GeneratingRow], logits: Tensor) -> StepLogprobs | None:
     """A step's log-probabilities, for the rows whose submissions want them."""
     counts: dict[int, int] = {}
     first_beam = 0

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from softprompt import engine
-from softprompt.inference.generation_queue import DecodeBudget, GenerationQueue
+from softprompt.inference.decode_budget import DecodeBudget
+from softprompt.inference.generation_queue import GenerationQueue
 from softprompt.inference.requests import ScoringRequest, TextRequest
-from softprompt.inference.scoring_queue import ScoringQueue
+from softprompt.inference.scoring_queue import ScoringQueue, pending_inputs
 from softprompt.inference.submission import OnBatch, StepOutput, Submission
 
 TOKENS_PER_BEAM = 16
@@ -52,7 +53,9 @@ class Scheduler:
             reserved_keys=max_keys // 4 if online else 0,
         )
         new_decode_batch = new_decode_batch or partial(engine.new_decode_batch, runner)
-        self._generation = GenerationQueue(runner, budget, new_decode_batch, on_batch)
+        self._generation = GenerationQueue(
+            runner, budget, new_decode_batch, self._scoring, on_batch
+        )
 
     @property
     def busy(self) -> bool:
@@ -74,8 +77,10 @@ class Scheduler:
                 to_generate.append((index, request))
             else:
                 to_score.append((index, request))
-        self._scoring.add(submission, to_score)
-        self._generation.add(submission, to_generate)
+        inputs = pending_inputs(submission, to_score)
+        if to_generate:
+            inputs = self._generation.add(submission, to_generate, inputs)
+        self._scoring.add(inputs)
 
     def step(self) -> list[StepOutput]:
         """Take a step of each kind."""

@@ -24,12 +24,32 @@ class _PendingRequest:
 
 
 @dataclass(eq=False, slots=True)
-class _PendingInput:
+class PendingInput:
+    """An input to score, and the requests that wait for its scores."""
+
     submission: Submission
     model_input: engine.ModelInput
     needs_loss: bool
     needed_by: list[tuple[_PendingRequest, int]] = field(default_factory=list)
     """Each request that waits for it, with its place among that request's inputs."""
+
+
+def pending_inputs(
+    submission: Submission, requests: Sequence[tuple[int, ScoringRequest]]
+) -> list[PendingInput]:
+    """The distinct inputs of some requests, each of which has its index in the submission."""
+    # Rows share the inputs that calibrate them, and each input is scored only once.
+    known: dict[tuple[Prompt | None, Example, bool], PendingInput] = {}
+    for index, request in requests:
+        inputs = request.inputs
+        pending_request = _PendingRequest(index, request, len(inputs))
+        for place, model_input in enumerate(inputs):
+            # Hard prompts differ only in their tokens.
+            learned = model_input.prompt if model_input.prompt.tensors() else None
+            new = PendingInput(submission, model_input, request.needs_loss)
+            pending = known.setdefault((learned, model_input.example, request.needs_loss), new)
+            pending.needed_by.append((pending_request, place))
+    return list(known.values())
 
 
 class ScoringQueue:
@@ -43,41 +63,30 @@ class ScoringQueue:
         self._on_batch = on_batch
         self._runner = runner
         self._target_tokens = target_tokens
-        self._waiting: deque[deque[_PendingInput]] = deque()  # A queue for each submission.
-        self._retries: list[list[_PendingInput]] = []  # Halves of passes that failed.
+        self._waiting: dict[Submission, deque[PendingInput]] = {}  # In the order of their turns.
+        self._retries: list[list[PendingInput]] = []  # Halves of passes that failed.
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._retries)
 
-    def add(self, submission: Submission, requests: Sequence[tuple[int, ScoringRequest]]) -> None:
-        """Queue requests, each with its index in the submission."""
-        # Rows share the inputs that calibrate them, and each input is scored only once.
-        known: dict[tuple[Prompt | None, Example, bool], _PendingInput] = {}
-        pending_inputs: list[_PendingInput] = []
-        for index, request in requests:
-            inputs = request.inputs
-            pending_request = _PendingRequest(index, request, len(inputs))
-            for place, model_input in enumerate(inputs):
-                # Hard prompts differ only in their tokens.
-                learned = model_input.prompt if model_input.prompt.tensors() else None
-                new = _PendingInput(submission, model_input, request.needs_loss)
-                pending = known.setdefault((learned, model_input.example, request.needs_loss), new)
-                pending.needed_by.append((pending_request, place))
-                if pending is new:
-                    pending_inputs.append(pending)
-        if pending_inputs:
-            model_inputs = [pending.model_input for pending in pending_inputs]
-            order = engine.sharing_order(self._runner, model_inputs)
-            self._waiting.append(deque(pending_inputs[index] for index in order))
+    def add(self, inputs: Sequence[PendingInput]) -> None:
+        """Queue inputs, each behind those of its own submission."""
+        model_inputs = [pending.model_input for pending in inputs]
+        for index in engine.sharing_order(self._runner, model_inputs):
+            self._waiting.setdefault(inputs[index].submission, deque()).append(inputs[index])
 
     def step(self) -> list[StepOutput]:
         """Run one pass, and return the outputs of the requests that it completes."""
         batch = self._next_batch()
-        if not batch:
-            return []
+        return self.score(batch) if batch else []
+
+    def score(
+        self, batch: list[PendingInput], hidden: engine.HiddenStates | None = None
+    ) -> list[StepOutput]:
+        """Score inputs now, from their `hidden` states if a pass has already computed those."""
         self._on_batch("score", len(batch))
         try:
-            results = self._score(batch)
+            results = self._results(batch, hidden)
         except Exception as error:
             return self._retry_or_fail(batch, error)
         outputs = []
@@ -90,16 +99,16 @@ class ScoringQueue:
                     outputs.append(succeed(pending.submission, waiting.index, make_output))
         return outputs
 
-    def _next_batch(self) -> list[_PendingInput]:
+    def _next_batch(self) -> list[PendingInput]:
         if self._retries:
             return [pending for pending in self._retries.pop() if not pending.submission.cancelled]
-        batch: list[_PendingInput] = []
+        batch: list[PendingInput] = []
         tokens = engine.TokenCounter(self._runner)
         target = self._target_tokens
         while self._waiting and tokens.total < target:
-            queue = self._waiting[0]
-            if queue[0].submission.cancelled:
-                self._waiting.popleft()
+            submission, queue = next(iter(self._waiting.items()))
+            if submission.cancelled:
+                del self._waiting[submission]
                 continue
             if not tokens.fits(queue[0].model_input):
                 break
@@ -113,14 +122,19 @@ class ScoringQueue:
                     break
                 tokens.add(queue[0].model_input)
                 batch.append(queue.popleft())
-            self._waiting.popleft()
+            del self._waiting[submission]
             if queue:  # The submission goes to the back, so that each has its turn.
-                self._waiting.append(queue)
+                self._waiting[submission] = queue
         return batch
 
-    def _score(self, batch: Sequence[_PendingInput]) -> list[InputScores]:
+    def _results(
+        self, batch: Sequence[PendingInput], hidden: engine.HiddenStates | None
+    ) -> list[InputScores]:
         inputs = [pending.model_input for pending in batch]
-        device_scores = engine.scores(self._runner, inputs)  # [inputs, flattened scores]
+        if hidden is None:
+            device_scores = engine.scores(self._runner, inputs)  # [inputs, flattened scores]
+        else:
+            device_scores = engine.scores_of_states(self._runner, inputs, hidden)
         losses = [math.nan] * len(inputs)
         if any(pending.needs_loss for pending in batch):
             losses = engine.losses(inputs, device_scores).tolist()
@@ -134,7 +148,7 @@ class ScoringQueue:
             results.append(InputScores(row_scores[: math.prod(shape)].reshape(shape), loss))
         return results
 
-    def _retry_or_fail(self, batch: list[_PendingInput], error: Exception) -> list[StepOutput]:
+    def _retry_or_fail(self, batch: list[PendingInput], error: Exception) -> list[StepOutput]:
         """Halving finds the input that is at fault, or a size that fits in memory."""
         if len(batch) == 1:
             first_request, _ = batch[0].needed_by[0]
