@@ -1,6 +1,7 @@
 """8-bit linear layers against the fp32 model that they were made from."""
 
 import copy
+import pickle
 from unittest.mock import Mock
 
 import pytest
@@ -57,18 +58,60 @@ def test_a_token_is_rounded_alike_whatever_is_beside_it(prepack, either_processo
     assert copy.deepcopy(layer)(x).equal(layer(x))
 
 
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 processor")
+@pytest.mark.skipif(not int8.has_fast_int8(), reason="needs an x86 processor")
 @pytest.mark.parametrize("prepack", [False, True])
-def test_the_fast_routines_give_the_plain_product_on_any_x86(prepack, monkeypatch):
-    generator = torch.Generator().manual_seed(0)
-    # Without VNNI, oneDNN sums pairs of products in 16 bits, which 7-bit weights can't overflow.
-    weight = torch.randint(-63, 64, (48, 64), dtype=torch.int8, generator=generator)
-    scale = torch.rand(48, generator=generator)
-    x = torch.randn(5, 64, generator=generator)
-    monkeypatch.setattr(int8_matmul, "has_fast_int8", lambda: True)
-    product, _ = int8_matmul.Int8Matmul(weight, scale, prepack)(x.clone())
-    codes, _ = int8_matmul.quantize(x)
-    torch.testing.assert_close(product, F.linear(codes.float(), weight.float()) * scale)
+@pytest.mark.parametrize("vnni_routines", [False, True])
+@pytest.mark.parametrize("num_tokens", [1, 2, 37])
+@pytest.mark.parametrize("shape", [(48, 64), (1, 7), (33, 130), (515, 257)])
+def test_the_fast_routines_give_the_exact_product(
+    shape, num_tokens, vnni_routines, prepack, monkeypatch
+):
+    limit_pairs = int8_matmul.saturates()
+    monkeypatch.setattr(int8_matmul, "has_vnni", lambda: vnni_routines)
+    torch.manual_seed(0)
+    # One large weight in each pair gets nearly the largest code, which is the nearest to overflow.
+    checkered = (torch.arange(shape[0])[:, None] + torch.arange(shape[1])) % 2
+    for weight in (torch.randn(shape), torch.ones(shape), -torch.ones(shape), checkered.float()):
+        weight_codes, _ = int8_matmul.quantize_weight(weight, limit_pairs)
+        for matrix in (weight_codes, weight_codes.T):
+            matmul = int8_matmul.Int8Matmul(
+                matrix, torch.ones(len(matrix)), prepack, torch.tensor(True)
+            )
+            size = (num_tokens, matrix.shape[1])
+            for x in (torch.randn(size), torch.ones(size)):
+                product, _ = matmul(x.clone())
+                codes, _ = int8_matmul.quantize(x)
+                assert product.equal(F.linear(codes.float(), matrix.float()))
+
+
+def test_weights_with_limited_pairs_keep_more_than_seven_bits():
+    torch.manual_seed(0)
+    weight = torch.randn(255, 769)
+    weight[3] = 0
+    codes, full_scale = int8_matmul.quantize_weight(weight, limit_pairs=True)
+    wide_codes = codes.int()
+    assert (wide_codes[1:] + wide_codes[:-1]).abs().max() <= 128
+    assert (wide_codes[:, 1:] + wide_codes[:, :-1]).abs().max() <= 128
+    seven_bit_step = weight.abs().amax(1, keepdim=True) / 63
+    seven_bit = (weight / seven_bit_step).round().nan_to_num() * seven_bit_step
+    error = relative_error(codes * full_scale[:, None] / 127, weight)
+    assert error < 0.85 * relative_error(seven_bit, weight)
+
+
+@pytest.mark.parametrize("moved_by", ["pickle", "state dict"])
+def test_weights_that_were_rounded_for_vnni_are_exact_on_any_processor(moved_by, monkeypatch):
+    layer = nn.Linear(64, 48, bias=False)
+    nn.init.ones_(layer.weight)  # Every pair of these would saturate.
+    with monkeypatch.context() as patch:
+        patch.setattr(int8, "saturates", lambda: False)
+        [theirs] = in_int8([layer], torch.ones(64))
+    if moved_by == "pickle":
+        ours = pickle.loads(pickle.dumps(theirs))
+    else:
+        [ours] = in_int8([layer], torch.ones(64))
+        ours.load_state_dict(theirs.state_dict())
+    x = torch.ones(3, 64)
+    torch.testing.assert_close(ours(x), layer(x))
 
 
 def test_layers_with_one_input_take_one_product_each_way(monkeypatch):
@@ -118,7 +161,10 @@ def test_a_prompt_means_the_same_in_int8(family, folders, tmp_path, either_proce
         losses.append(output.losses.detach())
         gradients.append(torch.cat([part.flatten() for part in parts]))
     assert relative_error(losses[1], losses[0]) < 0.03
-    assert F.cosine_similarity(*gradients, dim=0) > 0.98
+    # Limited pairs make the weights' steps about 1.5 times as large. On a tiny random T5 the cosine
+    # then varies from 0.93 to 0.99 with the prefix's length, where Flan-T5's stays at 0.998.
+    is_coarser_t5 = family == "t5" and int8_matmul.saturates()
+    assert F.cosine_similarity(*gradients, dim=0) > (0.9 if is_coarser_t5 else 0.98)
 
 
 def test_a_processor_with_no_fast_path_is_named(folders, monkeypatch):

@@ -14,13 +14,13 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 def packed_shapes(monkeypatch):
     """The shape of each weight that gets packed."""
     shapes = []
-    pack = prepacking._pack
+    pack = prepacking.pack
 
     def record_and_pack(weight, *args):
         shapes.append(tuple(weight.shape))
         return pack(weight, *args)
 
-    monkeypatch.setattr(prepacking, "_pack", record_and_pack)
+    monkeypatch.setattr(prepacking, "pack", record_and_pack)
     monkeypatch.setattr(linear, "choose_matmul", lambda *_: linear.onednn_matmul)
     return shapes
 

@@ -20,13 +20,18 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from softprompt.engine.cpu import AutogradContext
-from softprompt.engine.cpu.int8_matmul import INT8_MAX, Int8Matmul, has_fast_int8, quantize
+from softprompt.engine.cpu.int8_matmul import (
+    INT8_MAX,
+    TINY,
+    Int8Matmul,
+    has_fast_int8,
+    quantize_weight,
+    saturates,
+)
 from softprompt.engine.cpu.linear import is_plain_linear, linear_weight
 from softprompt.engine.cpu.prepacking import MAX_PREPACKED_BYTES
 from softprompt.errors import SoftpromptWarning
 
-TINY = 1e-20
-"""Keeps a scale from being zero."""
 CALIBRATION_TEXT = (
     'On Monday, 14 people asked: "Where is my order?" We wrote back at once.\n'
     "The film was slow, but I liked its music; Anna didn't. "
@@ -56,6 +61,7 @@ class Int8Weights:
         biases: Each layer's `[outputs]` bias, if it has one.
         input_scale: `[inputs]`, what multiplies the input before it is rounded.
         output_scales: Each layer's `[outputs]`, what multiplies the product.
+        pairs_limited: A boolean: whether the matrix was rounded for a processor without VNNI.
     """
 
     def __init__(
@@ -65,12 +71,14 @@ class Int8Weights:
         self.sizes = [len(weight) for weight in weights]
         self.biases = [None if layer.bias is None else layer.bias.detach() for layer in layers]
         self.input_scale = _smoothing_scale(input_rms, weights)  # [inputs]
-        self.matrix, largest = quantize(torch.cat(weights).contiguous().div_(self.input_scale))
+        smoothed = torch.cat(weights).contiguous().div_(self.input_scale)
+        self.pairs_limited = torch.tensor(saturates(), device="cpu")
+        self.matrix, full_scale = quantize_weight(smoothed, limit_pairs=saturates())
         # Both the weights' codes and the input's count in steps of `1 / INT8_MAX`.
-        output_scale = largest.squeeze(1) / INT8_MAX**2  # [outputs of all layers]
+        output_scale = full_scale / INT8_MAX**2  # [outputs of all layers]
         self.output_scales = output_scale.split(self.sizes)
-        self._forward = Int8Matmul(self.matrix, output_scale, prepack)
-        self._backward = Int8Matmul(self.matrix.T, self.input_scale, prepack)
+        self._forward = Int8Matmul(self.matrix, output_scale, prepack, self.pairs_limited)
+        self._backward = Int8Matmul(self.matrix.T, self.input_scale, prepack, self.pairs_limited)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         """From `[..., inputs]` to each layer's `[..., outputs]`."""
@@ -127,6 +135,7 @@ class Int8Linear(nn.Linear):
         self.register_buffer("output_scale", weights.output_scales[index])
         if index == 0:
             self.register_buffer("input_scale", weights.input_scale)
+            self.register_buffer("pairs_limited", weights.pairs_limited)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A deep copy gives each parameter memory of its own, so share it again."""

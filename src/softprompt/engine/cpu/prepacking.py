@@ -62,17 +62,20 @@ class PrepackedWeight:
         ):
             if not _keeps_copies.get():
                 return weight
-            entry = self._entry = _pack(weight.detach(), version)
+            entry = self._entry = _new_entry(weight.detach(), version)
         return entry.packed
 
 
-@torch.inference_mode(False)
-def _pack(weight: Tensor, version: tuple[int, int]) -> _Entry:
+def pack(weight: Tensor) -> Tensor:
+    """A copy of an `[outputs, inputs]` weight in oneDNN's layout."""
     if weight.dtype == torch.int8:
         input_shape = [TYPICAL_ROWS, weight.shape[1]]
-        packed = torch.ops.onednn.qlinear_prepack(weight.contiguous(), input_shape)
-    else:
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+        return torch.ops.onednn.qlinear_prepack(weight.contiguous(), input_shape)
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+
+
+@torch.inference_mode(False)
+def _new_entry(weight: Tensor, version: tuple[int, int]) -> _Entry:
     row_step = max(weight.shape[0] // NUM_SAMPLES, 1)
     sample = weight[::row_step].diagonal()  # [samples]
-    return _Entry(packed, version, sample, sample.clone())
+    return _Entry(pack(weight), version, sample, sample.clone())
