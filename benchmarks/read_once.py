@@ -2,6 +2,7 @@
 
 `predict` puts 16 tasks to each text, beside ordinary prefixes, PEFT's prefixes and, on a decoder,
 PEFT's activated LoRA. `--onnx FOLDER` adds ONNX Runtime on an encoder. `train` times epochs.
+`mixed` has one task classify each text and another generate from it, in one call and in two.
 """
 
 import argparse
@@ -22,6 +23,7 @@ PREFIX_LENGTH = 20
 CLOSING_WORDS = " It was"
 BATCH_SIZE = 16
 LATER_EPOCHS = 4
+NEW_TOKENS = {"min_new_tokens": 8, "max_new_tokens": 8}
 
 
 def long_rows(folder, tokenizer, count, num_tokens):
@@ -144,7 +146,33 @@ def time_training(backbone, task, arguments):
         print(f"| {name} | {1000 * time / arguments.steps:,.0f} | {ordinary / time:.1f} |")
 
 
-PARTS = {"predict": time_prediction, "train": time_training}
+def time_mixed(backbone, task, arguments):
+    parts = load(backbone, arguments.data)
+    if type(parts[0]).__name__.endswith("MaskedLM"):
+        return
+    rows = long_rows(arguments.data, parts[1], BATCH_SIZE, arguments.tokens)
+    texts = [row["text"] for row in rows]
+    title = sp.Task("{text} Title:", generation=NEW_TOKENS)
+    print(f"\n| {backbone} | Two calls, ms a text | One call | Times as fast |\n|---|--:|--:|--:|")
+    for name, make_prompt in {"Read once": lambda: prefix(True), "Hard": lambda: None}.items():
+        model = sp.PromptModel(*parts)
+        model.add_task("mood", task, make_prompt())
+        model.add_task("title", title, make_prompt())
+        model.requires_grad_(False)
+        calls = {
+            "two": partial(predict_each_task, model, texts),
+            "one": partial(model.predict_all, texts),
+        }
+        seconds = gauges.median_seconds(calls, arguments.rounds)
+        two, one = (1000 * seconds[call] / len(texts) for call in calls)
+        print(f"| {name} | {two:,.0f} | {one:,.0f} | {two / one:.1f} |", flush=True)
+
+
+def predict_each_task(model, texts):
+    return [model.predict(texts, name) for name in model.tasks]
+
+
+PARTS = {"predict": time_prediction, "train": time_training, "mixed": time_mixed}
 
 
 def main():

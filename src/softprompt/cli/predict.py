@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import batched, islice, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -172,7 +172,7 @@ class PredictionJob:
 
     def answer(
         self, processes: "Processes", digests: Sequence[str], skip: int = 0
-    ) -> Iterator[list[OutputRow]]:
+    ) -> Iterator[Sequence[OutputRow]]:
         """Load the model, and yield each chunk after the first `skip`, with its answers."""
         from softprompt.training.distributed import distributed_map
 
@@ -180,17 +180,17 @@ class PredictionJob:
         suggest_int8(model, self.arguments, (len(digests) - skip - 1) * CHUNK_SIZE)
         remaining = islice(self._reread_chunks(digests), skip, None)
         with tqdm(initial=skip * CHUNK_SIZE, unit=" rows", delay=2, disable=not is_main()) as bar:
-            for chunks in _batched(remaining, processes.num_processes):
+            for chunks in batched(remaining, processes.num_processes):
                 rows = [row for chunk in chunks for row in chunk]
                 answers = distributed_map(processes, rows, partial(self._answer_rows, model))
-                yield from _batched(map(self._output_row, rows, answers), CHUNK_SIZE)
+                yield from batched(map(self._output_row, rows, answers), CHUNK_SIZE)
                 bar.update(len(rows))
 
-    def _read_chunks(self) -> Iterator[list[Row]]:
+    def _read_chunks(self) -> Iterator[Sequence[Row]]:
         columns = [column for file in self.files.values() for column in file.task.columns]
-        return _batched(stream_rows(options.data_file(self.arguments), columns), CHUNK_SIZE)
+        return batched(stream_rows(options.data_file(self.arguments), columns), CHUNK_SIZE)
 
-    def _reread_chunks(self, digests: Sequence[str]) -> Iterator[list[Row]]:
+    def _reread_chunks(self, digests: Sequence[str]) -> Iterator[Sequence[Row]]:
         for chunk, digest in zip_longest(self._read_chunks(), digests):
             if chunk is None or self._digest(chunk) != digest:
                 raise SoftpromptError(
@@ -214,7 +214,7 @@ class PredictionJob:
         }
         return hashlib.sha256(json_line(settings)).digest()
 
-    def _digest(self, chunk: list[Row]) -> str:
+    def _digest(self, chunk: Sequence[Row]) -> str:
         return hashlib.sha256(self._settings_digest + json_line(chunk)).hexdigest()
 
     def _check_row(self, row: Row) -> None:
@@ -297,9 +297,3 @@ def _distinct_names(files: list[PromptFile], stems: list[str]) -> list[str]:
     raise SoftpromptError(
         f"Two prompt files have one name, among {format_list(stems)}. Rename one."
     )
-
-
-def _batched[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
