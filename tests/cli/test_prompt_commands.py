@@ -69,3 +69,10 @@ def test_two_processes_finish_what_one_began_in_order(run, tmp_path, monkeypatch
     assert torchrun(f"{line} --output out/rows.jsonl") == ""
     [output] = (tmp_path / "out").iterdir()
     assert output.read_text() == run(line).out
+
+
+def test_inspect_says_whether_a_prefix_reads_once(run):
+    run(f"{TRAIN} --template {{text}} --read-once --output once")
+    run(f"{TRAIN} --template {{text}} --output ordinary")
+    assert "reads once    true" in run("inspect once").out
+    assert "reads once" not in run("inspect ordinary").out

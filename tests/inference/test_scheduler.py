@@ -16,7 +16,7 @@ from softprompt import engine, inference
 from softprompt.engine import attention_kernels
 from softprompt.engine.kv_cache import KVCache
 from softprompt.inference import Scheduler, Submission
-from softprompt.inference.generation_queue import STEPS_BETWEEN_JOINS
+from softprompt.inference.generation_queue import STEPS_BETWEEN_JOINS, STEPS_BETWEEN_PREFILLS
 from softprompt.inference.scheduler import CACHE_HEADROOM
 from softprompt.tasks import TruncationStats
 
@@ -201,6 +201,22 @@ def test_a_short_request_passes_one_that_fills_the_batch(model, monkeypatch, bat
     assert 8 < batch_sizes[-1] < len(ROWS)
     short = submit(scheduler, model, ["a", "b"], "echo", **lengths(2))
     assert [output.submission for output in scheduler.step() + scheduler.step()] == [short] * 2
+
+
+def test_a_short_request_does_not_wait_for_a_large_ones_prefill(model, monkeypatch):
+    monkeypatch.setattr(type(model.runner), "max_batch_tokens", 64)
+    monkeypatch.setattr("softprompt.inference.scheduler.TOKENS_PER_BEAM", 1)
+    passes = []
+    scheduler = Scheduler(model.runner, online=True, on_batch=lambda kind, _: passes.append(kind))
+    long_rows = [f"{word} {'a cat ' * 20}" for word in tiny.WORDS.split()[:24]]
+    large = submit(scheduler, model, long_rows, "echo", **lengths(2))
+    scheduler.step()
+    passes.clear()
+    short = submit(scheduler, model, ["a"], "echo", **lengths(STEPS_BETWEEN_PREFILLS))
+    while short not in [output.submission for output in scheduler.step()]:
+        pass
+    assert passes.count("prefill") <= 2  # Its own, and at most one of the large request's.
+    assert finish(scheduler)[large]
 
 
 def test_a_small_classification_joins_the_next_pass_of_a_large_one(model, monkeypatch):

@@ -39,9 +39,9 @@ def load(family, prompts):
     return model.requires_grad_(False)
 
 
-def assert_as_alone(model, answers, **options):
+def assert_as_alone(model, answers, texts=TEXTS, **options):
     for name in model.tasks:
-        alone = model.answer(TEXTS, name, **options)
+        alone = model.answer(texts, name, **options)
         assert [row[name]["prediction"] for row in answers] == [row["prediction"] for row in alone]
         for row, expected in zip(answers, alone, strict=True):
             probabilities = expected.get("probabilities", {})
@@ -76,6 +76,42 @@ def test_scoring_adds_no_reading_of_the_texts(family, prompts, route, monkeypatc
     longer_texts = [f"{text} was good" for text in texts]
     tokens_read(texts)  # This caches the templates' opening.
     assert tokens_read(longer_texts) - tokens_read(texts) == 2 * len(texts)
+
+
+@pytest.mark.filterwarnings("ignore:.*too long")
+@pytest.mark.parametrize("prompts", ["read once", "hard"])
+@pytest.mark.parametrize("max_length", [None, 40])
+def test_a_decoder_shares_a_text_whose_end_differs_between_tasks(prompts, max_length, monkeypatch):
+    model = tiny.model("gpt2")
+    tasks = {
+        "bare": sp.Task("{text}", MOOD.verbalizer, max_length=max_length),
+        "mood": sp.Task("{text} it was", MOOD.verbalizer, max_length=max_length),
+        "echo": ECHO.replace(template="{text} the answer is :", max_length=max_length),
+    }
+    for name, task in tasks.items():
+        model.add_task(
+            name, task, None if prompts == "hard" else sp.PrefixTuning(3, read_once=True)
+        )
+    tiny.jiggle(model)
+    texts = [f"{word} {'a cat ' * 25}" for word in tiny.WORDS.split()[:12]]
+    monkeypatch.setattr(type(model.runner), "max_batch_tokens", 160)
+    sizes = record_pass_sizes(monkeypatch)
+    model.predict(texts, "echo")
+    tokens_alone = sum(sizes)
+    sizes.clear()
+    answers = model.answer_all(texts)
+    assert sum(sizes) < 1.5 * tokens_alone
+    assert_as_alone(model, answers, texts)
+
+
+def test_asking_several_tasks_blames_none_for_the_call():
+    model = load("gpt2", "hard")
+    with pytest.raises(sp.SoftpromptError, match=r"^Unknown generation option 'beams'"):
+        model.predict_all(TEXTS, beams=2)
+    with pytest.raises(sp.SoftpromptError, match="with tasks="):
+        model.predict_all(TEXTS, task="mood")
+    with pytest.warns(sp.SoftpromptWarning, match=r"2 of 4 rows .* once for each task"):
+        model.predict_all(["a", "a cat " * 2000])
 
 
 @pytest.mark.parametrize("max_tokens", [8, 24, 64])

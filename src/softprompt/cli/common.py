@@ -77,11 +77,11 @@ def build_encoder(arguments: Namespace, model: "PromptModel") -> "PromptEncoder"
 
 def suggest_int8(model: "PromptModel", arguments: Namespace, num_rows: int) -> None:
     """Mention `--dtype int8` where it would save much time: a long job, a wide model, a fit CPU."""
-    from softprompt.engine.cpu.int8 import has_fast_int8
+    from softprompt.engine.cpu.int8_matmul import has_vnni
 
     if arguments.dtype or model.device.type != "cpu" or num_rows < _MIN_ROWS_FOR_INT8:
         return
-    if model.runner.width >= _MIN_WIDTH_FOR_INT8 and has_fast_int8():
+    if model.runner.width >= _MIN_WIDTH_FOR_INT8 and has_vnni():
         say("This processor has fast 8-bit arithmetic, so --dtype int8 would be much quicker.")
 
 

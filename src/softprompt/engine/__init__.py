@@ -1,7 +1,7 @@
 """Run batches as forests of tokens. The only package that knows transformers' internals."""
 
 from softprompt.engine.backends import deterministic
-from softprompt.engine.batching import TokenCounter, batches, sharing_order, split_rows
+from softprompt.engine.batching import TokenCounter, batches, sharing_order, split_rows, text_groups
 from softprompt.engine.compaction import compact_prefix
 from softprompt.engine.decoding import DecodeBatch, PackedDecodeBatch, new_decode_batch
 from softprompt.engine.label_features import LabelFeatures, embed_texts, label_features
@@ -40,6 +40,7 @@ __all__ = [
     "scores_of_states",
     "sharing_order",
     "split_rows",
+    "text_groups",
     "token_log_probs",
     "wrap",
 ]

@@ -13,6 +13,10 @@ from softprompt.tasks import TokenIds
 
 CACHED_KEYS_PER_TOKEN = 8
 """A cached text isn't computed, but attention's copy of this many keys takes a token's memory."""
+MAX_DIFFERING_TOKENS = 2
+"""A text's last tokens may merge with the template's next characters, which differ by task."""
+MIN_SHARED_TOKENS = 8
+"""Unrelated texts often begin with a few tokens in common."""
 
 
 class TokenCounter:
@@ -33,6 +37,7 @@ class TokenCounter:
         self._openings: set[tuple[Hashable, TokenIds]] = set()
         self._texts: set[Hashable] = set()
         self._last_row: ModelInput | None = None
+        self._last_added: TokenCost | None = None
         self._last_cost: tuple[ModelInput, TokenCost] | None = None
 
     def fits(self, row: ModelInput) -> bool:
@@ -54,10 +59,19 @@ class TokenCounter:
         if cost.text is not None:
             self._texts.add(cost.text)
         self._last_row = row
+        self._last_added = cost
 
     def has_text_of(self, row: ModelInput) -> bool:
         """Whether the pass already reads a row's text, for another task."""
-        return self._cost(row).text in self._texts
+        cost = self._cost(row)
+        return cost.text in self._texts or self._shared_with_last(cost) > 0
+
+    def _shared_with_last(self, cost: TokenCost) -> int:
+        """How many tokens of a text the pass computes anyway, for the row before it."""
+        last = self._last_added
+        if last is None or last.text in self._runner.text_cache:
+            return 0
+        return _shared_length(last, cost)
 
     @cached_property
     def _cache_version(self) -> Hashable:
@@ -83,6 +97,8 @@ class TokenCounter:
             text = 0
         elif cost.text in self._runner.text_cache:
             text //= CACHED_KEYS_PER_TOKEN
+        elif shared := self._shared_with_last(cost):
+            text += shared // CACHED_KEYS_PER_TOKEN - shared  # It may get a copy of their keys.
         return opening, text, cost.other_tokens
 
     def _is_cached(self, prompt: Prompt, shared_ids: TokenIds) -> bool:
@@ -120,14 +136,42 @@ def split_rows(
 
 def sharing_order(runner: ModelRunner, rows: Sequence[ModelInput]) -> list[int]:
     """The rows' indices, with those that share a prompt, an opening or a text side by side."""
-    groups: dict[Hashable, dict[Hashable, list[int]]] = {}
-    for index, row in enumerate(rows):
-        cost = runner.token_cost(row)
-        groups.setdefault(cost.group, {}).setdefault(cost.text, []).append(index)
-    order: list[int] = []
-    for by_text in groups.values():
-        order += chain.from_iterable(by_text.values())
-    return order
+    return list(chain.from_iterable(text_groups(runner, rows)))
+
+
+def text_groups(runner: ModelRunner, rows: Sequence[ModelInput]) -> list[list[int]]:
+    """The indices of the rows that share each text. A row that can share none is alone."""
+    costs = [runner.token_cost(row) for row in rows]
+    by_group: dict[Hashable, dict[Hashable, list[int]]] = {}
+    for index, cost in enumerate(costs):
+        text = index if cost.text is None else cost.text
+        by_group.setdefault(cost.group, {}).setdefault(text, []).append(index)
+
+    all_groups: list[list[int]] = []
+    for by_text in by_group.values():
+        groups: list[list[int]] = []
+        # Sorting brings together the forms in which different tasks have one text.
+        for indices in sorted(by_text.values(), key=lambda indices: costs[indices[0]].causal_text):
+            if groups and _shared_length(costs[groups[-1][-1]], costs[indices[0]]):
+                groups[-1] += indices
+            else:
+                groups.append(indices)
+        all_groups += sorted(groups, key=min)  # Back in the order of the rows.
+    return all_groups
+
+
+def _shared_length(first: TokenCost, second: TokenCost) -> int:
+    """How many tokens two rows share if they have one text with different ends, and otherwise 0.
+
+    Each task cuts a long text where it leaves room for its own closing words and answer.
+    """
+    first_opening, first_ids = first.causal_text
+    second_opening, second_ids = second.causal_text
+    length = min(len(first_ids), len(second_ids)) - MAX_DIFFERING_TOKENS
+    if length < MIN_SHARED_TOKENS or first.group != second.group:
+        return 0
+    is_same_text = first_ids[:length] == second_ids[:length] and first_opening == second_opening
+    return length if is_same_text else 0
 
 
 def batches(runner: ModelRunner, rows: Sequence[ModelInput]) -> Iterator[list[int]]:

@@ -22,7 +22,7 @@ from softprompt.engine.packing import (
 )
 from softprompt.engine.placement import input_indices, place, read_answers
 from softprompt.engine.pooling import pooling_of
-from softprompt.engine.read_once import TextStates
+from softprompt.engine.read_once import Text, TextStates
 from softprompt.engine.runner import ModelInput, TokenCost, input_stack
 from softprompt.engine.stack import Stack
 from softprompt.engine.transfer import select
@@ -55,13 +55,18 @@ class DecoderRunner(PackedRunner):
 
     def token_cost(self, row: ModelInput) -> TokenCost:
         cost = super().token_cost(row)
+        if isinstance(cost.text, Text):
+            token_ids = cost.text.token_ids
+            start = row.example.shared_prefix_length
+            return cost._replace(causal_text=(token_ids[:start], token_ids[start:]))
         if not _is_hard(row.prompt):
             return cost
         # The trie computes a text once for all the hard prompts that open alike.
-        text_ids = row.example.tokens[len(cost.opening) : row.example.text_end]
-        text = (cost.opening, text_ids) if text_ids else None
+        opening = cost.opening
+        text_ids = row.example.tokens[len(opening) : row.example.text_end]
+        text = (opening, text_ids) if text_ids else None
         other_tokens = cost.other_tokens - len(text_ids)
-        return TokenCost(cost.opening, cost.opening, text, len(text_ids), other_tokens)
+        return TokenCost(opening, opening, text, len(text_ids), other_tokens, (opening, text_ids))
 
     def _build_stacks(self, patched_model: PreTrainedModel) -> list[Stack]:
         return [Stack(quirks.base_model(patched_model), "decoder")]

@@ -62,6 +62,8 @@ class TokenCost(NamedTuple):
             their tasks.
         text_tokens: How many tokens the text has, apart from the opening.
         other_tokens: How many more the row adds at most.
+        causal_text: On a decoder, the opening's tokens and the text's. There, texts that differ
+            only at their ends still share the tokens before that.
     """
 
     group: Hashable
@@ -69,6 +71,7 @@ class TokenCost(NamedTuple):
     text: Hashable
     text_tokens: int
     other_tokens: int
+    causal_text: tuple[TokenIds, TokenIds] = ((), ())
 
 
 @dataclass

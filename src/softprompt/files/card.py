@@ -20,6 +20,8 @@ def describe(file: PromptFile) -> Summary:
     }
     if file.is_ensemble:
         summary["ensemble of"] = len(file.members)
+    if "read_once" in file.placement.flags:
+        summary["reads once"] = True
     return summary | {
         "parameters": file.num_parameters,
         "backbone": file.backbone.name,

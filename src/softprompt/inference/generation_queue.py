@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -21,6 +21,8 @@ MIN_SHARE = 8
 """The beams that each submission may run even when the batch is full."""
 STEPS_BETWEEN_JOINS = 4
 """Joining costs a pass, so rows that arrive in quick succession wait to share one."""
+STEPS_BETWEEN_PREFILLS = 16
+"""A full pass takes as long as tens of steps, so other submissions get this many between two."""
 
 
 class _Pass(NamedTuple):
@@ -55,6 +57,7 @@ class GenerationQueue:
         self._prefills: deque[_Pass] = deque()  # Admitted rows, in passes.
         self._running: dict[engine.SequenceGroup, GeneratingRow] = {}
         self._steps_since_join = 0
+        self._steps_since_prefill = 0
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._prefills or self._running)
@@ -69,31 +72,26 @@ class GenerationQueue:
 
         Of the submission's inputs `to_score`, return those that share no request's text.
         """
-        rows_of_text: dict[Hashable, list[GeneratingRow]] = {}
-        for index, request in requests:
-            options = request.generation.options
-            input_keys = self._runner.num_keys(request.generation.row)
-            num_keys = input_keys + options.num_beams * options.max_new_tokens
-            row = GeneratingRow(submission, index, request, num_keys, request.generation.bucket)
-            text = self._runner.token_cost(request.generation.row).text
-            rows_of_text.setdefault(row if text is None else text, []).append(row)
+        rows = [self._new_row(submission, index, request) for index, request in requests]
+        groups: list[list[GeneratingRow]] = []
+        unshared: list[PendingInput] = []
+        for indices in engine.text_groups(self._runner, _model_inputs(rows, to_score)):
+            group, group_to_score = _pick(rows, to_score, indices)
+            if group:
+                group[0].to_score = group_to_score
+                groups.append(group)
+            else:
+                unshared += group_to_score
         # Rows of like length run together, so that little of the cache is padding. The tasks that
         # share a text stay side by side, or it would be read again for each.
-        groups = sorted(rows_of_text.values(), key=lambda group: group[0].num_keys)
+        groups.sort(key=lambda group: group[0].num_keys)
         self._waiting[submission] = deque(chain.from_iterable(groups))
-
-        unshared = []
-        for pending in to_score:
-            text = self._runner.token_cost(pending.model_input).text
-            if text in rows_of_text:
-                rows_of_text[text][0].to_score.append(pending)
-            else:
-                unshared.append(pending)
         return unshared
 
     def step(self) -> list[StepOutput]:
         """Give the running rows a token, and start those that there is now room for."""
         outputs: list[StepOutput] = []
+        served = {row.submission for row in self._running.values()}
         try:
             self._drop_cancelled()
             if self._should_decode():
@@ -104,9 +102,9 @@ class GenerationQueue:
         # A step prefills only two passes, so that the running rows keep moving: one of the
         # rows that have just been admitted, so that they start at once, and one of earlier rows.
         passes = self._passes_to_join()
-        if not passes and not self._prefills:
-            return outputs
-        earlier = [self._prefills.popleft()] if self._prefills else []
+        if passes:
+            served |= {row.submission for row in passes[0].rows}
+        earlier = self._earlier_pass(served)
         self._prefills += passes[1:]
         for prefill_pass in (*passes[:1], *earlier):
             try:
@@ -114,6 +112,12 @@ class GenerationQueue:
             except Exception as error:
                 self._restart(error, outputs)
         return outputs
+
+    def _new_row(self, submission: Submission, index: int, request: TextRequest) -> GeneratingRow:
+        options = request.generation.options
+        input_keys = self._runner.num_keys(request.generation.row)
+        num_keys = input_keys + options.num_beams * options.max_new_tokens
+        return GeneratingRow(submission, index, request, num_keys, request.generation.bucket)
 
     def _drop_cancelled(self) -> None:
         for submission in [s for s in self._waiting if s.cancelled]:
@@ -135,10 +139,25 @@ class GenerationQueue:
             return bool(self._running)
         return any(row.submission not in prefilling for row in self._running.values())
 
+    def _earlier_pass(self, served: set[Submission]) -> list[_Pass]:
+        """The next waiting pass, if it is its turn. `served` get a token in this step."""
+        self._steps_since_prefill += 1
+        if not self._prefills:
+            return []
+        prefilling = {row.submission for row in self._rows_to_prefill()}
+        delays_others = bool(served - prefilling)
+        if delays_others and self._steps_since_prefill < STEPS_BETWEEN_PREFILLS:
+            return []
+        self._steps_since_prefill = 0
+        return [self._prefills.popleft()]
+
     def _passes_to_join(self) -> list[_Pass]:
         """Admit rows, if it is time to, and split them into prefill passes."""
         self._steps_since_join += 1
-        too_soon = self._running and self._steps_since_join < STEPS_BETWEEN_JOINS
+        # While passes wait, a step may be a long one.
+        too_soon = (
+            self._running and not self._prefills and self._steps_since_join < STEPS_BETWEEN_JOINS
+        )
         if too_soon or not self._waiting:
             return []
         admitted = self._admit()
@@ -152,18 +171,15 @@ class GenerationQueue:
         for row in rows:
             to_score += row.to_score
             row.to_score = []  # A row that has to start again mustn't have them scored twice.
-        inputs = [row.request.generation.row for row in rows]
-        inputs += [pending.model_input for pending in to_score]
 
         passes = []
         left_over: list[PendingInput] = []
-        for batch in engine.batches(self._runner, inputs):
-            pass_rows = [rows[index] for index in batch if index < len(rows)]
-            pass_inputs = [to_score[index - len(rows)] for index in batch if index >= len(rows)]
-            if pass_rows:
-                passes.append(_Pass(pass_rows, pass_inputs))
+        for batch in engine.batches(self._runner, _model_inputs(rows, to_score)):
+            prefill_pass = _pick(rows, to_score, batch)
+            if prefill_pass.rows:
+                passes.append(prefill_pass)
             else:
-                left_over += pass_inputs
+                left_over += prefill_pass.to_score
         self._scoring.add(left_over)
         return passes
 
@@ -292,6 +308,23 @@ class GenerationQueue:
             row.logprobs = ()
             row.max_batch_rows = min(row.max_batch_rows, len(rows) // 2)
             self._waiting.setdefault(row.submission, deque()).appendleft(row)
+
+
+def _model_inputs(
+    rows: Sequence[GeneratingRow], to_score: Sequence[PendingInput]
+) -> list[engine.ModelInput]:
+    """The rows' inputs, and then those to score."""
+    inputs = [row.request.generation.row for row in rows]
+    return inputs + [pending.model_input for pending in to_score]
+
+
+def _pick(
+    rows: Sequence[GeneratingRow], to_score: Sequence[PendingInput], indices: Sequence[int]
+) -> _Pass:
+    """The rows and the inputs to score that are at these indices of `_model_inputs`."""
+    picked_rows = [rows[index] for index in indices if index < len(rows)]
+    picked_inputs = [to_score[index - len(rows)] for index in indices if index >= len(rows)]
+    return _Pass(picked_rows, picked_inputs)
 
 
 def _requested_logprobs(rows: Sequence[GeneratingRow], logits: Tensor) -> StepLogprobs | None:

@@ -29,6 +29,7 @@ def prediction_requests(
     override the tasks' options for generating.
     """
     GenerationOptions.parse(options)  # A wrong option is refused even if no row generates.
+    stats.several_tasks |= len(set(bound_tasks)) > 1
     return map_by_task(rows, bound_tasks, partial(task_requests, stats=stats, options=options))
 
 
@@ -55,6 +56,10 @@ def all_task_requests(
 
     As neighbours, the tasks that read a row's text alike can share that work.
     """
+    if "task" in options:
+        raise SoftpromptError("Name the tasks to ask with tasks=, and not with task=.")
+    GenerationOptions.parse(options)  # So that no task is blamed for a wrong option.
+    stats.several_tasks = len(bound_tasks) > 1
     requests_by_task = []
     for name, bound_task in bound_tasks.items():
         with error_context(f"Can't ask {name!r}"):

@@ -31,6 +31,8 @@ class TruncationStats:
     tokens: int = 0
     unknown: int = 0
     """Tokens that became `<unk>`."""
+    several_tasks: bool = False
+    """Whether one row may have been counted for more than one task."""
 
     def count_tokens(self, ids: TokenIds, unknown_id: int | None) -> None:
         self.tokens += len(ids)
@@ -68,8 +70,11 @@ class TruncationStats:
                 f"{self.unknown} of {self.tokens} tokens became <unk>: "
                 "this model's vocabulary can't spell some of the text."
             )
+        note = ""
+        if self.several_tasks:
+            note = " A row counts once for each task that is asked of it."
         for message in messages:
-            warnings.warn(message, SoftpromptWarning, stacklevel=3)
+            warnings.warn(message + note, SoftpromptWarning, stacklevel=3)
 
 
 class FilledTemplate(NamedTuple):
