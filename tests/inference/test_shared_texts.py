@@ -1,5 +1,6 @@
 """Tasks that score and tasks that generate share one reading of a text, and answer as if alone."""
 
+import random
 from functools import cache
 
 import pytest
@@ -170,3 +171,35 @@ def test_rows_that_start_again_have_their_inputs_scored_only_once(monkeypatch):
         answered += [output.index for output in scheduler.step()]
     assert engine.PackedDecodeBatch.decode is decode
     assert sorted(answered) == list(range(len(requests)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("family", "prompts"), [("t5", "read once"), ("gpt2", "hard")])
+def test_requests_that_come_and_go_at_random_answer_as_alone(family, prompts, seed, monkeypatch):
+    model = load(family, prompts)
+    alone = {name: model.predict(TEXTS, name) for name in model.tasks}
+    rng = random.Random(seed)
+    monkeypatch.setattr(type(model.runner), "max_batch_tokens", rng.choice([16, 48, 128]))
+    scheduler = Scheduler(model.runner, online=True)
+    expected, outputs = {}, []
+    for _ in range(8):
+        pairs = [(index, name) for index in range(len(TEXTS)) for name in model.tasks]
+        pairs = rng.sample(pairs, rng.randint(1, len(pairs)))
+        rows = [TEXTS[index] for index, _ in pairs]
+        tasks = [model.bound_task(name) for _, name in pairs]
+        submission = Submission(inference.prediction_requests(rows, tasks, TruncationStats(), {}))
+        scheduler.add(submission)
+        expected[submission] = [alone[name][index] for index, name in pairs]
+        for _ in range(rng.randint(0, 6)):
+            outputs += scheduler.step()
+        if rng.random() < 0.3:
+            cancelled = rng.choice(list(expected))
+            cancelled.cancelled = True
+            del expected[cancelled]
+    while scheduler.busy:
+        outputs += scheduler.step()
+
+    assert expected
+    for submission, predictions in expected.items():
+        found = [(o.index, o.result.prediction) for o in outputs if o.submission is submission]
+        assert sorted(found) == list(enumerate(predictions))

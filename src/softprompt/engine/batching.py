@@ -98,7 +98,8 @@ class TokenCounter:
         elif cost.text in self._runner.text_cache:
             text //= CACHED_KEYS_PER_TOKEN
         elif shared := self._shared_with_last(cost):
-            text += shared // CACHED_KEYS_PER_TOKEN - shared  # It may get a copy of their keys.
+            text -= shared
+            text += shared // CACHED_KEYS_PER_TOKEN  # It may get a copy of their keys.
         return opening, text, cost.other_tokens
 
     def _is_cached(self, prompt: Prompt, shared_ids: TokenIds) -> bool:

@@ -140,7 +140,11 @@ class GenerationQueue:
         return any(row.submission not in prefilling for row in self._running.values())
 
     def _earlier_pass(self, served: set[Submission]) -> list[_Pass]:
-        """The next waiting pass, if it is its turn. `served` get a token in this step."""
+        """The next waiting pass, if it is its turn.
+
+        Args:
+            served: The submissions that get a token in this step, and that a pass would delay.
+        """
         self._steps_since_prefill += 1
         if not self._prefills:
             return []

@@ -148,7 +148,7 @@ class Int8Matmul:
     def _weight_for(self, num_tokens: int) -> Tensor:
         """The weight as it is, for `_int_mm`, or in oneDNN's layout."""
         if has_vnni() and num_tokens <= 1:
-            return self._weight
+            return self._weight  # `_int_mm` is the quicker for a single token.
         weight = self._weight if self._prepacked is None else self._prepacked.get(self._weight)
         return weight if weight.is_mkldnn or has_vnni() else pack(weight)
 
