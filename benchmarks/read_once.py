@@ -164,7 +164,8 @@ def time_mixed(backbone, task, arguments):
             "one": partial(model.predict_all, texts),
         }
         seconds = gauges.median_seconds(calls, arguments.rounds)
-        two, one = (1000 * seconds[call] / len(texts) for call in calls)
+        two = 1000 * seconds["two"] / len(texts)
+        one = 1000 * seconds["one"] / len(texts)
         print(f"| {name} | {two:,.0f} | {one:,.0f} | {two / one:.1f} |", flush=True)
 
 

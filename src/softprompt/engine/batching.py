@@ -37,8 +37,8 @@ class TokenCounter:
         self._openings: set[tuple[Hashable, TokenIds]] = set()
         self._texts: set[Hashable] = set()
         self._last_row: ModelInput | None = None
-        self._last_added: TokenCost | None = None
-        self._last_cost: tuple[ModelInput, TokenCost] | None = None
+        self._last_cost: TokenCost | None = None
+        self._cached_cost: tuple[ModelInput, TokenCost] | None = None
 
     def fits(self, row: ModelInput) -> bool:
         """Whether the pass has room for a row. An empty pass has room for any."""
@@ -59,7 +59,7 @@ class TokenCounter:
         if cost.text is not None:
             self._texts.add(cost.text)
         self._last_row = row
-        self._last_added = cost
+        self._last_cost = cost
 
     def has_text_of(self, row: ModelInput) -> bool:
         """Whether the pass already reads a row's text, for another task."""
@@ -68,7 +68,7 @@ class TokenCounter:
 
     def _shared_with_last(self, cost: TokenCost) -> int:
         """How many tokens of a text the pass computes anyway, for the row before it."""
-        last = self._last_added
+        last = self._last_cost
         if last is None or last.text in self._runner.text_cache:
             return 0
         return _shared_length(last, cost)
@@ -79,9 +79,9 @@ class TokenCounter:
 
     def _cost(self, row: ModelInput) -> TokenCost:
         """One row is asked about several times in a row."""
-        if self._last_cost is None or self._last_cost[0] is not row:
-            self._last_cost = row, self._runner.token_cost(row)
-        return self._last_cost[1]
+        if self._cached_cost is None or self._cached_cost[0] is not row:
+            self._cached_cost = row, self._runner.token_cost(row)
+        return self._cached_cost[1]
 
     def _new_tokens(self, row: ModelInput) -> tuple[int, int, int]:
         """What a row would add for its opening, for its text and for the rest."""

@@ -128,8 +128,10 @@ class PackedRunner(ModelRunner):
         all_rows = [*rows, *rows_to_score]
         hidden = self._forward(self._read_texts(all_rows), keep_keys, checkpoint=False)
         state_index = hidden.answer_index[: len(rows)]  # [rows]: each generates from one state
+        # Repeated rows, as further samples are, share a state and so its logits.
         distinct, row_index = np.unique(state_index, return_inverse=True)
-        logits = self.head.generation_logits(select(hidden.states, distinct))[row_index]
+        states = select(hidden.states, distinct)  # [distinct states, hidden]
+        logits = self.head.generation_logits(states)[row_index]  # [rows, vocabulary]
 
         prefill = Prefill(logits, {}, {})
         if keep_keys:
