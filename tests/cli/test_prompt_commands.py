@@ -76,3 +76,15 @@ def test_inspect_says_whether_a_prefix_reads_once(run):
     run(f"{TRAIN} --template {{text}} --output ordinary")
     assert "reads once    true" in run("inspect once").out
     assert "reads once" not in run("inspect ordinary").out
+
+
+@pytest.mark.parametrize(
+    ("has_vnni", "options", "times"), [(True, "", 1), (True, "--dtype float32", 0), (False, "", 0)]
+)
+def test_int8_is_suggested_once_where_it_is_much_faster(run, monkeypatch, has_vnni, options, times):
+    run(f"{TRAIN} --template {{text}} --output mood")
+    monkeypatch.setattr("softprompt.engine.cpu.int8_matmul.has_vnni", lambda: has_vnni)
+    monkeypatch.setattr("softprompt.cli.common._MIN_ROWS_FOR_INT8", 1)
+    monkeypatch.setattr("softprompt.cli.common._MIN_WIDTH_FOR_INT8", 1)
+    messages = run(f"evaluate --prompt mood --data data.csv {options}").err
+    assert messages.count("--dtype int8") == times

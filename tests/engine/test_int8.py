@@ -74,14 +74,13 @@ def test_the_fast_routines_give_the_exact_product(
     for weight in (torch.randn(shape), torch.ones(shape), -torch.ones(shape), checkered.float()):
         weight_codes, _ = int8_matmul.quantize_weight(weight, limit_pairs)
         for matrix in (weight_codes, weight_codes.T):
-            matmul = int8_matmul.Int8Matmul(
-                matrix, torch.ones(len(matrix)), prepack, torch.tensor(True)
-            )
+            scale = 2.0 ** torch.randint(-4, 4, [len(matrix)])  # Powers of two multiply exactly.
+            matmul = int8_matmul.Int8Matmul(matrix, scale, prepack, torch.tensor(True))
             size = (num_tokens, matrix.shape[1])
             for x in (torch.randn(size), torch.ones(size)):
                 product, _ = matmul(x.clone())
                 codes, _ = int8_matmul.quantize(x)
-                assert product.equal(F.linear(codes.float(), matrix.float()))
+                assert product.equal(F.linear(codes.float(), matrix.float()) * scale)
 
 
 def test_weights_with_limited_pairs_keep_more_than_seven_bits():

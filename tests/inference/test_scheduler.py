@@ -215,7 +215,7 @@ def test_a_short_request_does_not_wait_for_a_large_ones_prefill(model, monkeypat
     short = submit(scheduler, model, ["a"], "echo", **lengths(STEPS_BETWEEN_PREFILLS))
     while short not in [output.submission for output in scheduler.step()]:
         pass
-    assert passes.count("prefill") <= 2  # Its own, and at most one of the large request's.
+    assert passes.count("prefill") == 2  # Its own, and one of the large request's.
     assert finish(scheduler)[large]
 
 
